@@ -1,0 +1,26 @@
+"""How a tensor is cut into shards: row-major order, equal lengths, zeros at the end."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+
+def shard_length(elements: int, shards: int) -> int:
+    return -(-elements // shards)
+
+
+def to_shards(x: np.ndarray, shards: int) -> np.ndarray:
+    """Cut each row of `x` into shards: (rows, ...) becomes (rows, shards, length)."""
+    elements = math.prod(x.shape[1:])
+    length = shard_length(elements, shards)
+    flat = x.reshape(len(x), elements)
+    if padding := shards * length - elements:
+        flat = np.concatenate([flat, np.zeros((len(x), padding), x.dtype)], axis=1)
+    return flat.reshape(len(x), shards, length)
+
+
+def from_shards(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Undo `to_shards`: (rows, shards, length) becomes (rows, *shape)."""
+    return x.reshape(len(x), math.prod(x.shape[1:]))[:, : math.prod(shape)].reshape(len(x), *shape)
