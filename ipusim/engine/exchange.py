@@ -1,0 +1,125 @@
+"""Collective instructions, on values that are rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from collectives import Grouping, Layout, Operator, distributed
+from collectives.reduction import Reduction
+from collectives.reference import reduce_groups
+from collectives.shards import to_shards
+from ipusim.engine.kernels import finisher
+from ipusim.engine.rows import Rows, Sharing
+from ipusim.engine.team import Runtime, Team
+from ipusim.formats import carrier
+from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
+from ipusim.program import Instruction
+
+_keeps_local = lru_cache(maxsize=256)(Layout.keeps_local)
+
+
+def reduces(op: object) -> bool:
+    return isinstance(op, AllReduce | ReduceScatter) and op.operator is not Operator.LOCAL
+
+
+def communicates(op: object) -> bool:
+    return reduces(op) or isinstance(op, AllGather)
+
+
+def start_reduction(instruction: Instruction) -> Reduction:
+    op = instruction.op
+    assert isinstance(op, AllReduce | ReduceScatter)
+    return Reduction(op.grouping, op.operator, carrier(instruction.inputs[0].dtype))
+
+
+def run_collectives(
+    instructions: Sequence[Instruction], operands: Sequence[Rows | Reduction], team: Team, runtime: Runtime
+) -> list[Rows]:
+    """Run independent collectives through one exchange. An operand may be a reduction that blocks have folded."""
+    results: dict[Instruction, Rows] = {}
+    exchanges: dict[Instruction, distributed.Exchange] = {}
+    for instruction, operand in zip(instructions, operands):
+        op = instruction.op
+        assert isinstance(op, Collective)
+        if isinstance(operand, Rows) and _runs_locally(op, runtime.layout):
+            results[instruction] = _within_rank(op, operand, team)
+        else:
+            exchanges[instruction] = _start(instruction, operand, team, runtime.layout)
+    if exchanges:
+        label = " and ".join(dict.fromkeys(instruction.op.name for instruction in exchanges))
+        finished = distributed.run_together(list(exchanges.values()), runtime.transport, label)
+        for instruction, data in zip(exchanges, finished):
+            op = instruction.op
+            assert isinstance(op, Collective)
+            sharing = team.distinct if isinstance(op, ReduceScatter) else _by_group(op.grouping, team.key)
+            results[instruction] = Rows(data.reshape(len(data), *instruction.outputs[0].shape), sharing)
+    for instruction, rows in results.items():
+        finish = finisher(instruction, instruction.outputs[0], runtime.program.numerics)
+        results[instruction] = Rows(finish(rows.data), rows.sharing)
+    return [results[instruction] for instruction in instructions]
+
+
+def gather(value: Rows, grouping: Grouping, team: Team, runtime: Runtime, label: str) -> tuple[list[int], np.ndarray]:
+    """Return the team's groups, and the values of all members of each."""
+    exchange = distributed.all_gather(value.data, value.sharing.row_of, grouping, team.replicas, runtime.layout)
+    (gathered,) = distributed.run_together([exchange], runtime.transport, label)
+    return distributed.groups_of(grouping, team.replicas), gathered
+
+
+def result_sharing(op: Collective, operand: Sharing, team: Team) -> Sharing:
+    """The sharing of the result, for a collective whose groups lie within the team."""
+    sharing = _equal_groups(op.grouping, team.key, operand)[0] if communicates(op) else operand
+    return sharing.join(_by_position(op.grouping, team.key)) if isinstance(op, ReduceScatter) else sharing
+
+
+def _runs_locally(op: Collective, layout: Layout) -> bool:
+    # One large group is better served by a `Reduction`, which copies nothing and knows equal members.
+    return not communicates(op) or (op.grouping.count > 1 and _keeps_local(layout, op.grouping))
+
+
+def _within_rank(op: Collective, operand: Rows, team: Team) -> Rows:
+    if communicates(op):
+        sharing, members = _equal_groups(op.grouping, team.key, operand.sharing)
+        if isinstance(op, AllReduce | ReduceScatter):
+            operand = Rows(reduce_groups(operand.data, members, op.operator), sharing)
+        else:
+            operand = Rows(operand.data[members], sharing)
+    if not isinstance(op, ReduceScatter):
+        return operand
+    sharing = operand.sharing.join(_by_position(op.grouping, team.key))
+    rows, positions = operand.sharing.row_of[sharing.first], op.grouping.index_of[team.replicas[sharing.first]]
+    return Rows(to_shards(operand.data, op.grouping.size)[rows, positions], sharing)
+
+
+def _start(instruction: Instruction, operand: Rows | Reduction, team: Team, layout: Layout) -> distributed.Exchange:
+    op = instruction.op
+    if isinstance(operand, Rows):
+        if isinstance(op, AllGather):
+            return distributed.all_gather(operand.data, operand.sharing.row_of, op.grouping, team.replicas, layout)
+        rows, operand = operand, start_reduction(instruction)
+        operand.add(team.replicas, rows.data, rows.sharing.row_of)
+    finish = distributed.reduce_scatter if isinstance(op, ReduceScatter) else distributed.all_reduce
+    return finish(operand, team.replicas, instruction.inputs[0].type.size, layout)
+
+
+@lru_cache(maxsize=8192)
+def _by_group(grouping: Grouping, team_key: bytes) -> Sharing:
+    return Sharing.of(grouping.group_of[np.frombuffer(team_key, np.intp)])
+
+
+@lru_cache(maxsize=8192)
+def _by_position(grouping: Grouping, team_key: bytes) -> Sharing:
+    return Sharing.of(grouping.index_of[np.frombuffer(team_key, np.intp)])
+
+
+@lru_cache(maxsize=8192)
+def _equal_groups(grouping: Grouping, team_key: bytes, operand: Sharing) -> tuple[Sharing, np.ndarray]:
+    """Groups whose members hold the same rows get the same result. Return that sharing, and each result's rows."""
+    replicas, groups = np.frombuffer(team_key, np.intp), _by_group(grouping, team_key)
+    members = grouping.members[grouping.group_of[replicas[groups.first]]]
+    rows = operand.row_of[np.searchsorted(replicas, members)]
+    kinds = Sharing.of(rows)
+    return Sharing.of(kinds.row_of[groups.row_of]), rows[kinds.first]

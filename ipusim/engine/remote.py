@@ -1,0 +1,71 @@
+"""Remote buffers: tables of values, so that a store costs nothing and each entry keeps its own sharing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ipusim.engine.rows import Rows
+from ipusim.engine.team import Performer, Runtime, Team
+from ipusim.errors import poplar_application_runtime_error
+from ipusim.formats import carrier
+from ipusim.program import Instruction
+from ipusim.state import RemoteBuffer
+
+
+class RemoteMemory:
+    """Each entry holds a value for all of this rank's replicas. One that was never stored reads as zeros."""
+
+    def __init__(self, buffers: Mapping[int, RemoteBuffer], replicas: int) -> None:
+        self.buffers = buffers
+        self.replicas = replicas
+        self.entries: dict[tuple[int, int], Rows] = {}
+
+    def __getitem__(self, address: tuple[int, int]) -> Rows:
+        if address in self.entries:
+            return self.entries[address]
+        type = self.buffers[address[0]].type
+        return Rows.of(np.zeros((1, *type.shape), carrier(type.dtype)), self.replicas)
+
+    def __setitem__(self, address: tuple[int, int], value: Rows) -> None:
+        self.entries[address] = value
+
+
+def remote_load(instruction: Instruction, buffer: int) -> Performer:
+    def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+        memory = runtime.remote
+        parts = [
+            (positions, memory[buffer, entry].restrict(team.positions[positions]))
+            for entry, positions in _addressed(instruction, memory.buffers[buffer], arguments[0])
+        ]
+        return [parts[0][1] if len(parts) == 1 else Rows.merged(parts, team.size)]
+
+    return perform
+
+
+def remote_store(instruction: Instruction, buffer: int) -> Performer:
+    def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+        memory, value = runtime.remote, arguments[1]
+        for entry, positions in _addressed(instruction, memory.buffers[buffer], arguments[0]):
+            if len(positions) == memory.replicas:
+                memory[buffer, entry] = value
+            else:
+                old = np.arange(memory.replicas), memory[buffer, entry]
+                new = team.positions[positions], value.restrict(positions)
+                memory[buffer, entry] = Rows.merged([old, new], memory.replicas)
+        return []
+
+    return perform
+
+
+def _addressed(instruction: Instruction, buffer: RemoteBuffer, offset: Rows) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each entry that is addressed, with the positions in the team of the replicas that address it."""
+    offsets = offset.per_replica().reshape(-1)
+    for entry in sorted(set(offset.data.reshape(-1).tolist())):
+        if not 0 <= entry < buffer.entries:
+            raise poplar_application_runtime_error(
+                f"{instruction} got the offset {entry}, but remote buffer {buffer.id} has {buffer.entries} entries. "
+                "Give the buffer more entries, or keep the offset within them."
+            )
+        yield entry, np.flatnonzero(offsets == entry)

@@ -1,0 +1,25 @@
+"""Exceptions, under the names that PopART programs catch."""
+
+
+class popart_exception(Exception):
+    """A model, option or call that cannot work."""
+
+
+class popart_internal_exception(popart_exception):
+    """A fault in poprep itself."""
+
+
+class popart_runtime_error(popart_exception):
+    """A fault on the host side of a running session."""
+
+
+class poplar_exception(Exception):
+    """A fault that Poplar would report."""
+
+
+class poplar_runtime_error(poplar_exception):
+    """A fault while a device program runs."""
+
+
+class poplar_application_runtime_error(poplar_runtime_error):
+    """A fault that the running program caused, such as an abort or a floating-point trap."""

@@ -1,0 +1,289 @@
+"""Graph to Program: inline calls, keep loops and branches, and remove aliasing.
+
+Nodes are visited in schedule order. Each tensor names a place: a cell, which holds one slot at a time, or a view of
+other places. A write gives a cell a new slot, and a write through a view becomes new values of its bases.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+import ipusim.ops  # noqa: F401  # Registers every op.
+from ipusim.errors import popart_exception
+from ipusim.graph import Graph, Ir, Node, Tensor
+from ipusim.op import Composite, Op, as_tuple, emitting
+from ipusim.ops.control import Call, If, Loop
+from ipusim.ops.creation import Full
+from ipusim.ops.random import DeriveSeed, StochasticRound
+from ipusim.ops.transfer import StreamOp
+from ipusim.program import Branch, Entry, Instruction, Literal, Program, Region, Repeat, Slot
+from ipusim.site import MAIN, Site
+from ipusim.types import FLOAT16, FLOAT32, TensorType
+
+CURSOR = TensorType((), np.int64)
+
+
+@dataclass(eq=False)
+class _Cell:
+    type: TensorType
+    name: str
+    scope: _Scope | None = None
+    """Where it was made. State and stream cursors belong to no scope."""
+
+
+@dataclass(eq=False)
+class _View:
+    op: Op
+    bases: list[_Cell | _View]
+    name: str
+
+
+_Place = _Cell | _View
+_Frame = ChainMap[Tensor, _Place]
+
+
+def lower(ir: Ir) -> Program:
+    """Return a Program with one entry for each `Site.entry` in the main graph, and always a main one."""
+    lowering = _Lowering(ir)
+    schedule = ir.main.schedule()
+    entries = {
+        name: lowering.entry([node for node in schedule if node.site.entry == name])
+        for name in dict.fromkeys([MAIN, *(node.site.entry for node in schedule)])
+    }
+    variables = {tensor.id: tensor.variable for tensor in ir.tensors.values() if tensor.variable}
+    return Program(ir.replicas, entries, variables, dict(ir.streams), dict(ir.buffers), lowering.constants, ir.numerics)
+
+
+class _Scope:
+    """One region under construction. Outer cells that it touches become its parameters."""
+
+    def __init__(self, lowering: _Lowering, site: Site) -> None:
+        self.lowering = lowering
+        self.site = site
+        self.instructions: list[Instruction] = []
+        self.captured: dict[_Cell, Slot] = {}
+        self.current: dict[_Cell, Slot] = {}
+        self.viewed: dict[_View, tuple[list[Slot], Slot]] = {}
+        self.literals: dict[str, Slot] = {}
+        self.has_rounded = False
+
+    def append(self, op: Op, inputs: Sequence[Slot], types: Sequence[TensorType]) -> tuple[Slot, ...]:
+        outputs = tuple(map(Slot, types))
+        self.instructions.append(Instruction(op, tuple(inputs), outputs, self.site))
+        return outputs
+
+    def emit(self, op: Op, inputs: Sequence[Slot]) -> tuple[Slot, ...]:
+        if isinstance(op, Composite):
+            with emitting(self):
+                return as_tuple(op.expand(*inputs))
+        types = op.output_types([x.type for x in inputs])
+        if isinstance(op, StreamOp):
+            cursor = self.lowering.cursor(op.stream)
+            *outputs, advanced = self.append(op, [*inputs, self.read(cursor)], [*types, CURSOR])
+            self.write(cursor, advanced)
+            return tuple(outputs)
+        if self.lowering.rounding_state is None or op.exact or all(t.dtype != FLOAT16 for t in types):
+            return self.append(op, inputs, types)
+        unrounded = self.append(op, inputs, [t.with_dtype(FLOAT32) if t.dtype == FLOAT16 else t for t in types])
+        return tuple(self._round_stochastically(x, t) if t.dtype == FLOAT16 else x for x, t in zip(unrounded, types))
+
+    def constant(self, data: np.ndarray, key: str | None = None) -> Slot:
+        key = key or self.lowering.ir.unique_name(f"literal:{next(self.lowering.numbers)}")
+        if key not in self.literals:
+            self.lowering.constants[key] = data
+            (self.literals[key],) = self.append(Literal(key), [], [TensorType(data.shape, data.dtype)])
+        return self.literals[key]
+
+    def cell(self, value: Slot, name: str) -> _Cell:
+        cell = _Cell(value.type, name, self)
+        self.write(cell, value)
+        return cell
+
+    def read(self, place: _Place) -> Slot:
+        if isinstance(place, _View):
+            bases = [self.read(base) for base in place.bases]
+            if place not in self.viewed or self.viewed[place][0] != bases:
+                (value,) = self.emit(place.op, bases)
+                value.name = value.name or place.name
+                self.viewed[place] = bases, value
+            return self.viewed[place][1]
+        if place not in self.current:
+            self.current[place] = self.captured[place] = Slot(place.type, place.name)
+        return self.current[place]
+
+    def write(self, place: _Place, value: Slot) -> None:
+        if isinstance(place, _View):
+            with emitting(self):
+                updated = as_tuple(place.op.write_back(value, *map(self.read, place.bases)))
+            for base, new in zip(place.bases, updated, strict=True):
+                self.write(base, new)
+            return
+        if place.scope is not self:
+            self.read(place)  # A loop that never runs, or the other branch, passes the old value on.
+        value.name = value.name or place.name
+        self.current[place] = value
+
+    def finish(self) -> list[_Cell]:
+        """Return the outer cells that were written."""
+        if self.has_rounded and (state := self.lowering.rounding_state):
+            self.write(state, *self.emit(DeriveSeed(0), [self.read(state)]))
+        return [cell for cell, first in self.captured.items() if self.current[cell] is not first]
+
+    def region(self, parameters: Sequence[_Cell], results: Sequence[Slot]) -> Region:
+        slots = (self.captured.get(cell) or Slot(cell.type, cell.name) for cell in parameters)
+        return Region(tuple(slots), tuple(self.instructions), tuple(results))
+
+    def _round_stochastically(self, x: Slot, type: TensorType) -> Slot:
+        assert self.lowering.rounding_state is not None
+        self.has_rounded = True
+        op = StochasticRound(salt=next(self.lowering.numbers))
+        return self.append(op, [x, self.read(self.lowering.rounding_state)], [type])[0]
+
+
+class _Lowering:
+    def __init__(self, ir: Ir) -> None:
+        self.ir = ir
+        self.constants: dict[str, np.ndarray] = {}
+        self.numbers = itertools.count(1)
+        self.cursors: dict[str, _Cell] = {}
+        # A tensor that one entry makes and another uses is state, like a variable.
+        self.state: dict[Tensor, _Place] = {
+            tensor: _Cell(tensor.type, tensor.id)
+            for tensor in ir.tensors.values()
+            if tensor.variable or (tensor.graph is ir.main and _crosses_entries(tensor))
+        }
+        name = ir.numerics.rounding_state
+        self.rounding_state = self.state[ir.tensors[name]] if name else None
+        self.active: list[Graph] = []
+
+    def cursor(self, stream: str) -> _Cell:
+        return self.cursors.setdefault(stream, _Cell(CURSOR, f"cursor of {stream}"))
+
+    def entry(self, nodes: list[Node]) -> Entry:
+        scope = _Scope(self, Site())
+        for stream in self.ir.streams:  # Every run starts at the front of the host's arrays.
+            (scope.current[self.cursor(stream)],) = scope.emit(Full(CURSOR, 0), [])
+        frame: _Frame = ChainMap({}, self.state)
+        for node in nodes:
+            self._node(node, scope, frame, Site())
+        written = scope.finish()
+        region = scope.region(list(scope.captured), [scope.current[cell] for cell in written])
+        return Entry(region, tuple(cell.name for cell in scope.captured), tuple(cell.name for cell in written))
+
+    def _place(self, tensor: Tensor, scope: _Scope, frame: _Frame) -> _Place:
+        if tensor in frame:
+            return frame[tensor]
+        if tensor.data is None:
+            raise popart_exception(
+                f"Tensor '{tensor.id}' of graph '{tensor.graph.name}' is used where it has no value. "
+                "Pass it to the subgraph as an input."
+            )
+        frame[tensor] = scope.cell(scope.constant(tensor.data, tensor.id), tensor.id)
+        return frame[tensor]
+
+    def _node(self, node: Node, scope: _Scope, frame: _Frame, caller: Site) -> None:
+        scope.site = site = _inherit(node.site, caller)
+        places = [self._place(tensor, scope, frame) for tensor in node.inputs]
+        op, outputs = node.op, node.outputs
+        if node.is_view:
+            frame[outputs[0]] = view = _View(op, places, outputs[0].id)
+            if outputs[0] in self.state:
+                scope.write(self.state[outputs[0]], scope.read(view))
+            return
+        if isinstance(op, Call):
+            arguments = self._arguments(op.callee, places, node.modified, scope)
+            results = self._inline(op.callee, arguments, scope, frame, site)
+        elif isinstance(op, Loop):
+            results = self._loop(op, node.modified, places, scope, frame)
+        elif isinstance(op, If):
+            results = self._branch(op, places, scope, frame)
+        else:
+            results = list(scope.emit(op, [scope.read(place) for place in places]))
+        for index, (tensor, value) in enumerate(zip(outputs, results, strict=True)):
+            if tensor in self.state:
+                scope.write(self.state[tensor], value)
+            if index == 0 and node.writes is not None:
+                scope.write(places[node.writes], value)
+                frame[tensor] = places[node.writes]
+            elif tensor not in self.state:
+                frame[tensor] = scope.cell(value, tensor.id)
+
+    @staticmethod
+    def _arguments(graph: Graph, places: Sequence[_Place], modified: set[int], scope: _Scope) -> list[_Place]:
+        """Copy each argument, unless the subgraph's writes to it must reach the caller."""
+        return [
+            place if index in modified or tensor in graph.by_ref else scope.cell(scope.read(place), tensor.id)
+            for index, (tensor, place) in enumerate(zip(graph.inputs, places, strict=True))
+        ]
+
+    def _inline(self, graph: Graph, arguments: list[_Place], scope: _Scope, outer: _Frame, site: Site) -> list[Slot]:
+        if graph in self.active:
+            raise popart_exception(f"Graph '{graph.name}' calls itself. Use a loop instead of recursion.")
+        self.active.append(graph)
+        frame = outer.new_child(dict(zip(graph.inputs, arguments)))
+        for node in graph.schedule():
+            self._node(node, scope, frame, site)
+        self.active.pop()
+        scope.site = site
+        return [scope.read(self._place(tensor, scope, frame)) for tensor in graph.outputs]
+
+    def _loop(self, op: Loop, modified: set[int], places: list[_Place], scope: _Scope, frame: _Frame) -> list[Slot]:
+        body, inner = op.body, _Scope(self, scope.site)
+        carried = [scope.cell(scope.read(place), x.id) for place, x in zip(places, body.inputs[: len(body.outputs)])]
+        for cell in carried:  # Captured first, so that a loop's condition is its first parameter.
+            inner.read(cell)
+        arguments = self._arguments(body, [*carried, *places[len(carried) :]], modified, inner)
+        results = self._inline(body, arguments, inner, frame, scope.site)
+        for index, (cell, value) in enumerate(zip(carried, results)):
+            if arguments[index] is cell:
+                inner.write(places[index], inner.read(cell))
+            inner.write(cell, value)
+        changing = list(dict.fromkeys([*carried[: op.conditional], *inner.finish()]))
+        parameters = list(dict.fromkeys([*changing, *inner.captured]))
+        region = inner.region(parameters, [inner.current[cell] for cell in changing])
+        repeat = Repeat(region, op.count, op.conditional)
+        outputs = scope.append(repeat, [scope.read(cell) for cell in parameters], [cell.type for cell in changing])
+        for cell, value in zip(changing, outputs):
+            scope.write(cell, value)
+        return [scope.read(cell) for cell in carried]
+
+    def _branch(self, op: If, places: list[_Place], scope: _Scope, frame: _Frame) -> list[Slot]:
+        split = 1 + len(op.then.inputs)
+        sides = []
+        for graph, given in ((op.then, places[1:split]), (op.otherwise, places[split:])):
+            inner = _Scope(self, scope.site)
+            results = self._inline(graph, self._arguments(graph, given, set(), inner), inner, frame, scope.site)
+            sides.append((inner, results, inner.finish()))
+        written = list(dict.fromkeys(cell for _, _, cells in sides for cell in cells))
+        parameters = list(dict.fromkeys(cell for inner, _, _ in sides for cell in inner.captured))
+        then, otherwise = (
+            inner.region(parameters, [*map(inner.read, written), *results]) for inner, results, _ in sides
+        )
+        inputs = [scope.read(place) for place in (places[0], *parameters)]
+        outputs = scope.append(Branch(then, otherwise), inputs, [x.type for x in then.results])
+        for cell, value in zip(written, outputs):
+            scope.write(cell, value)
+        return list(outputs[len(written) :])
+
+
+def _crosses_entries(tensor: Tensor) -> bool:
+    producer = tensor.producer
+    return producer is not None and any(
+        node.graph is tensor.graph and node.site.entry != producer.site.entry for node in tensor.consumers
+    )
+
+
+def _inherit(site: Site, caller: Site) -> Site:
+    """An op of a subgraph runs where its call does, unless it says otherwise."""
+    taken: dict[str, Any] = {
+        field: getattr(caller, field)
+        for field, unset in (("ipu", None), ("stage", None), ("phase", None), ("part", "forward"))
+        if getattr(site, field) == unset != getattr(caller, field)
+    }
+    return replace(site, **taken) if taken else site

@@ -1,0 +1,7 @@
+"""Op definitions, one module per family. Importing this package registers them all in `ipusim.op.OPS`."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

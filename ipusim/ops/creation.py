@@ -1,0 +1,35 @@
+"""Ops that make a value out of nothing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ipusim.formats import carrier
+from ipusim.op import Op
+from ipusim.types import UINT32, TensorType
+
+
+class Full(Op):
+    """One number everywhere. A float16 one keeps float32 precision, so a rule's 1e-8 or 1/n is not lost."""
+
+    type: TensorType
+    value: float
+    exact = True
+    differentiable = False
+
+    def infer(self) -> TensorType:
+        return self.type
+
+    def run(self) -> np.ndarray:
+        shape, dtype = (1, *self.type.shape), carrier(self.type.dtype)
+        return np.zeros(shape, dtype) if str(self.value) in ("0", "0.0") else np.full(shape, self.value, dtype)
+
+
+class ReplicaIndex(Op):
+    """The replica's number among all replicas of all ranks. The engine supplies it."""
+
+    exact = True
+    differentiable = False
+
+    def infer(self) -> TensorType:
+        return TensorType((), UINT32)

@@ -1,0 +1,141 @@
+"""Ops that change a tensor's shape or identity, not its values."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ipusim.op import Composite, Op
+from ipusim.types import Shape, TensorType, broadcast_shape, check
+from ipusim.value import Value
+
+
+class Identity(Composite):
+    def expand(self, x: Value) -> Value:
+        return x
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        return dy
+
+    def write_back(self, new: Value, x: Value) -> Value:
+        return new
+
+
+class Detach(Identity):
+    differentiable = False
+
+
+class Assign(Composite):
+    """The second input. Run in place on the first, it replaces that value without depending on it."""
+
+    def expand(self, target: Value, x: Value) -> Value:
+        return x
+
+    def grad(self, dy: Value, target: Value, x: Value, y: Value) -> tuple[None, Value]:
+        return None, dy
+
+
+class Reshape(Op):
+    shape: Shape
+    exact = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        size = math.prod(self.shape)
+        check(size == x.size, f"Cannot reshape {x.size} elements to {list(self.shape)}, which holds {size}.")
+        return x if self.shape == x.shape else x.with_shape(self.shape)
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        return x.reshape(len(x), *self.shape)
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        return dy.reshape(x.shape)
+
+    def write_back(self, new: Value, x: Value) -> Value:
+        return new.reshape(x.shape)
+
+
+class Transpose(Op):
+    permutation: Shape
+    exact = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        valid = sorted(self.permutation) == list(range(x.rank))
+        check(valid, f"{list(self.permutation)} is not a permutation of the {x.rank} axes.")
+        return x.with_shape(x.shape[axis] for axis in self.permutation)
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        return x.transpose(0, *(axis + 1 for axis in self.permutation))
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        return self.write_back(dy, x)
+
+    def write_back(self, new: Value, x: Value) -> Value:
+        return Transpose(tuple(np.argsort(self.permutation).tolist()))(new)
+
+
+class BroadcastTo(Op):
+    shape: Shape
+    exact = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        check(broadcast_shape(x.shape, self.shape) == self.shape, f"Cannot broadcast {x} to {list(self.shape)}.")
+        return x.with_shape(self.shape)
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(with_rank(x, len(self.shape) + 1), (len(x), *self.shape))
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        return unbroadcast(dy, x)
+
+
+class ReduceSum(Op):
+    """The sum over `axes`, which are dropped. It lives here as the gradient of every broadcast."""
+
+    axes: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape(reduced_shape(x, self.axes))
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        return np.add.reduce(x, tuple(axis + 1 for axis in self.axes), x.dtype)
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        return broadcast_to(keep_dims(dy, x, self.axes), x.shape)
+
+
+def reduced_shape(x: TensorType, axes: Shape) -> Shape:
+    valid = len(set(axes)) == len(axes) and all(0 <= axis < x.rank for axis in axes)
+    check(valid, f"The axes {list(axes)} must be distinct axes of a tensor of rank {x.rank}.")
+    return tuple(length for axis, length in enumerate(x.shape) if axis not in axes)
+
+
+def keep_dims(reduced: Value, x: Value, axes: Shape) -> Value:
+    """Give a reduction of `x` its reduced axes back, with length 1."""
+    return reduced.reshape(1 if axis in axes else length for axis, length in enumerate(x.shape))
+
+
+def reduce_sum(x: Value, axes: Shape | None = None, keepdims: bool = False) -> Value:
+    axes = tuple(range(x.rank)) if axes is None else axes
+    total = ReduceSum(axes)(x) if axes else x
+    return keep_dims(total, x, axes) if keepdims else total
+
+
+def broadcast_to(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else BroadcastTo(shape)(x)
+
+
+def unbroadcast(dy: Value, x: Value) -> Value:
+    """Sum a gradient over the axes along which `x` was broadcast."""
+    padded = (1,) * (dy.rank - x.rank) + x.shape
+    return reduce_sum(dy, tuple(axis for axis in range(dy.rank) if padded[axis] != dy.shape[axis])).reshape(x.shape)
+
+
+def with_rank(x: np.ndarray, ndim: int) -> np.ndarray:
+    """For kernels: insert axes after the row axis, so that NumPy broadcasts `x` as it would on one replica."""
+    return x if x.ndim == ndim else x.reshape(len(x), *(1,) * (ndim - x.ndim), *x.shape[1:])
+
+
+def with_rows(x: np.ndarray, rows: int) -> np.ndarray:
+    """For kernels: a read-only view of `x` with `rows` rows, for NumPy functions that do not broadcast."""
+    return x if len(x) == rows else np.broadcast_to(x, (rows, *x.shape[1:]))

@@ -1,0 +1,100 @@
+"""Ops that cut and join tensors at positions known when the graph is built."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from ipusim.op import Op
+from ipusim.ops.shape import with_rows
+from ipusim.types import TensorType, check, check_axis, check_same_dtype
+from ipusim.value import Value, zeros_like
+
+Spans = tuple[tuple[int, int, int], ...]
+"""For each axis, the `(start, stop, step)` of a Python `range`, as `slice.indices` returns them."""
+
+
+class Slice(Op):
+    spans: Spans
+    exact = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        check(len(self.spans) == x.rank, f"Expected a range for each of {x.rank} axes, but got {len(self.spans)}.")
+        ranges = [range(*span) for span in self.spans]
+        for axis, (taken, length) in enumerate(zip(ranges, x.shape)):
+            inside = not taken or (0 <= taken[0] < length and 0 <= taken[-1] < length)
+            check(inside, f"{taken} lies outside axis {axis}, of length {length}.")
+        return x.with_shape(map(len, ranges))
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        return x[_key(self.spans)]
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        return UpdateSlice(self.spans)(zeros_like(x), dy)
+
+    def write_back(self, new: Value, x: Value) -> Value:
+        return UpdateSlice(self.spans)(x, new)
+
+
+class UpdateSlice(Op):
+    """The first input, with a slice of it replaced by the second."""
+
+    spans: Spans
+    exact = True
+    overwrites = 0
+    writes_part = True
+
+    def infer(self, x: TensorType, update: TensorType) -> TensorType:
+        check_same_dtype(x, update)
+        part = Slice(self.spans).infer(x)
+        check(part.shape == update.shape, f"The slice is {part}, but the update is {update}.")
+        return x
+
+    def run(self, x: np.ndarray, update: np.ndarray) -> np.ndarray:
+        return self.run_in_place(with_rows(x, max(len(x), len(update))).copy(), update)
+
+    def run_in_place(self, x: np.ndarray, update: np.ndarray) -> np.ndarray:
+        x[_key(self.spans)] = update
+        return x
+
+    def grad(self, dy: Value, x: Value, update: Value, y: Value) -> tuple[Value, Value]:
+        return self(dy, zeros_like(update)), Slice(self.spans)(dy)
+
+
+class Concat(Op):
+    axis: int
+    exact = True
+
+    def infer(self, *xs: TensorType) -> TensorType:
+        check(xs, "Expected at least one tensor.")
+        check_axis(self.axis, xs[0])
+        check_same_dtype(*xs)
+        others = {(x.rank, x.shape[: self.axis], x.shape[self.axis + 1 :]) for x in xs}
+        check(len(others) == 1, f"The inputs must have the same shape apart from axis {self.axis}.")
+        _, before, after = others.pop()
+        return xs[0].with_shape((*before, sum(x.shape[self.axis] for x in xs), *after))
+
+    def run(self, *xs: np.ndarray) -> np.ndarray:
+        rows = max(map(len, xs))
+        return np.concatenate([with_rows(x, rows) for x in xs], self.axis + 1)
+
+    def grad(self, dy: Value, *xs_and_y: Value) -> list[Value]:
+        return self.write_back(dy, *xs_and_y[:-1])
+
+    def write_back(self, new: Value, *xs: Value) -> list[Value]:
+        bounds = itertools.accumulate((x.shape[self.axis] for x in xs), initial=0)
+        return [trim(new, self.axis, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def trim(x: Value, axis: int, start: int, stop: int) -> Value:
+    """Return `x[start:stop]` along one axis."""
+    if (start, stop) == (0, x.shape[axis]):
+        return x
+    return Slice(tuple((start, stop, 1) if i == axis else (0, length, 1) for i, length in enumerate(x.shape)))(x)
+
+
+def _key(spans: Spans) -> tuple[slice, ...]:
+    # A range that runs backwards through element 0 stops at -1, which a slice would count from the end.
+    slices = (slice(a, b if b >= 0 else None, step) if range(a, b, step) else slice(0) for a, b, step in spans)
+    return (slice(None), *slices)

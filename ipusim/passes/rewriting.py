@@ -1,0 +1,22 @@
+"""Applying a pass to nested regions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ipusim.program import Instruction, Region
+
+Pass = Callable[[Region], Region]
+
+
+def everywhere(rewrite: Pass, region: Region) -> Region:
+    """Apply `rewrite` to the innermost regions first, and to `region` last."""
+
+    def visit(instruction: Instruction) -> Instruction:
+        op: Any = instruction.op
+        nested = {name: everywhere(rewrite, value) for name, value in vars(op).items() if isinstance(value, Region)}
+        return replace(instruction, op=replace(op, **nested)) if nested else instruction
+
+    return rewrite(replace(region, instructions=tuple(map(visit, region.instructions))))

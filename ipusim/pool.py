@@ -1,0 +1,93 @@
+"""The thread pool that blocks of replicas, and tiles of large ops, run on."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.special  # noqa: F401  # Loaded first, so that the controller finds SciPy's BLAS as well as NumPy's.
+from threadpoolctl import ThreadpoolController
+
+from collectives.launcher import current_launch
+from ipusim.errors import popart_exception
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_THREADS = 1024
+
+
+class _Status(threading.local):
+    busy = False
+
+
+_status = _Status()
+
+
+def thread_count() -> int:
+    """POPREP_THREADS, or this rank's share of the cores."""
+    text = os.environ.get("POPREP_THREADS", "").strip()
+    if not text:
+        return _share_of_cores()
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+        raise popart_exception(f"POPREP_THREADS is {text!r}. Set it to a whole number from 1 to {MAX_THREADS}.")
+    return int(text)
+
+
+def free_threads() -> int:
+    """How many threads the caller can use: one if it is itself a task of the pool."""
+    return 1 if _status.busy else thread_count()
+
+
+def map_shares(work: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
+    """Cut `items` into one contiguous share per free thread, and call `work` on each. The caller takes the first."""
+    count = min(free_threads(), len(items)) if len(items) > 1 else 1
+    if count == 1:
+        return [work(items)]
+    shares = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
+    futures = [_executor(os.getpid()).submit(_as_task, work, share) for share in shares[1:]]
+    try:
+        first = _as_task(work, shares[0])
+    finally:
+        wait(futures)
+    return [first, *(future.result() for future in futures)]
+
+
+@contextmanager
+def kernel_environment() -> Iterator[None]:
+    """Run kernels with one BLAS thread, since its results depend on their number, and without NumPy's warnings."""
+    with _blas().limit(limits=1), np.errstate(all="ignore"):
+        yield
+
+
+def _as_task(work: Callable[[Sequence[T]], R], share: Sequence[T]) -> R:
+    _status.busy = True
+    try:
+        with np.errstate(all="ignore"):  # Threads do not inherit it.
+            return work(share)
+    finally:
+        _status.busy = False
+
+
+@cache
+def _executor(pid: int) -> ThreadPoolExecutor:
+    """One per process: a forked child inherits the object, but not its threads."""
+    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="poprep")
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _share_of_cores() -> int:
+    cores = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    return max(1, min(allowed, cores // current_launch().local_size))

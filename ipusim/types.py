@@ -1,0 +1,95 @@
+"""The static type of a tensor on one replica."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ipusim.errors import popart_exception
+
+Shape = tuple[int, ...]
+
+BOOL = np.dtype(np.bool_)
+INT32 = np.dtype(np.int32)
+UINT32 = np.dtype(np.uint32)
+FLOAT16 = np.dtype(np.float16)
+FLOAT32 = np.dtype(np.float32)
+FLOAT8_143 = np.dtype(ml_dtypes.float8_e4m3fnuz)
+FLOAT8_152 = np.dtype(ml_dtypes.float8_e5m2fnuz)
+FLOAT8S = (FLOAT8_143, FLOAT8_152)
+
+
+@dataclass(frozen=True, init=False)
+class TensorType:
+    """`meta_shape` is the shape of the whole tensor if this one is a shard of it, and otherwise empty."""
+
+    shape: Shape
+    dtype: np.dtype
+    meta_shape: Shape
+
+    def __init__(self, shape: Iterable[int], dtype: DTypeLike, meta_shape: Iterable[int] = ()) -> None:
+        object.__setattr__(self, "shape", tuple(map(int, shape)))
+        object.__setattr__(self, "dtype", np.dtype(dtype))
+        object.__setattr__(self, "meta_shape", tuple(map(int, meta_shape)))
+        if any(length < 0 for length in self.shape):
+            raise popart_exception(f"The shape {list(self.shape)} has a negative length.")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def with_shape(self, shape: Iterable[int]) -> TensorType:
+        return TensorType(shape, self.dtype)
+
+    def with_dtype(self, dtype: DTypeLike) -> TensorType:
+        return TensorType(self.shape, dtype, self.meta_shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Tell whether arithmetic and gradients are defined on `dtype`. float8 is a storage format, so it is not."""
+    return dtype.kind == "f" and dtype not in FLOAT8S
+
+
+def check(condition: object, message: str) -> None:
+    """Refuse an op's inputs. The graph adds the op, its input types and the user's source line to `message`."""
+    if not condition:
+        raise popart_exception(message)
+
+
+def check_axis(axis: int, x: TensorType) -> None:
+    check(0 <= axis < x.rank, f"Axis {axis} is out of range for a tensor of rank {x.rank}.")
+
+
+def check_float(x: TensorType) -> None:
+    check(is_float(x.dtype), f"Expected a floating-point tensor, but got {x.dtype.name}. Cast it first.")
+
+
+def check_same_dtype(*types: TensorType) -> None:
+    names = list(dict.fromkeys(t.dtype.name for t in types))
+    check(len(names) == 1, f"Incompatible types {' and '.join(names)}. Cast the inputs to one type.")
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise popart_exception(
+            f"np broadcasting failed on {listed}: aligned from the right, lengths must be equal or 1."
+        ) from None
