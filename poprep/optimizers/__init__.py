@@ -1,0 +1,1 @@
+"""Optimizers, as arithmetic on one weight."""

@@ -1,0 +1,18 @@
+"""A forward model, ready for transforms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ipusim.graph import Graph, Ir, Tensor
+from poprep.training.seeds import Seeds
+
+
+@dataclass
+class Model:
+    ir: Ir
+    graph: Graph
+    """One micro-batch, from its host loads on. It reads the variables of the main graph directly."""
+    tensors: dict[str, Tensor]
+    """By the names that users know them by."""
+    seeds: Seeds

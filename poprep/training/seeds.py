@@ -1,0 +1,43 @@
+"""PopART's random seeds: one variable, from which each replica, micro-batch and op derives its own."""
+
+from __future__ import annotations
+
+import itertools
+from typing import cast
+
+import numpy as np
+
+from collectives import Grouping
+from ipusim.graph import Graph, Tensor
+from ipusim.ops.creation import ReplicaIndex
+from ipusim.ops.elementwise import Add
+from ipusim.ops.random import SEED, DeriveSeed
+from ipusim.site import Site
+from ipusim.state import Variable
+from ipusim.value import Value, constant
+
+SEED_NAME = "randomSeed___fromHost"
+
+
+class Seeds:
+    """The variable holds replica 0's seed. Replica r uses (word0 + r, word1), and each micro-batch adds (R, 1)."""
+
+    def __init__(self, micro_batch: Graph) -> None:
+        self._graph = micro_batch
+        self._salts = itertools.count()
+        self._current: Value | None = None
+
+    def derive(self) -> Value:
+        """Return a seed that no other op has."""
+        if self._current is None:
+            self._current = self._advance()
+        return DeriveSeed(next(self._salts))(self._current)
+
+    def _advance(self) -> Value:
+        ir = self._graph.ir
+        variable = Variable(SEED_NAME, SEED, Grouping.strided(ir.replicas), role="seed")
+        seed = ir.main.add_variable(variable, np.zeros(2, np.uint32))
+        with self._graph.building(Site()):
+            step = cast(Tensor, constant(np.array([ir.replicas, 1], np.uint32)))
+            (advanced,) = self._graph.add(Add(), [seed, step], writes=0).outputs
+            return advanced + ReplicaIndex()() * constant(np.array([1, 0], np.uint32))
