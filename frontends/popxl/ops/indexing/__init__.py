@@ -1,0 +1,1 @@
+"""Ops that reshape, slice, gather and resample."""

@@ -1,0 +1,3 @@
+"""Transforms of graphs."""
+
+from popxl.transforms.autodiff import GradGraphInfo, autodiff

@@ -1,0 +1,1 @@
+"""`poprun`: starts one process per instance through MPI. It never starts MPI itself."""

@@ -1,0 +1,16 @@
+import numpy as np
+
+from ipusim.ops.matmul import MatMul, matmul
+from tests.ipusim.ops.harness import Case
+
+CASES = [
+    Case(MatMul(), np.matmul, [(2, 1, 3, 4), (5, 4, 2)]),
+    Case(MatMul(True, False), lambda a, b: a.T @ b, [(4, 3), (4, 2)]),
+    Case(MatMul(False, True), lambda a, b: a @ b.T, [(3, 4), (2, 4)]),
+    Case(MatMul(True, True), lambda a, b: a.T @ b.T, [(4, 3), (2, 4)]),
+    Case(lambda a: MatMul(False, True)(a, a), lambda a: a @ a.T, [(40, 70)], "MatMul of one buffer", tolerance=1e-4),
+    *(
+        Case(matmul, np.matmul, shapes, f"matmul of {shapes}", tolerance=1e-3)
+        for shapes in ([(4,), (4,)], [(4,), (2, 4, 3)], [(2, 3, 4), (4,)], [(2, 3, 4), (4, 5)], [(5, 700), (700, 900)])
+    ),
+]

@@ -1,0 +1,11 @@
+import numpy as np
+
+from ipusim.ops.random import DeriveSeed, StochasticRound, dropout
+from tests.ipusim.ops.harness import SEED, Case, In
+
+CASES = [
+    Case(DeriveSeed(3), None, [SEED]),
+    Case(DeriveSeed(0), None, [SEED, In((), 0, 100, np.uint32)], "DeriveSeed with a modifier"),
+    Case(lambda x, seed: dropout(x, seed, 0.3), None, [(5, 7), SEED], "dropout"),
+    Case(StochasticRound(1), lambda x, seed: x, [(5, 7), SEED], gradient=False, tolerance=1e-3),
+]
