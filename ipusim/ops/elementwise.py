@@ -10,7 +10,7 @@ from ipusim.formats import carrier
 from ipusim.op import Op
 from ipusim.ops.shape import unbroadcast, with_rank
 from ipusim.types import BOOL, TensorType, broadcast_shape, check, check_float, check_same_dtype, is_float
-from ipusim.value import Value
+from ipusim.value import Value, zeros_like
 
 
 class Elementwise(Op, abstract=True):
@@ -79,6 +79,27 @@ class Neg(Ufunc):
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (-dy,)
+
+
+class Abs(Ufunc):
+    ufunc = np.absolute
+    exact = True
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (dy * Sign()(x),)
+
+
+class Stepped(Ufunc, abstract=True):
+    """Constant between jumps. Its gradient is zero rather than absent: it can be anchored, and weights decay."""
+
+    exact = True
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (zeros_like(x),)
+
+
+class Sign(Stepped):
+    ufunc = np.sign
 
 
 class Add(Ufunc):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from ipusim.ops.activation import Softmax
-from ipusim.ops.loss import Reduction, nll_loss
+from ipusim.ops.elementwise import Abs
+from ipusim.ops.loss import Reduction, nll_loss, reduce_loss
 from ipusim.value import Value
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
 
@@ -22,5 +23,15 @@ def softmax(node: OnnxNode, x: Value) -> Value:
 
 @converts("Nll", domain=GRAPHCORE)
 def negative_log_likelihood(node: OnnxNode, x: Value, labels: Value) -> Value:
-    reduction = _REDUCTIONS[node["reduction"]]
+    reduction = _REDUCTIONS[node.get("reduction", "Mean")]
     return nll_loss(x, labels, reduction, node.get("ignoreIndex"), bool(node.get("inputIsLogProbability")))
+
+
+@converts("IdentityLoss", domain=GRAPHCORE)
+def identity_loss(node: OnnxNode, x: Value) -> Value:
+    return reduce_loss(x, _REDUCTIONS[node.get("reduction", "Mean")])
+
+
+@converts("L1", domain=GRAPHCORE)
+def l1_loss(node: OnnxNode, x: Value) -> Value:
+    return reduce_loss(Abs()(x), _REDUCTIONS[node.get("reduction", "Mean")]) * node["lambda"]

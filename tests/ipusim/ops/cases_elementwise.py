@@ -16,6 +16,8 @@ CASES = [
     Case(e.Div(), onnxruntime_op("Div"), [In((9,), -9, 9, np.int32), In((9,), 1, 4, np.int32)], "integer Div"),
     Case(e.Pow(), np.power, [POSITIVE, ()]),
     Case(e.Neg(), np.negative, [(3,)]),
+    Case(e.Abs(), np.abs, [(3, 5)]),
+    Case(e.Sign(), np.sign, [(3, 5)]),
     Case(e.Sqrt(), np.sqrt, [POSITIVE]),
     Case(e.Exp(), np.exp, [(3, 5)]),
     Case(e.Log(), np.log, [POSITIVE]),
