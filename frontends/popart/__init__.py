@@ -1,11 +1,24 @@
 """PopART's Python API, on poprep's simulator."""
 
-from ipusim.errors import popart_exception, popart_internal_exception, popart_runtime_error
 from popart.builder import *
+from popart.commgroup import CommGroup
 from popart.dataflow import AnchorReturnType, DataFlow
-from popart.devices import DeviceInfo, DeviceManager
+from popart.devices import DeviceInfo, DeviceManager, syncPatternFromString, syncPatternToString
 from popart.enums import *
+from popart.exceptions import *
+from popart.locations import TensorLocation, TensorLocationSettings
 from popart.optimizers import *
-from popart.options import SessionOptions, TensorLocation, TensorLocationSettings
+from popart.options import SessionOptions
+from popart.patterns import Patterns
+from popart.reserved import *
 from popart.session import InferenceSession, TrainingSession
+from popart.settings import (
+    AccumulateOuterFragmentSettings,
+    AutodiffSettings,
+    AutomaticLossScalingSettings,
+    BatchSerializationSettings,
+    ExecutionPhaseSettings,
+    ExperimentalSettings,
+    ReplicatedCollectivesSettings,
+)
 from popart.stepio import PyStepIO, PyWeightsIO

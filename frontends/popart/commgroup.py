@@ -1,0 +1,53 @@
+"""Groups of replicas, described without their number."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from collectives import Grouping
+from collectives.errors import GroupingError
+from ipusim.errors import popart_exception
+from popart.enums import CommGroupType
+from popart.records import Record
+
+
+@dataclass(slots=True, init=False)
+class CommGroup(Record):
+    type: CommGroupType
+    replicaGroupSize: int
+
+    def __init__(self, type: Any = CommGroupType.All, replicaGroupSize: int = 0, *, grouping: Any = None) -> None:
+        if hasattr(type, "getStride"):
+            grouping = type
+        self.type, self.replicaGroupSize = (type, replicaGroupSize) if grouping is None else _describe(grouping)
+
+    def toReplicaGrouping(self, numReplicas: int) -> Any:
+        from popart._internal.ir import ReplicaGrouping  # That module imports this one.
+
+        grouping = self._grouping(numReplicas)
+        return ReplicaGrouping(numReplicas, grouping.stride, grouping.size)
+
+    def _grouping(self, replicas: int) -> Grouping:
+        size = {CommGroupType.All: replicas, CommGroupType.Ungrouped: 1}.get(self.type, self.replicaGroupSize)
+        stride = replicas // size if self.type is CommGroupType.Orthogonal and size > 0 else 1
+        try:
+            return Grouping.strided(replicas, stride, size)
+        except GroupingError as error:
+            raise popart_exception(f"{self} cannot group {replicas} replicas. {error}") from None
+
+
+def _describe(grouping: Any) -> tuple[CommGroupType, int]:
+    replicas, stride, size = grouping.getNumReplicas(), grouping.getStride(), grouping.getGroupSize()
+    if size == replicas:
+        return CommGroupType.All, 0
+    if size == 1:
+        return CommGroupType.Ungrouped, 0
+    if stride == 1:
+        return CommGroupType.Consecutive, size
+    if stride * size == replicas:
+        return CommGroupType.Orthogonal, size
+    raise popart_exception(
+        f"The '{grouping.str()}' cannot be converted to a `popart::CommGroup`: its groups are neither consecutive "
+        "nor spread over all replicas."
+    )

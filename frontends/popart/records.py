@@ -1,0 +1,53 @@
+"""Settings objects that behave like the C++ structs behind PopART's: typed fields, assigned by value."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import os
+from collections.abc import Mapping
+from functools import cache
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+
+class Record:
+    """The base of a dataclass with slots. A misspelt field or a wrong type fails at the assignment."""
+
+    __slots__ = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (kind := _field_types(type(self)).get(name)) is not None:
+            try:
+                value = _converted(value, kind)
+            except (TypeError, ValueError):
+                expected = kind if get_origin(kind) else kind.__name__
+                raise TypeError(f"{type(self).__name__}.{name} takes {expected}, but was given {value!r}.") from None
+        object.__setattr__(self, name, value)
+
+
+def alias(name: str) -> Any:
+    """A second name for a field."""
+    return property(operator.attrgetter(name), lambda self, value: setattr(self, name, value))
+
+
+_field_types = cache(get_type_hints)
+
+
+def _converted(value: Any, kind: Any) -> Any:
+    container, items = get_origin(kind), get_args(kind)
+    if container is UnionType:
+        return None if value is None else _converted(value, items[0])
+    if container is dict and isinstance(value, Mapping):
+        return {_converted(key, items[0]): _converted(item, items[1]) for key, item in value.items()}
+    if kind is str:
+        return os.fsdecode(value)
+    if isinstance(value, str) or container is dict:
+        raise TypeError
+    if container:
+        return container(_converted(item, items[0]) for item in value)
+    if kind in (int, bool, float):
+        return operator.index(value) if kind is int else kind(value)
+    if not isinstance(value, kind):
+        raise TypeError
+    return copy.deepcopy(value)
