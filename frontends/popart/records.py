@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -31,7 +31,7 @@ def alias(name: str) -> Any:
     return property(operator.attrgetter(name), lambda self, value: setattr(self, name, value))
 
 
-_field_types = cache(get_type_hints)
+_field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def _converted(value: Any, kind: Any) -> Any:
