@@ -48,6 +48,8 @@ def abort(report: str) -> None:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
         mpi.COMM_WORLD.Abort(1)
+    if launch.size == 1:
+        os._exit(1)
     # Before MPI starts, Hydra takes only a signal as a reason to end the other ranks.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.kill(os.getpid(), signal.SIGTERM)

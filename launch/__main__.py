@@ -1,0 +1,3 @@
+from launch.poprun import main
+
+main()

@@ -1,0 +1,2 @@
+class LaunchError(Exception):
+    """The job cannot be started as asked."""
