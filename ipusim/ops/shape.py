@@ -125,6 +125,19 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else BroadcastTo(shape)(x)
 
 
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(destination, source)
+    return x if source == destination else Transpose(tuple(order))(x)
+
+
+def tile(x: Value, repeats: Shape) -> Value:
+    """Repeat the whole of `x` along each axis."""
+    spaced = x.reshape(n for length in x.shape for n in (1, length))
+    copies = broadcast_to(spaced, tuple(n for pair in zip(repeats, x.shape) for n in pair))
+    return copies.reshape(count * length for count, length in zip(repeats, x.shape))
+
+
 def unbroadcast(dy: Value, x: Value) -> Value:
     """Sum a gradient over the axes along which `x` was broadcast."""
     padded = (1,) * (dy.rank - x.rank) + x.shape

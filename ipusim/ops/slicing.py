@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 
 import numpy as np
 
-from ipusim.op import Op
+from ipusim.op import Composite, Op, as_tuple
 from ipusim.ops.shape import with_rows
-from ipusim.types import TensorType, check, check_axis, check_same_dtype
+from ipusim.types import Shape, TensorType, check, check_axis, check_same_dtype
 from ipusim.value import Value, zeros_like
 
 Spans = tuple[tuple[int, int, int], ...]
@@ -83,8 +84,52 @@ class Concat(Op):
         return self.write_back(dy, *xs_and_y[:-1])
 
     def write_back(self, new: Value, *xs: Value) -> list[Value]:
-        bounds = itertools.accumulate((x.shape[self.axis] for x in xs), initial=0)
-        return [trim(new, self.axis, start, stop) for start, stop in itertools.pairwise(bounds)]
+        return Split(self.axis, tuple(x.shape[self.axis] for x in xs)).expand(new)
+
+
+class Split(Composite):
+    """One op rather than many slices, so that its gradient is a single concatenation."""
+
+    axis: int
+    lengths: Shape
+
+    def expand(self, x: Value) -> list[Value]:
+        check_axis(self.axis, x.type)
+        total = x.shape[self.axis]
+        fits = sum(self.lengths) == total and min(self.lengths, default=-1) >= 0
+        check(fits, f"The lengths {list(self.lengths)} must add up to {total}, the length of axis {self.axis}.")
+        bounds = itertools.accumulate(self.lengths, initial=0)
+        return [trim(x, self.axis, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+    def grad(self, dy: Value | tuple[Value | None, ...], x: Value, *ys: Value) -> Value:
+        return Concat(self.axis)(*(d or zeros_like(y) for d, y in zip(as_tuple(dy), ys)))
+
+
+def whole_spans(shape: Shape) -> Spans:
+    return tuple((0, length, 1) for length in shape)
+
+
+def spans_of(shape: Shape, slices: Mapping[int, slice]) -> Spans:
+    """The spans of Python slices along some axes. The other axes are taken whole."""
+    return tuple(slices.get(axis, slice(None)).indices(length) for axis, length in enumerate(shape))
+
+
+def sliced(x: Value, slices: Mapping[int, slice]) -> Value:
+    spans = spans_of(x.shape, slices)
+    return x if spans == whole_spans(x.shape) else Slice(spans)(x)
+
+
+def corner(x: Value, shape: Shape) -> Value:
+    """Return the part of `x` that has `shape` and starts at its first element."""
+    return x if shape == x.shape else Slice(whole_spans(shape))(x)
+
+
+def subsample_slices(strides: Shape, rank: int) -> dict[int, slice]:
+    """Every `stride`-th entry of the leading axes."""
+    for axis, stride in enumerate(strides):
+        check(stride > 0, f"Strides invalid. {stride} stride at index {axis}: every stride must be positive.")
+    check(len(strides) <= rank, f"Strides invalid. There are {len(strides)}, but the tensor has {rank} axes.")
+    return {axis: slice(None, None, stride) for axis, stride in enumerate(strides)}
 
 
 def trim(x: Value, axis: int, start: int, stop: int) -> Value:

@@ -1,0 +1,41 @@
+"""Padding a tensor's axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from ipusim.ops.gather import Gather
+from ipusim.ops.shape import broadcast_to
+from ipusim.ops.slicing import UpdateSlice, trim
+from ipusim.types import INT32, check
+from ipusim.value import Value, constant, full
+
+MODES = ("constant", "edge", "reflect", "wrap")
+
+
+def pad(x: Value, widths: Sequence[tuple[int, int]], mode: str = "constant", value: Value | float = 0) -> Value:
+    """Pad as `np.pad` does, with `(before, after)` for each axis. A negative width crops."""
+    check(mode in MODES, f"Unknown padding mode '{mode}'. Use one of {', '.join(MODES)}.")
+    check(len(widths) == x.rank, f"Expected widths for each axis of {x.type}, but got {len(widths)} pairs.")
+    for axis, (before, after) in enumerate(widths):
+        start, stop = max(-before, 0), x.shape[axis] - max(-after, 0)
+        check(start <= stop, f"The widths {before} and {after} crop more than all of axis {axis} of {x.type}.")
+        x = trim(x, axis, start, stop)
+    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if mode == "constant":
+        return _surround(x, added, value) if any(map(any, added)) else x
+    for axis, pair in enumerate(added):
+        if any(pair):
+            check(x.shape[axis], f"Axis {axis} of {x.type} is empty, so only a constant can pad it.")
+            x = Gather(axis)(x, constant(np.pad(np.arange(x.shape[axis], dtype=INT32), pair, cast(Any, mode))))
+    return x
+
+
+def _surround(x: Value, widths: Sequence[tuple[int, int]], value: Value | float) -> Value:
+    shape = tuple(before + length + after for length, (before, after) in zip(x.shape, widths))
+    background = broadcast_to(value.reshape(()), shape) if isinstance(value, Value) else full(shape, x.dtype, value)
+    spans = tuple((before, before + length, 1) for length, (before, _) in zip(x.shape, widths))
+    return UpdateSlice(spans)(background, x)
