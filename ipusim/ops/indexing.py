@@ -8,7 +8,7 @@ import numpy as np
 
 from ipusim.op import Op
 from ipusim.ops.gather import Gather, Scatter, ScatterSum, check_indices
-from ipusim.ops.shape import broadcast_to, move_axis
+from ipusim.ops.shape import broadcast_to, move_axis, with_rank
 from ipusim.ops.slicing import UpdateSlice, corner, whole_spans
 from ipusim.types import INT32, Shape, TensorType, check, check_axis, is_float
 from ipusim.value import Value, constant, full
@@ -53,7 +53,7 @@ class OneHot(Op):
         indices = np.expand_dims(indices.astype(np.intp), self.axis + 1)
         indices += (indices < 0) * (self.depth * self.wraps)
         classes = np.arange(self.depth).reshape(-1, *(1,) * (indices.ndim - self.axis - 2))
-        off, on = values.T.reshape(2, -1, *(1,) * (indices.ndim - 1))
+        off, on = (with_rank(values[:, i], indices.ndim) for i in (0, 1))
         return np.where(indices == classes, on, off)
 
     def grad(self, dy: Value, indices: Value, values: Value, y: Value) -> tuple[None, Value]:
