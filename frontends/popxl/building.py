@@ -1,26 +1,102 @@
-"""Adding the simulator's ops to the current graph."""
+"""How a PopXL op is written: `apply`, `apply_in_place` or `apply_view`, on a rule of the simulator.
+
+A rule is an `ipusim` op, or a function of Values that calls such ops. It gets the tensors in the order given. Those
+given by keyword appear under that keyword in errors. If the rule refuses them, the graph is left as it was.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ipusim import graph as core
-from ipusim.ops.shape import Assign
-from ipusim.site import Site, user_source
-from popxl.context import gcg
+from ipusim.op import Op, as_tuple
+from ipusim.ops.shape import Assign, Identity
+from popart._internal import ir as _ir
+from popxl import dtypes
+from popxl.checks import check_in_graph, check_tensor_ipu_and_tile_set
+from popxl.context import get_current_context
+from popxl.tensor.base import Tensor
+from popxl.tensor.creation import constant
+
+Rule = Callable[..., Any]
 
 
-def build(rule: Callable[..., Any], *inputs: core.Tensor) -> Any:
-    """Call an op, or a function that calls ops, in the current graph."""
-    graph = gcg()._core
-    for tensor in inputs:
-        if tensor.graph is not graph:
-            raise ValueError(f"Tensor '{tensor.id}' is not in the current graph. Pass it in as a graph input.")
-    with graph.building(Site(source=user_source())):
+def apply(rule: Rule, /, *args: Tensor, name: str | None = None, **tensors: Tensor) -> Any:
+    """Return the rule's result as a new Tensor, or its several results as a tuple. `name` names them."""
+    inputs = _checked(args, tensors)
+    with adding_ops(name) as graph:
+        result = rule(*inputs)
+        # A rule with nothing to do hands back an input, which later writes must not reach through the result.
+        outputs = [graph.add(Identity(), [y]).outputs[0] if y in inputs else y for y in as_tuple(result)]
+    wrapped = tuple(map(Tensor, outputs))
+    return wrapped if isinstance(result, tuple | list) else wrapped[0]
+
+
+def apply_in_place(rule: Rule, /, *args: Tensor, name: str | None = None, **tensors: Tensor) -> Tensor:
+    """Write the rule's result into the first tensor, and return an alias of that tensor."""
+    inputs = _checked(args, tensors)
+    with adding_ops(name) as graph:
+        return Tensor(graph.add(Assign(), [inputs[0], rule(*inputs)], writes=0).outputs[0])
+
+
+def apply_view(op: Op, /, *args: Tensor, name: str | None = None, **tensors: Tensor) -> Tensor:
+    """Return a view that shares the tensors' storage. `op` needs a `write_back`."""
+    inputs = _checked(args, tensors)
+    with adding_ops(name) as graph:
+        return Tensor(graph.add(op, inputs, view=True).outputs[0])
+
+
+def as_tensor(value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
+    """Turn a number or an array into a constant of `dtype`. A Tensor stays as it is."""
+    return value if isinstance(value, Tensor) else constant(value, dtype)
+
+
+def operands(*values: Any) -> list[Tensor]:
+    """Give the numbers and arrays among `values` the dtype of the first Tensor."""
+    dtype = next((value.dtype for value in values if isinstance(value, Tensor)), None)
+    return [as_tensor(value, dtype) for value in values]
+
+
+@contextmanager
+def adding_ops(name: str | None = None) -> Iterator[core.Graph]:
+    """Add the ops that the block calls to the current graph, with the context's placement, names, order and hooks."""
+    context = get_current_context()
+    graph = context.graph
+    nodes = graph._core.nodes
+    before = len(nodes)
+
+    def newest_first() -> list[core.Node]:
+        return list(itertools.islice(reversed(nodes), len(nodes) - before))
+
+    try:
+        with graph._core.building(context._get_op_settings()):
+            yield graph._core
+    except BaseException:
+        for node in newest_first():
+            graph._core.remove(node)
+        raise
+    added = newest_first()[::-1]
+    for node in added:
+        stem = name if name and node is added[-1] else f"{node.op.name.lower()}_out"
+        for tensor in node.outputs:
+            graph._core.rename(tensor, graph._create_tensor_id(stem))
+    for node in added:
+        context._op_created(_ir.Op(node))
+
+
+def _checked(args: tuple[Tensor, ...], tensors: dict[str, Tensor]) -> list[core.Tensor]:
+    check_in_graph(get_current_context().graph, *args, **tensors)
+    check_tensor_ipu_and_tile_set(*args, **tensors)
+    return [tensor._core for tensor in (*args, *tensors.values())]
+
+
+def build(rule: Rule, *inputs: core.Tensor) -> Any:
+    with adding_ops():
         return rule(*inputs)
 
 
 def write(target: core.Tensor, value: core.Tensor) -> core.Tensor:
-    """Write `value` into `target`, and return a tensor that aliases it."""
-    return build(lambda *inputs: target.graph.add(Assign(), inputs, writes=0).outputs[0], target, value)
+    return apply_in_place(lambda _, new: new, Tensor(target), Tensor(value))._core

@@ -2,28 +2,107 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import re
+from typing import TYPE_CHECKING, Any
 
 from ipusim import graph as core
-from popxl import context
-from popxl.tensor import Tensor
+from ipusim.ops.control import subgraphs
+from popxl.context import Hook, Hooks, get_current_context
+from popxl.tensor import Constant, Tensor, Variable
 
 if TYPE_CHECKING:
     from popxl.ir import Ir
 
 
 class Graph:
-    def __init__(self, ir: Ir, graph: core.Graph) -> None:
-        self.ir = ir
+    """A graph of an `Ir`. Ops that are made inside `with graph:` join it."""
+
+    def __init__(self, ir: Ir | None = None, graph: core.Graph | None = None, /) -> None:
+        if ir is None or graph is None:
+            raise TypeError("Cannot create a popxl.Graph directly. Use `Ir.create_graph` or `Ir.create_empty_graph`.")
+        self._ir = ir
         self._core = graph
+        self._hooks = Hooks()
 
-    def __enter__(self) -> Graph:
-        context._graphs.append(self)
-        return self
+    @property
+    def ir(self) -> Ir:
+        return self._ir
 
-    def __exit__(self, *exception: object) -> None:
-        context._graphs.pop()
+    @property
+    def main_graph(self) -> Graph:
+        return self._ir.main_graph
+
+    @property
+    def id(self) -> str:
+        return self._core.name
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"_subgraph\(\d+\)", "", self.id) or "main"
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(map(Tensor, self._core.inputs))
+
+    @property
+    def inputs_by_name(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.inputs}
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(map(Tensor, self._core.outputs))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(map(Tensor, self._core.tensors.values()))
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        return tuple(tensor for tensor in self.tensors if isinstance(tensor, Variable))
+
+    @property
+    def constants(self) -> tuple[Constant, ...]:
+        return tuple(tensor for tensor in self.tensors if isinstance(tensor, Constant))
+
+    @property
+    def called_graphs(self) -> tuple[Graph, ...]:
+        called = dict.fromkeys(graph for node in self._core.nodes for graph in subgraphs(node.op))
+        return tuple(map(self._ir._graph, called))
+
+    def get_tensor(self, tensor_id: str) -> Tensor:
+        if tensor_id not in self._core.tensors:
+            raise ValueError(f"Graph '{self.name}' has no tensor with id '{tensor_id}'. See its `tensors`.")
+        return Tensor(self._core.tensors[tensor_id])
+
+    def register_op_created_hook(self, fn: Hook) -> int:
+        """Call `fn` with each new op of this graph, until the returned handle is removed."""
+        return self._hooks.register(fn)
+
+    def remove_op_created_hook(self, handle: int) -> None:
+        self._hooks.remove(handle)
+
+    def _create_tensor_id(self, name: str | None = None) -> str:
+        """A free id for a tensor of this graph, under the current name scopes."""
+        path = [self.id, *get_current_context().name_scopes, name or "t"]
+        return self._core.ir.unique_name("/".join(filter(None, path)))
+
+    def __contains__(self, value: Any, /) -> bool:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"Only a Tensor can be in a graph, but got {type(value).__name__}.")
+        return value._core.graph is self._core
+
+    def __enter__(self) -> Graph:
+        get_current_context().push_graph(self)
+        return self
+
+    def __exit__(self, type: Any, value: Any, traceback: Any, /) -> None:
+        get_current_context().pop_graph()
+
+    def __eq__(self, value: object, /) -> bool:
+        return isinstance(value, Graph) and self._core is value._core
+
+    def __hash__(self) -> int:
+        return hash(self._core)
+
+    def __repr__(self) -> str:
+        return f"Graph[id={self.id} name={self.name}]"

@@ -2,59 +2,122 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from typing import Any
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
-import popart
+import numpy as np
+
 import popdist.popart
 from collectives import Grouping
 from ipusim import graph as core
-from ipusim.op import as_tuple
+from popart._internal import ir as _ir
 from poprep.session.distribution import check_replicas
 from popxl.graph import Graph
-from popxl.replica_grouping import ReplicaGrouping
-from popxl.tensor import Tensor, TensorByRef
+from popxl.module import Module
+from popxl.replica_grouping import ReplicaGrouping, as_value_error
+from popxl.streams import DeviceToHostStream, HostToDeviceStream
+from popxl.tracing import trace
+
+_IDS = itertools.count()
 
 
 class Ir:
-    def __init__(self, replication: int | str = 1) -> None:
-        self._core = core.Ir()
-        self._options = popart.SessionOptions()
-        self.main_graph = Graph(self, self._core.main)
-        self.num_host_transfers = 1
+    """A main graph and its subgraphs, which run on `replication` replicas, or on those that poprun was given."""
+
+    def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
+        self._core = self._pb_ir = _ir.Ir(owner=self)
+        self._options = self._pb_ir.getSessionOptions()
+        self._id = next(_IDS)
+        self._graphs: dict[core.Graph, Graph] = {}
+        self._subgraph_numbers = itertools.count()
+        self._num_host_transfers = 1
+        self._host_arrays: dict[str, np.ndarray] = {}
+        """Each variable's value on the host."""
+        self._stale: set[str] = set()
+        """The variables that may be newer on the device."""
         if replication == "popdist":
             popdist.popart.configureSessionOptions(self._options)
-            self._core.replicas = self._options.getGlobalReplicationFactor()
         else:
-            self.replication_factor = int(replication)
+            self.replication_factor = replication
+
+    @property
+    def id(self) -> int:
+        return self._id
+
+    @property
+    def main_graph(self) -> Graph:
+        return self._graph(self._core.main)
+
+    @property
+    def num_host_transfers(self) -> int:
+        """How many slices of data each stream holds in one `Session.run`."""
+        return self._num_host_transfers
+
+    @num_host_transfers.setter
+    def num_host_transfers(self, value: int) -> None:
+        if operator.index(value) < 1:
+            raise ValueError(f"num_host_transfers must be at least 1, but got {value}.")
+        self._num_host_transfers = operator.index(value)
 
     @property
     def replication_factor(self) -> int:
-        return self._core.replicas
+        """The replicas of all instances together."""
+        return self._options.getGlobalReplicationFactor()
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:
         check_replicas(value)
-        self._core.replicas = self._options.replicatedGraphCount = value
-        self._options.enableReplicatedGraphs = value > 1
+        self._options.replicatedGraphCount = operator.index(value)
+        self._options.enableReplicatedGraphs = bool(value > 1)
 
     @property
     def instance_replication_factor(self) -> int:
-        return self._options.replicatedGraphCount
+        return self._options.replicatedGraphCount if self._options.enableReplicatedGraphs else 1
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
-        return ReplicaGrouping(Grouping.strided(self.replication_factor, stride, group_size))
+        """Groups of `group_size` replicas that lie `stride` apart, by default as large as the stride allows."""
+        with as_value_error():
+            return ReplicaGrouping(Grouping.strided(self.replication_factor, stride, group_size))
 
-    def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Graph:
-        graph = Graph(self, self._core.add_graph(f"{fn.__name__}_subgraph"))
-        signature = inspect.signature(fn)
-        bound = signature.bind(*args, **kwargs)
-        for name, value in bound.arguments.items():
-            if isinstance(value, Tensor):
-                by_ref = signature.parameters[name].annotation is TensorByRef
-                bound.arguments[name] = Tensor(graph._core.add_input(name, value._core.type, by_ref))
-        with graph:
-            outputs = fn(*bound.args, **bound.kwargs)
-        graph._core.outputs = [] if outputs is None else [output._core for output in as_tuple(outputs)]
+    def replica_grouping_from_assignments(self, assignment: Sequence[int]) -> ReplicaGrouping:
+        """`assignment` gives each replica's group."""
+        if len(assignment) != self.replication_factor:
+            raise ValueError(
+                f"Expected a group for each of {self.replication_factor} replicas, but got {len(assignment)}."
+            )
+        with as_value_error():
+            return ReplicaGrouping(Grouping(assignment))
+
+    def create_graph(self, fn: Callable[..., Any] | Module, *args: Any, **kwargs: Any) -> Graph:
+        """Trace `fn` into a subgraph. Tensors and TensorSpecs among the arguments become its inputs, in order."""
+        function = fn.build if isinstance(fn, Module) else fn
+        named = type(fn) if isinstance(fn, Module) else getattr(fn, "func", fn)
+        graph = self.create_empty_graph(getattr(named, "__qualname__", type(named).__qualname__))
+        trace(graph, function, args, kwargs)
         return graph
+
+    def create_empty_graph(self, name: str | None = None) -> Graph:
+        stem = (name or "graph").replace(".<locals>", "")
+        return self._graph(self._core.add_graph(f"{stem}_subgraph({next(self._subgraph_numbers)})"))
+
+    def get_all_h2d_streams(self) -> set[HostToDeviceStream]:
+        return {HostToDeviceStream(stream) for stream in self._core.streams.values() if stream.direction == "in"}
+
+    def get_all_d2h_streams(self) -> set[DeviceToHostStream]:
+        return {DeviceToHostStream(stream) for stream in self._core.streams.values() if stream.direction == "out"}
+
+    def _graph(self, graph: core.Graph) -> Graph:
+        if graph not in self._graphs:
+            self._graphs[graph] = Graph(self, graph)
+        return self._graphs[graph]
+
+    def __eq__(self, value: object, /) -> bool:
+        return self is value
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __repr__(self) -> str:
+        return f"Ir[id={self._id}]"

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from collectives import Grouping
+from collectives.errors import GroupingError
+from popart._internal import ir as _ir
 
 
 class ReplicaGrouping:
-    def __init__(self, grouping: Grouping) -> None:
+    """A partition of an Ir's replicas into equal groups."""
+
+    def __init__(self, grouping: Grouping | None = None, /) -> None:
+        if not isinstance(grouping, Grouping):
+            raise RuntimeError("popxl.ReplicaGrouping cannot be constructed directly. Use `Ir.replica_grouping`.")
         self._core = grouping
 
     @property
     def assignment(self) -> list[int]:
+        """The group of each replica."""
         return list(self._core.assignment)
 
     @property
@@ -20,3 +30,65 @@ class ReplicaGrouping:
     @property
     def num_groups(self) -> int:
         return self._core.count
+
+    @property
+    def is_const(self) -> bool:
+        """Whether a stride and a group size describe the grouping."""
+        return self._core.stride is not None
+
+    @property
+    def stride(self) -> int:
+        if self._core.stride is None:
+            raise NotImplementedError(f"{self!r} has no constant stride. Read its `assignment` instead.")
+        return self._core.stride
+
+    @property
+    def const_rg(self) -> ReplicaGrouping:
+        """This grouping if its stride is constant, and otherwise a finer one whose stride is."""
+        if self.is_const:
+            return self
+        replicas, group_of = self._core.replicas, self._core.group_of
+        sizes = (k for k in range(self.group_size, 0, -1) if replicas % k == 0)
+        size = next(k for k in sizes if (group_of.reshape(-1, k) == group_of[::k, None]).all())
+        return ReplicaGrouping(Grouping.strided(replicas, 1, size))
+
+    def transpose(self) -> ReplicaGrouping:
+        """Group the replicas that have the same position within their groups."""
+        return ReplicaGrouping(self._core.transpose())
+
+    @property
+    def _pb_replica_grouping(self) -> _ir.ReplicaGrouping:
+        return _ir.ReplicaGrouping(self._core.replicas, self.stride, self.group_size)
+
+    def __eq__(self, other: object, /) -> bool:
+        return isinstance(other, ReplicaGrouping) and self._core == other._core
+
+    def __hash__(self) -> int:
+        return hash(self._core)
+
+    def __repr__(self) -> str:
+        layout = f"stride={self.stride}" if self.is_const else f"assignment={self.assignment}"
+        sizes = f"group_size={self.group_size}, num_groups={self.num_groups}"
+        return f"ReplicaGrouping(num_replicas={self._core.replicas}, {layout}, {sizes})"
+
+
+def grouping_of(group: ReplicaGrouping | None, replicas: int) -> Grouping:
+    """The simulator's grouping for an optional argument, whose default is one group of all replicas."""
+    if group is None:
+        return Grouping.strided(replicas)
+    if not isinstance(group, ReplicaGrouping):
+        raise TypeError(f"Expected a ReplicaGrouping from `Ir.replica_grouping`, but got {type(group).__name__}.")
+    if group._core.replicas != replicas:
+        raise ValueError(
+            f"{group!r} does not fit an Ir with {replicas} replicas. Set `replication_factor` before making groupings."
+        )
+    return group._core
+
+
+@contextmanager
+def as_value_error() -> Iterator[None]:
+    """PopXL programs catch a bad grouping as a ValueError."""
+    try:
+        yield
+    except GroupingError as error:
+        raise ValueError(str(error)) from None

@@ -20,6 +20,7 @@ from popxl.utils import to_numpy
 class Session:
     def __init__(self, ir: Ir, device_desc: str = "cpu") -> None:
         self.ir = ir
+        ir._core.replicas = ir.replication_factor
         distribution = distribution_for(ir._options)
         host = {tensor.id: tensor.data for tensor in ir._core.variables() if tensor.data is not None}
         self._core = SessionCore(lower(ir._core), host, distribution)

@@ -6,4 +6,4 @@ from popxl.ops.host import host_load, host_store
 from popxl.ops.indexing import *
 from popxl.ops.math import *
 from popxl.ops.nn import *
-from popxl.ops.random import dropout, split_random_seed
+from popxl.ops.random import *

@@ -1,0 +1,1 @@
+"""Upstream's private modules, as far as public programs use them."""

@@ -1,0 +1,42 @@
+"""Which IPU and tiles a tensor is on: those of the op that makes it, or else of the first op that uses it."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from ipusim.graph import Node, Tensor
+from ipusim.ops.control import If, subgraphs
+from ipusim.ops.transfer import IpuCopy
+
+COPIES_TILES = "copies_tiles"
+"""A node's note: its input is on the other tile set."""
+
+
+class Place(NamedTuple):
+    ipu: int
+    tile_set: Literal["compute", "io"]
+
+
+def place_of(tensor: Tensor) -> Place | None:
+    """None if nothing has decided yet. A constant is wherever it is needed."""
+    if tensor.is_constant:
+        return None
+    if node := tensor.producer:
+        return _output_place(node, node.outputs.index(tensor))
+    return next(filter(None, (_input_place(node, node.inputs.index(tensor)) for node in tensor.consumers)), None)
+
+
+def _output_place(node: Node, index: int) -> Place | None:
+    if called := subgraphs(node.op):
+        return place_of(called[0].outputs[index])
+    ipu = node.op.destination if isinstance(node.op, IpuCopy) else node.site.ipu
+    return None if ipu is None else Place(ipu, node.site.tile_set)
+
+
+def _input_place(node: Node, index: int) -> Place | None:
+    parameters = [tensor for graph in subgraphs(node.op) for tensor in graph.inputs]
+    if 0 <= (position := index - isinstance(node.op, If)) < len(parameters):
+        return place_of(parameters[position])
+    ipu = node.op.source if isinstance(node.op, IpuCopy) else node.site.ipu
+    on_io = (node.site.tile_set == "io") != (COPIES_TILES in node.notes)
+    return None if ipu is None else Place(ipu, "io" if on_io else "compute")

@@ -1,0 +1,265 @@
+"""Tensors: views of the simulator's, with the operators of PopXL."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from ipusim import graph as core
+from ipusim import state
+from popxl import dtypes
+from popxl.errors import UndefinedValue
+from popxl.placement import Place, place_of
+from popxl.replica_grouping import ReplicaGrouping
+from popxl.tensor.spec import TensorSpec
+from popxl.tensorlocation import ReplicatedTensorSharding, TensorLocation, TensorStorage
+
+if TYPE_CHECKING:
+    from popart._internal import ir as _ir
+    from popxl.graph import Graph
+    from popxl.ir import Ir
+
+
+def _op(name: str) -> Callable[..., Tensor]:
+    from popxl import ops  # The ops are written in terms of Tensor.
+
+    return getattr(ops, name)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any, /) -> Tensor:
+        other = self._ensure_tensor(other)
+        return _op(name)(other, self) if reflected else _op(name)(self, other)
+
+    return method
+
+
+class Tensor:
+    """A value in a graph. Two Tensors are equal if they are the same tensor, whatever values they will hold."""
+
+    _core: core.Tensor
+
+    def __new__(cls, tensor: core.Tensor | None = None, /) -> Any:
+        if not isinstance(tensor, core.Tensor):
+            raise RuntimeError(
+                "popxl.Tensor cannot be constructed directly. Use `popxl.variable`, `popxl.constant` or an op."
+            )
+        self = object.__new__(Variable if tensor.variable else Constant if tensor.is_constant else Tensor)
+        self._core = tensor
+        return self
+
+    def __getnewargs__(self) -> tuple[core.Tensor]:
+        return (self._core,)
+
+    @property
+    def id(self) -> str:
+        """Unique in the Ir: the scope, then the name."""
+        return self._core.id
+
+    @property
+    def scope(self) -> str:
+        return self._core.graph.name
+
+    @property
+    def name(self) -> str:
+        return self.id.removeprefix(f"{self.scope}/") if self.scope else self.id
+
+    @property
+    def ir(self) -> Ir:
+        return cast("_ir.Ir", self._core.graph.ir).owner
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes._CORE_TO_POPXL[self._core.dtype]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._core.shape
+
+    @property
+    def meta_shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor if this one is a shard of it, and otherwise empty."""
+        return self._core.type.meta_shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nelms(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.shape, self.dtype, self.meta_shape)
+
+    @property
+    def ipu(self) -> int:
+        return self._place("IPU").ipu
+
+    @property
+    def tile_set(self) -> Literal["compute", "io"]:
+        return self._place("tile set").tile_set
+
+    @property
+    def location_info(self) -> TensorLocation:
+        variable = self._core.variable
+        return TensorLocation(
+            TensorStorage.OffChip if variable and variable.remote else TensorStorage.OnChip,
+            ReplicatedTensorSharding.On if self.meta_shape else ReplicatedTensorSharding.Off,
+        )
+
+    @property
+    def in_sync_with_ipu(self) -> bool:
+        """False for a variable that a run may have changed since it was last copied to the host."""
+        return self.id not in self.ir._stale
+
+    def strides(self, shape: Iterable[int] | None = None) -> tuple[int, ...]:
+        """Row-major strides in bytes, of this tensor's shape by default."""
+        lengths = self.shape if shape is None else tuple(shape)
+        return tuple(math.prod(lengths[axis + 1 :]) * self._core.dtype.itemsize for axis in range(len(lengths)))
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def T_(self) -> Tensor:
+        return self.transpose_()
+
+    def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        return _op("transpose")(self, permutation)
+
+    def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
+        return _op("transpose_")(self, permutation)
+
+    def reshape(self, shape: Iterable[int]) -> Tensor:
+        return _op("reshape")(self, shape)
+
+    def reshape_(self, shape: Iterable[int]) -> Tensor:
+        return _op("reshape_")(self, shape)
+
+    def flatten(self) -> Tensor:
+        return _op("flatten")(self)
+
+    def flatten_(self) -> Tensor:
+        return _op("flatten_")(self)
+
+    def detach(self) -> Tensor:
+        return _op("detach")(self)
+
+    def detach_(self) -> Tensor:
+        return _op("detach_")(self)
+
+    def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        return _op("ipu_copy")(self, destination, source)
+
+    def diag(self) -> Tensor:
+        if self.rank != 2:
+            raise ValueError(f"Only a matrix has a diagonal, but {self!r} has {self.rank} axes.")
+        step = self.shape[1] + 1
+        return self.flatten()[: min(self.shape) * step : step]
+
+    def __getitem__(self, key: Any, /) -> Tensor:
+        from popxl.tensor.subscript import subscript
+
+        return subscript(self, key)
+
+    __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _operator("add_")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __mod__, __rmod__ = _operator("fmod"), _operator("fmod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", True)
+    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", True)
+
+    def __neg__(self) -> Tensor:
+        return _op("negate")(self)
+
+    def __invert__(self) -> Tensor:
+        return _op("logical_not")(self)
+
+    __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
+    __iter__ = None  # Python would otherwise iterate with `__getitem__`, adding ops without end.
+    __contains__ = None
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ValueError(f"{self!r} is a scalar, so it has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # `if bias:` asks whether there is a tensor, whatever its length.
+
+    def __eq__(self, other: object, /) -> bool:
+        return isinstance(other, Tensor) and self._core is other._core
+
+    def __hash__(self) -> int:
+        return hash(self._core)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self.id} {self.dtype} {self.shape}]"
+
+    @property
+    def _graph(self) -> Graph:
+        return self.ir._graph(self._core.graph)
+
+    def _ensure_tensor(self, value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
+        """Turn a number or an array into a constant, of this tensor's dtype by default."""
+        from popxl.building import as_tensor
+
+        return as_tensor(value, dtype or self.dtype)
+
+    def _place(self, what: str) -> Place:
+        if place := place_of(self._core):
+            return place
+        raise UndefinedValue(f"The {what} of '{self.id}' is undefined until an op produces or consumes it.")
+
+
+class Constant(Tensor):
+    """A value that is fixed when the graph is built."""
+
+    def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        return super().copy_to_ipu(dst, src)
+
+
+class Variable(Tensor):
+    """State that lasts from run to run, and that the host can read and write."""
+
+    @property
+    def replica_grouping(self) -> ReplicaGrouping:
+        return ReplicaGrouping(self._variable.grouping)
+
+    @property
+    def retrieval_mode(self) -> Literal["one_per_group", "all_replicas"]:
+        return "all_replicas" if self._variable.all_replicas else "one_per_group"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._variable.whole_shape
+
+    @property
+    def shape_on_replica(self) -> tuple[int, ...]:
+        return self.shape
+
+    @property
+    def shape_on_host(self) -> tuple[int, ...]:
+        return self._variable.host_shape
+
+    def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        return super().copy_to_ipu(dst, src)
+
+    @property
+    def _variable(self) -> state.Variable:
+        return cast(state.Variable, self._core.variable)
+
+
+if TYPE_CHECKING:
+    TensorByRef = Tensor
+else:
+
+    class TensorByRef(Tensor):
+        """As the annotation of a graph function's parameter: writes to that input reach the caller."""

@@ -1,0 +1,13 @@
+"""Lists of types, for parametrised tests."""
+
+from __future__ import annotations
+
+from popxl import dtypes
+
+
+def get_all_dtypes() -> list[dtypes.dtype]:
+    return list(dtypes._BY_NAME.values())
+
+
+def get_all_int_dtypes(include_signed: bool = True, include_unsigned: bool = True) -> list[dtypes.dtype]:
+    return [t for t in get_all_dtypes() if t.is_int and (include_signed if t.is_signed else include_unsigned)]
