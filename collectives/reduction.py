@@ -28,7 +28,7 @@ class Reduction:
         rows = self.operator.prepare(rows).reshape(len(rows), rows[0].size)
         combine = self.operator.combine
         distinct = len(rows) == len(replicas)
-        for group, node, positions in _subtrees(self.grouping, replicas.astype(np.intp, copy=False).tobytes()):
+        for group, node, positions in subtrees_of(self.grouping, replicas):
             level, wanted = node[0], row_of[positions]
             if level == 0 or (wanted == wanted[0]).all():
                 value = rows[wanted[0]]
@@ -53,9 +53,13 @@ class Reduction:
         return self.trees[group]
 
 
+def subtrees_of(grouping: Grouping, replicas: np.ndarray) -> list[tuple[int, Subtree, np.ndarray]]:
+    """List the full subtrees that some replicas form: group, node, and the positions of its members in `replicas`."""
+    return _subtrees(grouping, replicas.astype(np.intp, copy=False).tobytes())
+
+
 @lru_cache(maxsize=8192)
 def _subtrees(grouping: Grouping, replica_bytes: bytes) -> list[tuple[int, Subtree, np.ndarray]]:
-    """List the full subtrees that some replicas form, with the positions of their members among those replicas."""
     replicas = np.frombuffer(replica_bytes, np.intp)
     groups, indices = grouping.group_of[replicas], grouping.index_of[replicas]
     order = np.argsort(groups, kind="stable")

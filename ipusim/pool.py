@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -62,6 +64,7 @@ def map_shares(work: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
 @contextmanager
 def kernel_environment() -> Iterator[None]:
     """Run kernels with one BLAS thread, since its results depend on their number, and without NumPy's warnings."""
+    _keep_freed_memory()
     with _blas().limit(limits=1), np.errstate(all="ignore"):
         yield
 
@@ -84,6 +87,15 @@ def _executor(pid: int) -> ThreadPoolExecutor:
 @cache
 def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """By default glibc returns large freed arrays to the kernel, and each temporary then pays for page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for parameter, megabytes in ((mmap_threshold, 32), (trim_threshold, 256), (top_pad, 64)):
+            ctypes.CDLL(None).mallopt(parameter, megabytes << 20)
 
 
 @cache

@@ -5,7 +5,7 @@ import numpy as np
 from ipusim.engine import ArrayIO, Engine
 from ipusim.graph import Ir
 from ipusim.lowering import lower
-from ipusim.op import as_tuple
+from ipusim.op import as_tuple, current_emitter
 from ipusim.ops.transfer import HostLoad, HostStore
 from ipusim.state import Stream
 from ipusim.types import TensorType
@@ -49,3 +49,20 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual, expected)
     if actual.dtype.kind == "f":
         np.testing.assert_array_equal(np.signbit(actual) | np.isnan(actual), np.signbit(expected) | np.isnan(expected))
+
+
+def subgraph(function, *like, by_ref=()):
+    """Return a graph of `function`, with inputs of the types of `like`, in the Ir that is being built."""
+    graph = current_emitter().ir.add_graph("subgraph")
+    inputs = [graph.add_input("x", x.type, by_ref=index in by_ref) for index, x in enumerate(like)]
+    with graph.building():
+        graph.outputs = list(as_tuple(function(*inputs)))
+    return graph
+
+
+def in_place(op, *inputs):
+    return current_emitter().add(op, inputs, writes=0).outputs[0]
+
+
+def view(op, *inputs):
+    return current_emitter().add(op, inputs, view=True).outputs[0]

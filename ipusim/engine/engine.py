@@ -17,6 +17,7 @@ from ipusim.engine.rows import Rows
 from ipusim.engine.stages import Stage, Stager
 from ipusim.engine.steps import Values, run_steps
 from ipusim.engine.team import Observer, Runtime, Team
+from ipusim.engine.traps import trap_faults
 from ipusim.errors import popart_runtime_error
 from ipusim.formats import carrier
 from ipusim.passes import optimise
@@ -31,13 +32,20 @@ _PLANS_PER_STAGE = 32
 class Engine:
     """Simulates the replicas that `layout` gives this rank. State that was never written is zeros."""
 
-    def __init__(self, program: Program, layout: Layout | None = None, transport: Transport | None = None) -> None:
-        self.program = optimise(program)
+    def __init__(
+        self,
+        program: Program,
+        layout: Layout | None = None,
+        transport: Transport | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        """An `observer` sees every op on its own, so ops are then not fused."""
+        self.observer = observer or (trap_faults if program.numerics.trap else None)
+        self.program = optimise(program, fuse=self.observer is None)
         self.layout = layout or Layout(program.replicas)
         self.transport = transport or SoloTransport()
         self.team = Team(np.array(self.layout.owned, np.intp), self.layout.owned.start)
         self.remote = RemoteMemory(program.buffers, self.team.size)
-        self.observer: Observer | None = None
         self._state: dict[str, Rows] = {}
         self._lost: set[str] = set()
         self._stagers: dict[bool, Stager] = {}

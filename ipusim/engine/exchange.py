@@ -16,17 +16,19 @@ from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.team import Runtime, Team
 from ipusim.formats import carrier
 from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
+from ipusim.passes.reduced_products import ReducedProduct
 from ipusim.program import Instruction
 
 _keeps_local = lru_cache(maxsize=256)(Layout.keeps_local)
 
 
 def reduces(op: object) -> bool:
+    """Tell whether blocks can fold the op's input as they make it."""
     return isinstance(op, AllReduce | ReduceScatter) and op.operator is not Operator.LOCAL
 
 
 def communicates(op: object) -> bool:
-    return reduces(op) or isinstance(op, AllGather)
+    return reduces(op) or isinstance(op, AllGather | ReducedProduct)
 
 
 def start_reduction(instruction: Instruction) -> Reduction:
@@ -47,13 +49,12 @@ def run_collectives(
         if isinstance(operand, Rows) and _runs_locally(op, runtime.layout):
             results[instruction] = _within_rank(op, operand, team)
         else:
-            exchanges[instruction] = _start(instruction, operand, team, runtime.layout)
+            exchanges[instruction] = _start(instruction, operand, team, runtime)
     if exchanges:
-        label = " and ".join(dict.fromkeys(instruction.op.name for instruction in exchanges))
+        label = " and ".join(dict.fromkeys(_plain(instruction.op).name for instruction in exchanges))
         finished = distributed.run_together(list(exchanges.values()), runtime.transport, label)
         for instruction, data in zip(exchanges, finished):
-            op = instruction.op
-            assert isinstance(op, Collective)
+            op = _plain(instruction.op)
             sharing = team.distinct if isinstance(op, ReduceScatter) else _by_group(op.grouping, team.key)
             results[instruction] = Rows(data.reshape(len(data), *instruction.outputs[0].shape), sharing)
     for instruction, rows in results.items():
@@ -71,11 +72,19 @@ def gather(value: Rows, grouping: Grouping, team: Team, runtime: Runtime, label:
 
 def result_sharing(op: Collective, operand: Sharing, team: Team) -> Sharing:
     """The sharing of the result, for a collective whose groups lie within the team."""
+    op = _plain(op)
     sharing = _equal_groups(op.grouping, team.key, operand)[0] if communicates(op) else operand
     return sharing.join(_by_position(op.grouping, team.key)) if isinstance(op, ReduceScatter) else sharing
 
 
+def _plain(op: object) -> Collective:
+    assert isinstance(op, Collective)
+    return op.collective if isinstance(op, ReducedProduct) else op
+
+
 def _runs_locally(op: Collective, layout: Layout) -> bool:
+    if isinstance(op, ReducedProduct):
+        return False
     # One large group is better served by a `Reduction`, which copies nothing and knows equal members.
     return not communicates(op) or (op.grouping.count > 1 and _keeps_local(layout, op.grouping))
 
@@ -94,15 +103,20 @@ def _within_rank(op: Collective, operand: Rows, team: Team) -> Rows:
     return Rows(to_shards(operand.data, op.grouping.size)[rows, positions], sharing)
 
 
-def _start(instruction: Instruction, operand: Rows | Reduction, team: Team, layout: Layout) -> distributed.Exchange:
-    op = instruction.op
-    if isinstance(operand, Rows):
-        if isinstance(op, AllGather):
-            return distributed.all_gather(operand.data, operand.sharing.row_of, op.grouping, team.replicas, layout)
-        rows, operand = operand, start_reduction(instruction)
-        operand.add(team.replicas, rows.data, rows.sharing.row_of)
-    finish = distributed.reduce_scatter if isinstance(op, ReduceScatter) else distributed.all_reduce
-    return finish(operand, team.replicas, instruction.inputs[0].type.size, layout)
+def _start(instruction: Instruction, operand: Rows | Reduction, team: Team, runtime: Runtime) -> distributed.Exchange:
+    op, layout, elements = instruction.op, runtime.layout, instruction.inputs[0].type.size
+    if isinstance(operand, Reduction):
+        reduction = operand
+    elif isinstance(op, AllGather):
+        return distributed.all_gather(operand.data, operand.sharing.row_of, op.grouping, team.replicas, layout)
+    elif isinstance(op, ReducedProduct):
+        reduction = op.fold(operand.per_replica(), team.replicas, runtime.program.numerics.overflow)
+        elements = op.product_type.size
+    else:
+        reduction = start_reduction(instruction)
+        reduction.add(team.replicas, operand.data, operand.sharing.row_of)
+    finish = distributed.reduce_scatter if isinstance(_plain(op), ReduceScatter) else distributed.all_reduce
+    return finish(reduction, team.replicas, elements, layout)
 
 
 @lru_cache(maxsize=8192)

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from ipusim.op import Op
 from ipusim.ops.elementwise import aligned
 from ipusim.ops.shape import unbroadcast
+from ipusim.pool import map_shares
 from ipusim.types import TensorType, broadcast_shape, check, check_same_dtype
 from ipusim.value import Value
+
+Tile = tuple[slice, slice]
+
+THIN = 16
+"""With so few rows, or so short an inner axis, a product is bound by memory rather than by arithmetic."""
+# Up to this many multiplications OpenBLAS has kernels that read their operands in place, without packing them first.
+_UNPACKED_PRODUCT = 1_000_000
+_TILE_ELEMENTS = 1 << 15
+_PARALLEL_PRODUCT = 1 << 25
 
 
 class MatMul(Op):
@@ -30,8 +41,21 @@ class MatMul(Op):
     def run(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         if np.may_share_memory(a, b):  # NumPy would switch to syrk, which rounds differently.
             b = b.copy()
-        a, b = aligned((a, b))
-        return np.matmul(a.mT if self.transpose_a else a, b.mT if self.transpose_b else b)
+        a, b = self.oriented(*aligned((a, b)))
+        tiles = tiles_for(*a.shape[-2:], b.shape[-1])
+        if len(tiles) == 1:
+            return np.matmul(a, b)
+        result = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+
+        def multiply(share: Sequence[Tile]) -> None:
+            for rows, columns in share:
+                np.matmul(*tile_operands(a, b, rows, columns), out=result[..., rows, columns])
+
+        map_shares(multiply, tiles)
+        return result
+
+    def oriented(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return a.mT if self.transpose_a else a, b.mT if self.transpose_b else b
 
     def grad(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
         ta, tb = self.transpose_a, self.transpose_b
@@ -41,6 +65,38 @@ class MatMul(Op):
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         return 2 * outputs[0].size * inputs[0].shape[-2 if self.transpose_a else -1]
+
+
+@lru_cache(maxsize=1024)
+def tiles_for(m: int, k: int, n: int) -> list[Tile]:
+    """Cut the result of an (m, k) by (k, n) product. The cut follows from the shapes alone, so it changes no bit."""
+    height, width = m, n
+    if k <= THIN and m * n > _TILE_ELEMENTS:  # An outer product: a few replicas' tiles are summed while in cache.
+        width = _even_part(n, 512)
+        height = _even_part(m, _TILE_ELEMENTS // width)
+    elif m <= THIN and m * k * n > _UNPACKED_PRODUCT // 4:  # A panel of weights stays in cache for all replicas.
+        width = max(16, min(64, _UNPACKED_PRODUCT // (m * k) // 16 * 16))
+    elif m * k * n >= _PARALLEL_PRODUCT:  # Pieces for the pool, few and large: each packs an operand again.
+        parts = 2 if m * k * n < 16 * _PARALLEL_PRODUCT else 8
+        height, width = (_even_part(m, -(-m // parts)), n) if m >= n else (m, _even_part(n, -(-n // parts)))
+    rows, columns = (
+        [slice(start, min(start + step, length)) for start in range(0, length, step)] if length else [slice(0, 0)]
+        for length, step in ((m, height), (n, width))
+    )
+    return [(part, other) for part in rows for other in columns]
+
+
+def tile_operands(a: np.ndarray, b: np.ndarray, rows: slice, columns: slice) -> tuple[np.ndarray, np.ndarray]:
+    panel = b[..., columns]
+    # Rows of a wide matrix lie a power of two apart, and would evict each other from the cache.
+    scattered = a.shape[-2] <= THIN < a.shape[-1] and b.strides[-1] == b.itemsize
+    return a[..., rows, :], np.ascontiguousarray(panel) if scattered else panel
+
+
+def _even_part(length: int, limit: int) -> int:
+    """A step of about `limit` at most, a multiple of the vector width, that cuts `length` into near-equal parts."""
+    parts = -(-length // limit)
+    return length if parts == 1 else -(-length // (16 * parts)) * 16
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -1,18 +1,25 @@
-"""Passes that make a Program cheaper to run. None changes a bit of any result, and none depends on the layout."""
+"""Passes that make a Program cheaper to run. Each depends on the Program alone, never on the layout."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
+from ipusim.passes.fusion import fuse_elementwise
+from ipusim.passes.hoisting import hoist_invariants
 from ipusim.passes.prune import prune
-from ipusim.passes.rewriting import everywhere
+from ipusim.passes.reduced_products import fuse_reduced_products
+from ipusim.passes.rewriting import Pass, everywhere
+from ipusim.passes.simplify import simplify
 from ipusim.program import Program
 
-PIPELINE = [prune]
 
-
-def optimise(program: Program) -> Program:
+def optimise(program: Program, fuse: bool = True) -> Program:
+    """Fusing changes no bit, so a run that checks every op gives the results of one that does not."""
+    pipeline: list[Pass] = [prune, simplify, prune, hoist_invariants]
+    if fuse:
+        pipeline += [fuse_reduced_products, partial(fuse_elementwise, overflow=program.numerics.overflow)]
     entries = dict(program.entries)
-    for rewrite in PIPELINE:
+    for rewrite in pipeline:
         entries = {name: replace(entry, region=everywhere(rewrite, entry.region)) for name, entry in entries.items()}
     return replace(program, entries=entries)

@@ -1,12 +1,13 @@
-"""Applying a pass to nested regions."""
+"""What passes have in common."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ipusim.program import Instruction, Region
+from ipusim.program import Instruction, Region, Slot
 
 Pass = Callable[[Region], Region]
 
@@ -20,3 +21,7 @@ def everywhere(rewrite: Pass, region: Region) -> Region:
         return replace(instruction, op=replace(op, **nested)) if nested else instruction
 
     return rewrite(replace(region, instructions=tuple(map(visit, region.instructions))))
+
+
+def use_counts(region: Region) -> Counter[Slot]:
+    return Counter([*(x for instruction in region.instructions for x in instruction.inputs), *region.results])

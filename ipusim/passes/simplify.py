@@ -1,0 +1,130 @@
+"""Removing copies and repeated work.
+
+Transposes are pushed towards the results, where they cancel (between channels-last convolutions) or become a flag of
+a matrix product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ipusim.op import Op
+from ipusim.ops.elementwise import Cast, Elementwise
+from ipusim.ops.matmul import MatMul
+from ipusim.ops.shape import ReduceSum, Reshape, Transpose
+from ipusim.passes.rewriting import use_counts
+from ipusim.program import Instruction, Region, Slot
+from ipusim.site import Site
+from ipusim.types import Shape, TensorType
+
+
+def simplify(region: Region) -> Region:
+    """Afterwards no two plain instructions are equal, and no transpose or reshape reads another."""
+    rewriter = _Rewriter()
+    uses = use_counts(region)
+    renamed = {x: x for x in region.parameters}
+    for instruction in region.instructions:
+        rewriter.site = instruction.site
+        inputs = [renamed[x] for x in instruction.inputs]
+        outputs = rewriter.rewrite(instruction, inputs, all(uses[x] == 1 for x in instruction.inputs))
+        for old, new in zip(instruction.outputs, outputs, strict=True):
+            new.name = new.name or old.name
+            renamed[old] = new
+    return Region(region.parameters, tuple(rewriter.instructions), tuple(renamed[x] for x in region.results))
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.site = Site()
+        self.instructions: list[Instruction] = []
+        self.producers: dict[Slot, Instruction] = {}
+        self.known: dict[Any, tuple[Slot, ...]] = {}
+
+    def rewrite(self, instruction: Instruction, inputs: list[Slot], is_sole_reader: bool) -> Sequence[Slot]:
+        types = [y.type for y in instruction.outputs]
+        match op := instruction.op:
+            case Reshape():
+                return [self.reshape(inputs[0], op.shape)]
+            case Transpose():
+                producer = self.producers.get(inputs[0])
+                if is_sole_reader and producer and isinstance(producer.op, MatMul) and _swaps_last_two(op.permutation):
+                    swapped = MatMul(not producer.op.transpose_b, not producer.op.transpose_a)
+                    return self.add(swapped, producer.inputs[::-1], types)
+                return [self.transpose(inputs[0], op.permutation)]
+            case MatMul():
+                return [self.matmul(op, *inputs, type=types[0])]
+            case Cast() if inputs[0].dtype == op.dtype == types[0].dtype:
+                return inputs
+            case Elementwise() if not op.effect and (permutation := self.common_permutation(inputs, types[0])):
+                inverse, rank = _inverse(permutation), len(permutation)
+                moved = [self.transpose(self.reshape(x, (1,) * (rank - x.rank) + x.shape), inverse) for x in inputs]
+                (result,) = self.add(op, moved, [_permuted(types[0], inverse)])
+                return [self.transpose(result, permutation)]
+            case ReduceSum():
+                source, permutation = self.untransposed(inputs[0])
+                kept = [axis for position, axis in enumerate(permutation) if position not in op.axes]
+                if kept == sorted(kept):
+                    return self.add(ReduceSum(tuple(sorted(permutation[axis] for axis in op.axes))), [source], types)
+        return self.add(op, inputs, types)
+
+    def add(self, op: Op, inputs: Sequence[Slot], types: Sequence[TensorType]) -> tuple[Slot, ...]:
+        instruction = Instruction(op, tuple(inputs), tuple(map(Slot, types)), self.site)
+        if not (op.effect or instruction.regions):
+            key = type(op), repr(op), instruction.inputs, tuple(types)  # The text tells 0.0 from -0.0.
+            if key in self.known:
+                return self.known[key]
+            self.known[key] = instruction.outputs
+        self.instructions.append(instruction)
+        self.producers.update(dict.fromkeys(instruction.outputs, instruction))
+        return instruction.outputs
+
+    def reshape(self, x: Slot, shape: Shape) -> Slot:
+        if (producer := self.producers.get(x)) and isinstance(producer.op, Reshape):
+            x = producer.inputs[0]
+        return x if x.shape == shape else self.add(Reshape(shape), [x], [x.type.with_shape(shape)])[0]
+
+    def transpose(self, x: Slot, permutation: Shape) -> Slot:
+        x, first = self.untransposed(x)
+        permutation = tuple(first[axis] for axis in permutation)
+        type, moving = _permuted(x.type, permutation), [axis for axis in permutation if x.shape[axis] != 1]
+        if moving == sorted(moving):
+            return self.reshape(x, type.shape)
+        return self.add(Transpose(permutation), [x], [type])[0]
+
+    def matmul(self, op: MatMul, *operands: Slot, type: TensorType) -> Slot:
+        inputs, flags = list(operands), [op.transpose_a, op.transpose_b]
+        for index, operand in enumerate(operands):
+            source, permutation = self.untransposed(operand)
+            if _swaps_last_two(permutation):
+                inputs[index], flags[index] = source, not flags[index]
+        return self.add(MatMul(*flags), inputs, [type])[0]
+
+    def untransposed(self, x: Slot) -> tuple[Slot, Shape]:
+        """Return a slot and the permutation that makes `x` of it."""
+        if (producer := self.producers.get(x)) and isinstance(producer.op, Transpose):
+            return producer.inputs[0], producer.op.permutation
+        return x, tuple(range(x.rank))
+
+    def common_permutation(self, inputs: list[Slot], result: TensorType) -> Shape | None:
+        """The permutation behind every input that is as large as the result, if there is one."""
+        full = [(x, *self.untransposed(x)) for x in inputs if x.type.size == result.size]
+        if not full or any(source is x or x.rank != result.rank for x, source, _ in full):
+            return None
+        permutations = {permutation for _, _, permutation in full}
+        return permutations.pop() if len(permutations) == 1 else None
+
+
+def _inverse(permutation: Shape) -> Shape:
+    return tuple(np.argsort(permutation).tolist())
+
+
+def _permuted(type: TensorType, permutation: Shape) -> TensorType:
+    return type.with_shape(type.shape[axis] for axis in permutation)
+
+
+def _swaps_last_two(permutation: Shape) -> bool:
+    rank = len(permutation)
+    return permutation == (*range(rank - 2), rank - 1, rank - 2)
