@@ -27,6 +27,7 @@ from ipusim.site import MAIN, Site
 from ipusim.types import FLOAT16, FLOAT32, TensorType
 
 CURSOR = TensorType((), np.int64)
+_INHERITED = {"ipu": None, "stage": None, "phase": None, "part": "forward", "recompute": False}
 
 
 @dataclass(eq=False)
@@ -283,7 +284,7 @@ def _inherit(site: Site, caller: Site) -> Site:
     """An op of a subgraph runs where its call does, unless it says otherwise."""
     taken: dict[str, Any] = {
         field: getattr(caller, field)
-        for field, unset in (("ipu", None), ("stage", None), ("phase", None), ("part", "forward"))
+        for field, unset in _INHERITED.items()
         if getattr(site, field) == unset != getattr(caller, field)
     }
     return replace(site, **taken) if taken else site

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -68,6 +68,25 @@ class Entry:
     writes: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Execution:
+    """How a device would run the main entry. It changes reports, not values."""
+
+    batches: int = 1
+    accumulation: int = 1
+    pipeline_stages: int = 0
+    """Forward and backward ones; 0 without pipelining."""
+    phases: int = 0
+    """Forward and backward execution phases."""
+    batch_serialisation: int = 1
+    """A micro-batch would run in this many slices."""
+    io_tiles: int = 0
+    accumulator_shards: tuple[tuple[str, int], ...] = ()
+    """Accumulators that a device would shard, and over how many replicas. Here they stay whole."""
+    stale_weights: tuple[str, ...] = ()
+    """Old weights that a loop carries to stand in for the overlap of a pipeline. No device holds them."""
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     replicas: int
@@ -78,6 +97,7 @@ class Program:
     buffers: Mapping[int, RemoteBuffer]
     constants: Mapping[str, np.ndarray]
     numerics: Numerics
+    execution: Execution = field(default_factory=Execution)
 
 
 class Literal(Op):

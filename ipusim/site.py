@@ -28,6 +28,8 @@ class Site:
     part: Literal["forward", "backward", "update"] = "forward"
     recompute: bool = False
     """On a device the outputs would be dropped after the forward pass, and made again for the backward pass."""
+    off_chip: bool = False
+    """On a device the outputs would rest in streaming memory until a later phase or the backward pass needs them."""
     entry: str = MAIN
     """For an op of the main graph, the entry point of the Program that runs it."""
 
