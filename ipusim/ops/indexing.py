@@ -61,6 +61,14 @@ class OneHot(Op):
         return None, ScatterSum(0, values.shape)(chosen, dy)
 
 
+def group_axes(x: Value, groups: int) -> int:
+    """The `batch_dims` of a gather in `groups` groups. A single group has no axis of its own."""
+    check(
+        groups == 1 or x.shape[:1] == (groups,), f"With a group size of {groups}, axis 0 of {x.type} must be as long."
+    )
+    return int(groups > 1)
+
+
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     """`np.take_along_axis`, where the indices may be shorter than `x` on any axis."""
     last = x.rank - 1

@@ -8,7 +8,6 @@ from typing import Any, cast
 import numpy as np
 
 from ipusim.ops.gather import Gather
-from ipusim.ops.shape import broadcast_to
 from ipusim.ops.slicing import UpdateSlice, trim
 from ipusim.types import INT32, check
 from ipusim.value import Value, constant, full
@@ -16,7 +15,7 @@ from ipusim.value import Value, constant, full
 MODES = ("constant", "edge", "reflect", "wrap")
 
 
-def pad(x: Value, widths: Sequence[tuple[int, int]], mode: str = "constant", value: Value | float = 0) -> Value:
+def pad(x: Value, widths: Sequence[tuple[int, int]], mode: str = "constant", value: float = 0) -> Value:
     """Pad as `np.pad` does, with `(before, after)` for each axis. A negative width crops."""
     check(mode in MODES, f"Unknown padding mode '{mode}'. Use one of {', '.join(MODES)}.")
     check(len(widths) == x.rank, f"Expected widths for each axis of {x.type}, but got {len(widths)} pairs.")
@@ -34,8 +33,7 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], mode: str = "constant", val
     return x
 
 
-def _surround(x: Value, widths: Sequence[tuple[int, int]], value: Value | float) -> Value:
+def _surround(x: Value, widths: Sequence[tuple[int, int]], value: float) -> Value:
     shape = tuple(before + length + after for length, (before, after) in zip(x.shape, widths))
-    background = broadcast_to(value.reshape(()), shape) if isinstance(value, Value) else full(shape, x.dtype, value)
     spans = tuple((before, before + length, 1) for length, (before, _) in zip(x.shape, widths))
-    return UpdateSlice(spans)(background, x)
+    return UpdateSlice(spans)(full(shape, x.dtype, value), x)

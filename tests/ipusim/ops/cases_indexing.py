@@ -175,9 +175,9 @@ CASES = [
         for mode in MODES
     ),
     Case(
-        lambda x, value: pad(x, [(-1, 2)], value=value),
-        lambda x, value: np.pad(x[1:], (0, 2), constant_values=value),
-        [(4,), ()],
+        lambda x: pad(x, [(-1, 2)], value=0.5),
+        lambda x: np.pad(x[1:], (0, 2), constant_values=0.5),
+        [(4,)],
         "pad that crops",
     ),
     *(
