@@ -42,7 +42,7 @@ def slice_of(node: OnnxNode, x: Value, *bounds: Value | None) -> Value:
     axes, steps = distinct_axes(axes or range(len(starts)), x.rank), steps or (1,) * len(starts)
     check(
         len(starts) == len(ends) == len(axes) == len(steps),
-        f"The starts {list(starts)}, ends {list(ends)}, axes {list(axes)} and steps {list(steps)} must be equally many.",
+        f"The starts {list(starts)}, ends {list(ends)}, axes {list(axes)} and steps {list(steps)} differ in number.",
     )
     check(all(steps), f"The steps of a Slice cannot be 0, but they are {list(steps)}.")
     # Going backwards from before the beginning, ONNX starts at the first entry where Python takes nothing.

@@ -1,0 +1,108 @@
+"""Ops that read or write a tensor at the indices that another holds."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from ipusim.ops import indexing
+from ipusim.ops.gather import Gather
+from ipusim.ops.sorting import TopK
+from ipusim.value import Value
+from popxl.building import apply
+from popxl.ops.utils import handle_negative_axis
+from popxl.tensor import Tensor
+
+_REDUCTIONS = {"sum": "add", "min": "min", "max": "max", "mul": "mul", "none": "none"}
+
+
+def gather(
+    t: Tensor, indices: Tensor, axis: int = 0, available_memory_proportion: float | None = None, zero_OOR: bool = False
+) -> Tensor:
+    """Select entries along `axis`, as `np.take` does.
+
+    An index out of range gives zeros. With `zero_OOR` so does a negative one, which otherwise counts from the end.
+    """
+    return groupedgather(t, indices, axis, 1, available_memory_proportion, zero_OOR)
+
+
+def tied_gather(
+    t: Tensor, indices: Tensor, axis: int = 0, available_memory_proportion: float | None = None, zero_OOR: bool = False
+) -> Tensor:
+    """The values of `gather`. On an IPU, `t` is laid out for a matmul that shares it."""
+    return gather(t, indices, axis, available_memory_proportion, zero_OOR)
+
+
+def groupedgather(
+    t: Tensor,
+    indices: Tensor,
+    axis: int = 0,
+    group_size: int = 1,
+    available_memory_proportion: float | None = None,
+    zero_OOR: bool = False,
+) -> Tensor:
+    """Several gathers at once: axis 0 of `t` and of `indices` counts the groups, and `axis` includes it."""
+    op = Gather(handle_negative_axis(t, axis), batch_dims=indexing.group_axes(t._core, group_size), wraps=not zero_OOR)
+    return _hinted(apply(op, t=t, indices=indices), available_memory_proportion)
+
+
+def scatter(
+    t: Tensor, indices: Tensor, values: Tensor, axis: int = 0, available_memory_proportion: float | None = None
+) -> Tensor:
+    """Copy `t`, and write each of `values` at its index along `axis`, as `np.put_along_axis` does."""
+    rule = partial(indexing.scatter_elements, axis=handle_negative_axis(t, axis))
+    return _hinted(apply(rule, t=t, indices=indices, values=values), available_memory_proportion)
+
+
+def scatter_reduce(
+    data: Tensor,
+    indices: Tensor,
+    reduction: Literal["sum", "min", "max", "mul", "none"],
+    initial_values: Tensor | None = None,
+    axis: int = 0,
+    axis_size: int | None = None,
+    enable_index_broadcast: bool = True,
+    available_memory_proportion: float | None = None,
+) -> Tensor:
+    """Combine the elements of `data` that have the same index along `axis`, starting from `initial_values`.
+
+    Without those the result has `axis_size` entries along `axis`, by default as many as `data`.
+    """
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"Unknown reduction {reduction!r}. Use one of {', '.join(_REDUCTIONS)}.")
+    axis = handle_negative_axis(data, axis)
+    size = data.shape[axis] if axis_size is None else axis_size
+
+    def rule(x: Value, at: Value, initial: Value | None = None) -> Value:
+        return indexing.scatter_reduce(
+            x, at, initial, axis=axis, size=size, reduction=_REDUCTIONS[reduction], broadcast=enable_index_broadcast
+        )
+
+    optional: dict[str, Any] = {} if initial_values is None else {"initial_values": initial_values}
+    return _hinted(apply(rule, data=data, indices=indices, **optional), available_memory_proportion)
+
+
+def onehot(t: Tensor, num_classes: Tensor | int, values: Tensor, axis: int) -> Tensor:
+    """Add an `axis` of `num_classes` entries, which hold `values[1]` at each index in `t` and `values[0]` elsewhere."""
+    depth = num_classes._core.data if isinstance(num_classes, Tensor) else np.asarray(num_classes)
+    if depth is None or depth.size != 1:
+        raise ValueError(f"num_classes sets a shape, so it must be a constant with one element, not {num_classes!r}.")
+    if not -t.rank - 1 <= axis <= t.rank:
+        raise ValueError(f"Axis {axis} is out of range for the result: use one from {-t.rank - 1} to {t.rank}.")
+    return apply(indexing.OneHot(int(depth.item()), axis % (t.rank + 1), wraps=False), t=t, values=values)
+
+
+def topk(
+    t: Tensor, k: int, axis: int, largest: bool, sorted: bool, available_memory_proportion: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the `k` largest or smallest values along `axis`, and their indices. They always come sorted."""
+    values, indices = apply(TopK(int(k), handle_negative_axis(t, axis), bool(largest)).apply, t=t)
+    return _hinted(values, available_memory_proportion), indices
+
+
+def _hinted(result: Tensor, available_memory_proportion: float | None) -> Tensor:
+    if available_memory_proportion is not None and (node := result._core.producer):
+        node.notes["available_memory_proportion"] = available_memory_proportion
+    return result
