@@ -29,9 +29,12 @@ def init(
     return apply(Full(TensorType(shape, dtype._core, () if meta_shape is None else meta_shape), 0), name=name or "init")
 
 
-def rename(t: Tensor, output_name: str | None = None) -> Tensor:
-    """Copy `t` under another name."""
+def identity(t: Tensor, output_name: str | None = None) -> Tensor:
+    """Copy `t`, optionally under another name."""
     return apply(Identity(), t=t, name=output_name)
+
+
+rename = identity
 
 
 def detach(t: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> list[Tensor]
     if not isinstance(splits, Iterable):
         if splits <= 0 or t.shape[axis] % splits:
             raise ValueError(
-                f"Split {splits} does not equally divide axis {axis}, of length {t.shape[axis]}. Give a list of lengths."
+                f"Split {splits} does not equally divide axis {axis}, of length {t.shape[axis]}. Give the lengths."
             )
         splits = [t.shape[axis] // splits] * splits
     return list(apply(Split(axis, _integers(splits)).apply, t=t))
