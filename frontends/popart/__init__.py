@@ -21,4 +21,8 @@ from popart.settings import (
     ExperimentalSettings,
     ReplicatedCollectivesSettings,
 )
-from popart.stepio import PyStepIO, PyWeightsIO
+from popart.stepio import IStepIO, PyStepIO, PyStepIOCallback
+from popart.weights import IWeightsIO, PyWeightsIO
+from popart.logs import Logger, getLogger
+from popart.numerics_report import NumericsReport
+from popart.version import __version__, packageHash, versionNumber, versionString

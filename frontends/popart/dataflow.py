@@ -28,7 +28,7 @@ class AnchorReturnType:
     ) -> None:
         self._kind: Any = name.lower()
         if self._kind not in _KINDS:
-            raise popart_exception(f"Invalid anchor return type ID supplied: {name}. Use All, EveryN, Final or Sum.")
+            raise popart_exception(f"Invalid anchor return type ID supplied: {name}")
         if self._kind == "everyn" and returnPeriod is None:
             raise popart_exception("Must specify return period with option 'EVERYN'")
         if returnPeriod is not None and returnPeriod <= 0:

@@ -1,23 +1,28 @@
 """Simulated devices, and the system of IPUs that hardware requests are served from.
 
-The system belongs to this process. As on a Pod, its single IPUs take the first ids, then the pairs, and so on, and an
-IPU can be attached through one device at a time.
+The system belongs to this process. It is a Pod of 128 IPUs, whose single IPUs take the first ids, then the pairs, and
+so on, followed by one device of each larger size. An IPU can be attached through one device at a time.
 """
 
 from __future__ import annotations
 
-import os
 import random
 import time
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
 
-from ipusim.errors import popart_exception
+from ipusim.errors import popart_exception, poplar_exception
 from popart.enums import DeviceConnectionType, DeviceSelectionCriterion, DeviceType, SyncPattern
 
 _TILES = {"ipu1": 1216, "ipu2": 1472, "ipu21": 1472}
 _MODEL_TILES = 4
+_POD = 128
+_SIZES = [1 << power for power in range(21)]
+_SYSTEM = [
+    range(first, first + size) for size in _SIZES for first in (range(0, _POD, size) if size <= _POD else [size])
+]
+"""The IPUs of each device, in order of id."""
 _SYNC_PATTERNS = {pattern.name[0].lower() + pattern.name[1:]: pattern for pattern in SyncPattern}
 
 _attached: WeakSet[DeviceInfo] = WeakSet()
@@ -35,14 +40,13 @@ class DeviceInfo:
         ipuVersion: str = "ipu2",
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         id: int = 0,
-        first_ipu: int = 0,
     ) -> None:
         self.type, self.id, self.connectionType = type, id, connectionType
         self.numIpus, self.ipuVersion = numIpus, ipuVersion
         self.tilesPerIPU = self.tilesPerIpu = tilesPerIPU
         self.numWorkerContexts = 1 if type is DeviceType.Cpu else 6
-        self.version = "<offline-ipu>" if type is DeviceType.OfflineIpu else "poprep"
-        self._ipus = range(first_ipu, first_ipu + numIpus) if type is DeviceType.Ipu else range(0)
+        self.version = "<offline-ipu>" if type is DeviceType.OfflineIpu else ipuVersion
+        self._ipus = _SYSTEM[id] if type is DeviceType.Ipu else range(0)
         self._system = ipuVersion
         self._loaded: object = None  # Stands for the session whose program is on the device.
 
@@ -107,9 +111,9 @@ class DeviceManager:
         if deviceType is not DeviceType.Ipu or tiles > _TILES["ipu2"]:
             return []
         return [
-            DeviceInfo(deviceType, size, tiles, "ipu2", connectionType, id, first)
-            for id, (first, size) in enumerate(_system())
-            if size == numIpus
+            DeviceInfo(deviceType, numIpus, tiles, "ipu2", connectionType, id)
+            for id, ipus in enumerate(_SYSTEM)
+            if len(ipus) == numIpus
         ]
 
     def tryAcquireAvailableDevice(
@@ -139,8 +143,7 @@ class DeviceManager:
     ) -> DeviceInfo:
         device = self.tryAcquireAvailableDevice(numIpus, tilesPerIpu, pattern, connectionType, selectionCriterion)
         if device is None:
-            tiles = tilesPerIpu or _TILES["ipu2"]
-            raise popart_exception(f"Failed to acquire device with {numIpus} IPUs of {tiles} tiles. {_availability()}")
+            raise popart_exception(f"Failed to acquire device with {numIpus} IPUs. {_availability()}")
         return device
 
     def tryAcquireDeviceById(
@@ -149,12 +152,10 @@ class DeviceManager:
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> DeviceInfo | None:
-        devices = [
-            DeviceInfo(DeviceType.Ipu, size, _TILES["ipu2"], "ipu2", connectionType, id, first)
-            for index, (first, size) in enumerate(_system())
-            if index == id
-        ]
-        return _acquire(devices, connectionType)
+        if not 0 <= id < len(_SYSTEM):
+            raise poplar_exception(f"No such device set id: '{id}'. The ids run from 0 to {len(_SYSTEM) - 1}.")
+        device = DeviceInfo(DeviceType.Ipu, len(_SYSTEM[id]), _TILES["ipu2"], "ipu2", connectionType, id)
+        return _acquire([device], connectionType)
 
     def acquireDeviceById(
         self,
@@ -204,25 +205,10 @@ def syncPatternToString(pattern: SyncPattern, /) -> str:
     return list(_SYNC_PATTERNS)[pattern]
 
 
-def _system_size() -> int:
-    text = os.environ.get("POPREP_SYSTEM_IPUS", "1024").strip()
-    if not text.isdecimal():
-        raise popart_exception(f"POPREP_SYSTEM_IPUS must be a number of IPUs, but it is {text!r}.")
-    return int(text)
-
-
-def _system() -> list[tuple[int, int]]:
-    """The first IPU and the size of each device, in order of id."""
-    total = _system_size()
-    sizes = [1 << power for power in range(total.bit_length())]
-    return [(first, size) for size in sizes for first in range(0, total - size + 1, size)]
-
-
 def _availability() -> str:
     return (
-        f"The simulated system has {_system_size()} IPUs of {_TILES['ipu2']} tiles, and "
-        f"{sum(len(device._ipus) for device in _attached)} are attached. Detach a device, or set POPREP_SYSTEM_IPUS "
-        "for a larger system."
+        f"Ensure that there are sufficient IPUs available: the simulated Pod has {_POD} of {_TILES['ipu2']} tiles, and "
+        f"{sum(len(device._ipus) for device in _attached)} IPUs are attached. Detach a device that is no longer needed."
     )
 
 

@@ -16,7 +16,7 @@ from popart.enums import (
     VirtualGraphMode,
 )
 from popart.locations import TensorLocation, TensorLocationSettings
-from popart.records import Record, alias
+from popart.records import Record, deprecated_alias
 from popart.settings import (
     AccumulateOuterFragmentSettings,
     AutomaticLossScalingSettings,
@@ -136,9 +136,9 @@ class SessionOptions(Record):
     virtualGraphSplitRatios: list[float] = field(default_factory=list)
     weightTensorLocationSettings: TensorLocationSettings = field(default_factory=TensorLocationSettings)
 
-    defaultPrefetchBufferingDepth = alias("defaultBufferingDepth")
-    prefetchBufferingDepthMap = alias("bufferingDepthMap")
-    serializedPoprithmsAnnealGraphsDir = alias("serializedPoprithmsShiftGraphsDir")
+    defaultPrefetchBufferingDepth = deprecated_alias("defaultPrefetchBufferingDepth", "defaultBufferingDepth")
+    prefetchBufferingDepthMap = deprecated_alias("prefetchBufferingDepthMap", "bufferingDepthMap")
+    serializedPoprithmsAnnealGraphsDir = deprecated_alias("serializedPoprithmsAnnealGraphsDir", "serializedPoprithmsShiftGraphsDir")
 
     def enableExplicitIR(self, enable: bool, /) -> None:
         self.enableExplicitMainLoops = self.useHostCopyOps = self.explicitRecomputation = enable

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import operator
 import os
 from collections.abc import Callable, Mapping
@@ -26,9 +27,14 @@ class Record:
         object.__setattr__(self, name, value)
 
 
-def alias(name: str) -> Any:
-    """A second name for a field."""
-    return property(operator.attrgetter(name), lambda self, value: setattr(self, name, value))
+def deprecated_alias(old: str, name: str) -> Any:
+    """The former name of a field."""
+
+    def assign(record: Record, value: Any) -> None:
+        logging.getLogger("popart.session").warning(f"The option {old} has been deprecated. Use {name} instead.")
+        setattr(record, name, value)
+
+    return property(operator.attrgetter(name), assign)
 
 
 _field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)

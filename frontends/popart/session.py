@@ -2,106 +2,330 @@
 
 from __future__ import annotations
 
-import time
-from typing import Any
+import copy
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
-import onnx
 
-from ipusim.errors import popart_exception
+from ipusim.errors import popart_exception, popart_runtime_error
+from ipusim.program import Program
+from ipusim.site import MAIN
+from popart.checkpoint import Checkpoint, ModelSource
 from popart.compilation import compile_model
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
+from popart.enums import DeviceType, IrSerializationFormat, SyntheticDataMode
+from popart.exceptions import OutOfMemoryException as OutOfMemoryException
+from popart.inspection import check_computes, serialised, tensor_types
+from popart.numerics import resolve_numerics
 from popart.optimizers import Optimizer
+from popart.option_checks import check_engine_options, check_options
 from popart.options import SessionOptions
-from popart.placement import distribution_for
-from popart.stepio import PyStepIO, PyWeightsIO
+from popart.patterns import Patterns
+from popart.placement import distribution_for, ipus_per_replica
+from popart.ports import Ports
+from popart.randomness import Randomness
+from popart.stepio import IStepIO, SyntheticIO
+from popart.tensorinfo import TensorInfo
+from popart.weights import IWeightsIO, Weights
+from poprep.files import write_once
 from poprep.session import SessionCore
-from poprep.session.agreement import exchange
-from poprep.training.seeds import SEED_NAME
-from poprep.training.step import anchor_stream
+
+_log = logging.getLogger("popart.session")
 
 
 class _Session:
+    """Everything after construction works from the Program and the host's values, never from the Graph."""
+
     def __init__(
-        self, model: bytes, flow: DataFlow, options: SessionOptions, loss: str | None, optimizer: Optimizer | None
+        self,
+        model: ModelSource,
+        flow: DataFlow,
+        loss: str | None,
+        optimizer: Optimizer | None,
+        device: DeviceInfo,
+        input_shapes: Any,
+        patterns: Patterns | None,
+        options: SessionOptions | None,
+        name: str,
     ) -> None:
-        distribution = distribution_for(options)
-        program, host = compile_model(onnx.load_from_string(model), flow, options, loss, optimizer)
-        self._core = SessionCore(program, host, distribution)
-        self._flow = flow
-        self._accumulation = options.accumulationFactor if options.enableGradientAccumulation else 1
-        self._staged: dict[str, np.ndarray] = {}
+        if not isinstance(device, DeviceInfo):
+            raise popart_exception(f"A session needs a device from DeviceManager, but deviceInfo is {device!r}.")
+        self._name, self._device, self._loss, self._input_shapes = name, device, loss, input_shapes
+        self._flow, self._optimizer = copy.deepcopy(flow), copy.deepcopy(optimizer)
+        self._options = options = copy.deepcopy(options or SessionOptions())
+        self._patterns = copy.deepcopy(patterns or Patterns())
+        self._patterns._check()
+        check_options(options)
+        resolve_numerics(options, device)
+        self._distribution = distribution_for(options)
+        self._checkpoint = Checkpoint(model)
+        self._prepared = self._has_run = False
+        self._adopt(*self._compile())
 
-    def prepareDevice(self) -> None:
-        self.setRandomSeed(exchange(self._core.distribution, time.time_ns())[0])
-        self._core.weights_from_host()
+    def _compile(self) -> tuple[Program, dict[str, np.ndarray]]:
+        _log.info("Starting compilation")
+        proto, ipus = self._checkpoint.proto, ipus_per_replica(self._options, self._device)
+        program, host = compile_model(proto, self._flow, self._options, self._loss, self._optimizer)
+        if self._optimizer is None:
+            check_computes(program, proto, self._flow)
+        return program, host
 
-    def setRandomSeed(self, seedValue: int) -> None:
-        if SEED_NAME in self._core.host:
-            self._core.host[SEED_NAME] = np.array([seedValue], "<u8").view(np.uint32)
-            self._core.weights_from_host([SEED_NAME])
+    def _adopt(self, program: Program, host: dict[str, np.ndarray]) -> None:
+        """Make this the session's Program, with these initial values of its variables."""
+        options, graph = self._options, self._checkpoint.proto.graph
+        self._core = core = SessionCore(program, host, self._distribution)
+        self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
+        self._randomness = Randomness(core, self._device)
+        prefetch = options.enablePrefetchDatastreams and self._device.type is DeviceType.Ipu
+        self._ports = Ports(core, self._flow, options, [x.name for x in (*graph.input, *graph.initializer)], prefetch)
+        mode = options.syntheticDataMode
+        self._synthetic = None if mode is SyntheticDataMode.Off else SyntheticIO(self._ports, mode)
+        self._weights_are_due = self._optimizer is not None and bool(graph.initializer) and not self._synthetic
+        self._identity = object()  # The device remembers this rather than the session, which must stay collectable.
 
-    def weightsFromHost(self) -> None:
-        self._core.weights_from_host([name for name in self._core.host if name != SEED_NAME])
+    @property
+    def dataFlow(self) -> DataFlow:
+        return self._flow
 
-    def weightsToHost(self) -> None:
-        self._staged = self._core.weights_to_host()
+    @property
+    def replicationFactor(self) -> int:
+        return self._options._local_replicas
 
-    def readWeights(self, weightsIo: PyWeightsIO, /) -> None:
-        for name in weightsIo._weights.keys() & self._staged.keys():
-            weightsIo._weights[name][...] = self._staged[name]
+    @property
+    def accumulationFactor(self) -> int:
+        return self._options._accumulation
+
+    def prepareDevice(self, loadEngine: bool = True) -> None:
+        if not self._prepared:
+            check_engine_options(self._options)
+            self._prepared = True
+            _log.info("Graph compiled")
+        if loadEngine and self._options.compileEngine:
+            self._ensure_loaded("prepareDevice")
+
+    def loadEngineAndConnectStreams(self) -> None:
+        """Put the program on the device, with its seed and hyper-parameters. Weights are sent separately."""
+        if not (self._prepared and self._options.compileEngine):
+            raise popart_runtime_error(
+                "Trying to load an engine but no compiled engine. Call prepareDevice first, with compileEngine on."
+            )
+        if self._device.type is DeviceType.OfflineIpu:
+            raise popart_runtime_error(
+                "Trying to load an engine on an offline device, which can only compile. Call prepareDevice(False)."
+            )
+        if not self._device.tryAttachUntilTimeout():
+            raise popart_runtime_error(f"Failed to attach to device {self._device.id}: another one holds its IPUs.")
+        self._randomness.restart()
+        self._send_hyperparameters()
+        self._device._loaded = self._identity
+        _log.info("Engine loaded")
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        arrays = {}
-        for name, anchor in self._flow._anchors.items():
-            type = self._core.program.streams[anchor_stream(name)].type
-            leading = [length for length in self._leading_shape(anchor._kind == "all") if length > 1]
-            arrays[name] = np.empty((*leading, *type.shape), type.dtype)
-        return arrays
+        return {port.name: port.new_array() for port in self._ports.anchors}
 
-    def run(self, stepio: PyStepIO) -> None:
-        inputs = {}
-        for name, stream in self._core.program.streams.items():
-            if stream.direction == "in":
-                if name not in stepio._inputs:
-                    raise popart_exception(f"No tensor {name} provided in PyStepIO's inputs.")
-                inputs[name] = self._by_transfer(name, stepio._inputs[name], True)
-        outputs = {
-            anchor_stream(name): self._by_transfer(anchor_stream(name), stepio._outputs[name], anchor._kind == "all")
-            for name, anchor in self._flow._anchors.items()
-        }
-        self._core.run(inputs, outputs)
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        """The arguments are `(stepio, debugName="")` or `(programHandle, stepio, debugName="")`."""
+        if "programHandle" not in kwargs and not (args and isinstance(args[0], str)):
+            args = (MAIN, *args)
+        self._run(*args, **kwargs)
 
-    def _leading_shape(self, every_micro_batch: bool) -> tuple[int, int, int]:
-        replicas = len(self._core.distribution.visible)
-        return (self._flow._batches, self._accumulation, replicas) if every_micro_batch else (1, 1, replicas)
-
-    def _by_transfer(self, stream: str, array: np.ndarray, every_micro_batch: bool) -> np.ndarray:
-        type = self._core.program.streams[stream].type
-        batches, accumulation, replicas = self._leading_shape(every_micro_batch)
-        if array.size != batches * accumulation * replicas * type.size:
-            raise popart_exception(
-                f"Unexpected number of input elements for Tensor {stream}: got {array.size}, expected {batches} "
-                f"batches x {accumulation} micro-batches x {replicas} replicas x {type.size}."
+    def _run(self, programHandle: str, stepio: IStepIO, debugName: str = "") -> None:
+        if not isinstance(stepio, IStepIO):
+            raise TypeError(f"run takes a PyStepIO or a PyStepIOCallback, but was given a {type(stepio).__name__}.")
+        if self._device.type is DeviceType.OfflineIpu:
+            raise popart_runtime_error("Offline IPU device is not configured for execution")
+        if programHandle not in self._core.program.entries:
+            programs = list(self._core.program.entries)
+            raise popart_exception(f"No program with handle '{programHandle}'. This session has {programs}.")
+        if self._weights_are_due:
+            raise popart_runtime_error(
+                "Must call weightsFromHost before run as the model has initializers and the session has been created "
+                "in training mode"
             )
-        return array.reshape(batches * accumulation, replicas, *type.shape)
+        self._ensure_loaded("run")
+        stepio = self._synthetic or stepio
+        if not self._has_run:
+            stepio._check(self._ports)
+        self._weights.ensure_on_device()
+        self._weights.in_sync = False
+        stepio._run(self._core, self._ports, programHandle)
+        self._has_run = True
+
+    def weightsFromHost(self) -> None:
+        self._ensure_loaded("weightsFromHost")
+        self._weights.to_device()
+        self._weights_are_due = False
+
+    def weightsToHost(self) -> None:
+        self._ensure_loaded("weightsToHost")
+        self._weights.to_staging()
+
+    def readWeights(self, weightsIo: IWeightsIO, /) -> None:
+        self._weights.read(weightsIo._weights)
+
+    def writeWeights(self, weightsIo: IWeightsIO, /) -> None:
+        self._check_weights_can_change("writeWeights")
+        self._weights.write(weightsIo._weights)
+
+    def resetHostWeights(
+        self, modelProtoOrFilename: ModelSource, ignoreWeightsInModelWithoutCorrespondingHostWeight: bool = False
+    ) -> None:
+        self._check_weights_can_change("resetHostWeights")
+        values = Checkpoint(modelProtoOrFilename).initializers()
+        if not ignoreWeightsInModelWithoutCorrespondingHostWeight:
+            known = self._weights.variables.keys() | self._ports.model_inputs
+            if unknown := [name for name in values if name not in known]:
+                raise popart_runtime_error(f"resetWeights, no tensor '{unknown[0]}' in tensors")
+        self._weights.reset(values)
+        self._weights_are_due = self._optimizer is not None and bool(values)
+
+    def modelToHost(self, filename: str | os.PathLike[str], /) -> None:
+        self._ensure_loaded("modelToHost")
+        self._weights.to_master()
+        skipped = {"accumulator", "optimizer_state" if self._options.disableOptimizerStateTensorStreams else None}
+        values = {name: self._core.host[name] for name, v in self._weights.variables.items() if v.role not in skipped}
+        write_once(self._distribution, "modelToHost", lambda: self._checkpoint.save(filename, values))
+
+    def setRandomSeed(self, seedValue: int) -> None:
+        self._ensure_loaded("setRandomSeedFromHost(uint64_t)")
+        self._randomness.set_seed(seedValue)
+
+    def getRandomSeed(self) -> int:
+        self._ensure_loaded("getRandomSeedToHost(uint64_t)")
+        return self._randomness.seed()
+
+    def getRNGState(self) -> list[int]:
+        self._ready_rng_state("get")
+        return [] if self._synthetic else self._randomness.state()
+
+    def setRNGState(self, rngValue: Sequence[int]) -> None:
+        self._ready_rng_state("set")
+        if not self._synthetic:
+            self._randomness.set_state(rngValue)
+
+    def getInfo(self, tensorId: str, /) -> TensorInfo:
+        type = tensor_types(self._core.program, self._ports).get(tensorId)
+        if type is None:
+            raise popart_exception(f"No Ir::Tensor with TensorId '{tensorId}' in this session. Anchor it to keep it.")
+        return TensorInfo(type.dtype, type.shape)
+
+    def _tensor_ids(self) -> set[str]:
+        return set(tensor_types(self._core.program, self._ports))
+
+    def getIr(self) -> Program:
+        return self._core.program
+
+    def _serializeIr(self, format: IrSerializationFormat) -> str:
+        return serialised(self._core.program)
+
+    def getCycleCount(self, id: str = "") -> NoReturn:
+        if not self._options.instrumentWithHardwareCycleCounter:
+            raise popart_runtime_error(
+                "SessionOption 'instrumentWithHardwareCycleCounter' must be set to true in order to measure cycle count"
+            )
+        raise _poplar_only("getCycleCount", "the cycles that an IPU counted")
+
+    def getReport(self) -> NoReturn:
+        raise _poplar_only("getReport", "Poplar's profile")
+
+    def getSerializedGraph(self) -> NoReturn:
+        raise _poplar_only("getSerializedGraph", "Poplar's graph")
+
+    def _ensure_loaded(self, call: str) -> None:
+        if not self._prepared:
+            raise popart_runtime_error(f"Devicex::prepare() must be called before Devicex::{call} is called.")
+        if self._device._loaded is not self._identity:
+            self.loadEngineAndConnectStreams()
+
+    def _send_hyperparameters(self) -> None:
+        if names := [name for name, v in self._core.program.variables.items() if v.role == "hyperparameter"]:
+            self._core.weights_from_host(names)
+
+    def _check_weights_can_change(self, call: str) -> None:
+        if self._optimizer is None and self._options.constantWeights:
+            raise popart_runtime_error(f"Cannot call {call} when constantWeights is set")
+
+    def _ready_rng_state(self, verb: str) -> None:
+        if not self._options.enableLoadAndOffloadRNGState:
+            raise popart_runtime_error(
+                f"Trying to {verb} the RNG state, but the session option enableLoadAndOffloadRNGState must be set to "
+                "True."
+            )
+        self._ensure_loaded(f"{verb}RNGState")
 
 
 class InferenceSession(_Session):
-    def __init__(self, fnModel: bytes, dataFlow: DataFlow, deviceInfo: DeviceInfo, *, userOptions: Any = None) -> None:
-        super().__init__(fnModel, dataFlow, userOptions or SessionOptions(), None, None)
+    def __init__(
+        self,
+        fnModel: ModelSource,
+        dataFlow: DataFlow,
+        deviceInfo: DeviceInfo,
+        inputShapeInfo: Any = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        name: str = "inference",
+    ) -> None:
+        super().__init__(fnModel, dataFlow, None, None, deviceInfo, inputShapeInfo, patterns, userOptions, name)
+
+    @classmethod
+    def fromIr(cls, ir: Any, deviceInfo: DeviceInfo, name: str = "fromIr") -> NoReturn:
+        raise popart_exception("An InferenceSession runs ONNX models only. Run an Ir with popxl.Session(ir, device).")
+
+    def getAllTensorIds(self) -> set[str]:
+        return self._tensor_ids()
+
+    def areHostWeightsInSync(self) -> bool:
+        return self._weights.in_sync
+
+    def markHostWeightsInSync(self) -> None:
+        self._weights.in_sync = True
+
+    def markHostWeightsOutOfSync(self) -> None:
+        self._weights.in_sync = False
+
+    def copyDeviceWeightsToHost(self) -> None:
+        self._ensure_loaded("copyDeviceWeightsToHost")
+        self._weights.to_master()
+
+    def setEngineIsLoaded(self, isLoaded: bool) -> None:
+        if isLoaded:
+            self._ensure_loaded("setEngineIsLoaded")
+        elif self._device._loaded is self._identity:
+            self._device._loaded = None
+
+    def checkInplacingAmbiguity(self) -> None:
+        """An ONNX model's ops never write to their inputs, so no order of them is ambiguous."""
 
 
 class TrainingSession(_Session):
     def __init__(
         self,
-        fnModel: bytes,
+        fnModel: ModelSource,
         dataFlow: DataFlow,
         loss: str,
         optimizer: Optimizer,
         deviceInfo: DeviceInfo,
-        *,
-        userOptions: Any = None,
+        inputShapeInfo: Any = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        name: str = "training",
     ) -> None:
-        super().__init__(fnModel, dataFlow, userOptions or SessionOptions(), loss, optimizer)
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"A TrainingSession needs an optimizer such as popart.SGD, but was given {optimizer!r}.")
+        super().__init__(fnModel, dataFlow, loss, optimizer, deviceInfo, inputShapeInfo, patterns, userOptions, name)
+
+    def getTensorIds(self) -> set[str]:
+        return self._tensor_ids()
+
+    def broadcastWeights(self, rootRank: int = 0) -> None:
+        self._weights.broadcast(rootRank)
+
+
+def _poplar_only(method: str, what: str) -> popart_exception:
+    return popart_exception(
+        f"{method} returns {what}, which poprep does not simulate. getSummaryReport gives poprep's own estimates."
+    )

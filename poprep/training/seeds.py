@@ -13,10 +13,11 @@ from ipusim.ops.creation import ReplicaIndex
 from ipusim.ops.elementwise import Add
 from ipusim.ops.random import SEED, DeriveSeed
 from ipusim.site import Site
-from ipusim.state import Variable
+from ipusim.state import Role, Variable
 from ipusim.value import Value, constant
 
 SEED_NAME = "randomSeed___fromHost"
+ROUNDING_STATE_NAME = "rngStateTensor"
 
 
 class Seeds:
@@ -33,11 +34,20 @@ class Seeds:
             self._current = self._advance()
         return DeriveSeed(next(self._salts))(self._current)
 
-    def _advance(self) -> Value:
+    def add_rounding_state(self) -> str:
+        """Add the variable that drives stochastic rounding, and return its name. The host starts it from the seed."""
+        self._variable(SEED_NAME, "seed")
+        return self._variable(ROUNDING_STATE_NAME, "rng_state").id
+
+    def _variable(self, name: str, role: Role) -> Tensor:
         ir = self._graph.ir
-        variable = Variable(SEED_NAME, SEED, Grouping.strided(ir.replicas), role="seed")
-        seed = ir.main.add_variable(variable, np.zeros(2, np.uint32))
+        if name not in ir.tensors:
+            ir.main.add_variable(Variable(name, SEED, Grouping.strided(ir.replicas), role=role), np.zeros(2, np.uint32))
+        return ir.tensors[name]
+
+    def _advance(self) -> Value:
+        seed = self._variable(SEED_NAME, "seed")
         with self._graph.building(Site()):
-            step = cast(Tensor, constant(np.array([ir.replicas, 1], np.uint32)))
+            step = cast(Tensor, constant(np.array([self._graph.ir.replicas, 1], np.uint32)))
             (advanced,) = self._graph.add(Add(), [seed, step], writes=0).outputs
             return advanced + ReplicaIndex()() * constant(np.array([1, 0], np.uint32))

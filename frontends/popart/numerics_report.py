@@ -1,0 +1,36 @@
+"""Comparing the weight updates of two frameworks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ipusim.errors import popart_exception
+from popart.checkpoint import Checkpoint, ModelSource
+
+
+class NumericsReport:
+    """A0 and A1 are one framework's model before and after training, B0 and B1 the other's."""
+
+    def __init__(self, A0: ModelSource, A1: ModelSource, B0: ModelSource, B1: ModelSource) -> None:
+        models = [Checkpoint(source).initializers() for source in (A0, A1, B0, B1)]
+        shapes = [{name: array.shape for name, array in model.items()} for model in models]
+        if any(other != shapes[0] for other in shapes):
+            raise popart_exception(f"The four models must have the same initializers, but they have {shapes}.")
+        self._errors: dict[str, float] = {}
+        self._reports: dict[str, str] = {}
+        for name in sorted(models[0]):
+            a0, a1, b0, b1 = (model[name].astype(np.float64) for model in models)
+            a, b, difference = (float(np.sum(x * x)) for x in (a1 - a0, b1 - b0, (a1 - a0) - (b1 - b0)))
+            self._errors[name] = difference / ((a * b) ** 0.5 + 1e-8)
+            self._reports[name] = f"|dA - dB|^2 / (|dA||dB| + 1e-8) = {self._errors[name]:g}"
+
+    def getRelativeErrors(self) -> dict[str, float]:
+        return dict(self._errors)
+
+    def report(self, tensorId: str, /) -> str:
+        if tensorId not in self._reports:
+            raise popart_exception(f"No report available for {tensorId}. The initializers are {list(self._reports)}.")
+        return self._reports[tensorId]
+
+    def fullReport(self) -> str:
+        return "".join(f"\n{name} : \n{report}" for name, report in self._reports.items())

@@ -1,0 +1,80 @@
+"""The host's side of a session's random seed and of the state that drives stochastic rounding."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from ipusim.errors import popart_exception, popart_runtime_error
+from popart.devices import DeviceInfo
+from poprep.session import SessionCore
+from poprep.session.agreement import exchange
+from poprep.training.seeds import ROUNDING_STATE_NAME, SEED_NAME
+
+_log = logging.getLogger("popart.session")
+
+_STATE_WORDS_PER_WORKER = 2 * 4
+
+
+class Randomness:
+    def __init__(self, core: SessionCore, device: DeviceInfo) -> None:
+        self._core = core
+        replicas = len(core.distribution.visible)
+        tiles = max(device.numIpus // replicas, 1) * device.tilesPerIPU
+        self._state_size = replicas * tiles * device.numWorkerContexts * _STATE_WORDS_PER_WORKER
+        self._state: np.ndarray | None = None
+        if SEED_NAME in core.host:
+            core.host[SEED_NAME] = _words(exchange(core.distribution, time.time_ns())[0])
+
+    def restart(self) -> None:
+        """Send the host's seed, from which the rounding state starts too."""
+        host = self._core.host
+        if ROUNDING_STATE_NAME in host:
+            host[ROUNDING_STATE_NAME] = host[SEED_NAME]
+        if names := [name for name in (SEED_NAME, ROUNDING_STATE_NAME) if name in host]:
+            self._core.weights_from_host(names)
+
+    def set_seed(self, seed: int) -> None:
+        if not 0 <= operator.index(seed) < 2**64:
+            raise popart_exception(f"A random seed must lie between 0 and 2**64 - 1, but it is {seed}.")
+        if SEED_NAME not in self._core.host:
+            _log.warning("Trying to set the random seed, but this session has no random behaviour. Doing nothing.")
+            return
+        self._core.host[SEED_NAME] = _words(seed)
+        self.restart()
+
+    def seed(self) -> int:
+        if SEED_NAME not in self._core.host:
+            _log.warning("Trying to get the random seed, but this session has no random behaviour. Returning 0.")
+            return 0
+        low, high = self._read(SEED_NAME).tolist()
+        return high << 32 | low
+
+    def state(self) -> list[int]:
+        """An IPU keeps words for every worker. The simulator uses the first two, and hands the others back."""
+        words = np.zeros(self._state_size, np.uint32) if self._state is None else self._state
+        if ROUNDING_STATE_NAME in self._core.host:
+            words[:2] = self._read(ROUNDING_STATE_NAME)
+        return words.tolist()
+
+    def set_state(self, words: Sequence[int]) -> None:
+        if len(words) != self._state_size:
+            raise popart_runtime_error(
+                f"Devicex::setRngStateValue received rngState of size {len(words)}; was expecting size "
+                f"{self._state_size}. Pass a state from getRNGState on a device of the same size."
+            )
+        self._state = np.array(words, np.uint32)
+        if ROUNDING_STATE_NAME in self._core.host:
+            self._core.host[ROUNDING_STATE_NAME] = self._state[:2].copy()
+            self._core.weights_from_host([ROUNDING_STATE_NAME])
+
+    def _read(self, name: str) -> np.ndarray:
+        return self._core.weights_to_host([name])[name]
+
+
+def _words(seed: int) -> np.ndarray:
+    return np.array([int(seed) & 0xFFFFFFFF, int(seed) >> 32], np.uint32)
