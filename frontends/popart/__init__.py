@@ -7,6 +7,8 @@ from popart.devices import DeviceInfo, DeviceManager, syncPatternFromString, syn
 from popart.enums import *
 from popart.exceptions import *
 from popart.locations import TensorLocation, TensorLocationSettings
+from popart.logs import Logger, getLogger
+from popart.numerics_report import NumericsReport
 from popart.optimizers import *
 from popart.options import SessionOptions
 from popart.patterns import Patterns
@@ -22,7 +24,5 @@ from popart.settings import (
     ReplicatedCollectivesSettings,
 )
 from popart.stepio import IStepIO, PyStepIO, PyStepIOCallback
-from popart.weights import IWeightsIO, PyWeightsIO
-from popart.logs import Logger, getLogger
-from popart.numerics_report import NumericsReport
 from popart.version import __version__, packageHash, versionNumber, versionString
+from popart.weights import IWeightsIO, PyWeightsIO

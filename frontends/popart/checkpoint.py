@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ipusim.errors import popart_exception
 from poprep.files import replacing
 
 ModelSource = bytes | str | os.PathLike[str]

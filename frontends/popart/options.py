@@ -138,7 +138,9 @@ class SessionOptions(Record):
 
     defaultPrefetchBufferingDepth = deprecated_alias("defaultPrefetchBufferingDepth", "defaultBufferingDepth")
     prefetchBufferingDepthMap = deprecated_alias("prefetchBufferingDepthMap", "bufferingDepthMap")
-    serializedPoprithmsAnnealGraphsDir = deprecated_alias("serializedPoprithmsAnnealGraphsDir", "serializedPoprithmsShiftGraphsDir")
+    serializedPoprithmsAnnealGraphsDir = deprecated_alias(
+        "serializedPoprithmsAnnealGraphsDir", "serializedPoprithmsShiftGraphsDir"
+    )
 
     def enableExplicitIR(self, enable: bool, /) -> None:
         self.enableExplicitMainLoops = self.useHostCopyOps = self.explicitRecomputation = enable

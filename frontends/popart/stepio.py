@@ -12,10 +12,9 @@ import numpy as np
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.types import TensorType
 from popart.enums import SyntheticDataMode
-from popart.host_arrays import as_array, check_writable, in_place, typed
+from popart.host_arrays import check_writable, in_place, typed
 from popart.ports import Port, Ports
 from poprep.session import SessionCore
-
 
 
 class IStepIO:
