@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+import onnx
 
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.program import Program
@@ -212,7 +213,7 @@ class _Session:
         type = tensor_types(self._core.program, self._ports).get(tensorId)
         if type is None:
             raise popart_exception(f"No Ir::Tensor with TensorId '{tensorId}' in this session. Anchor it to keep it.")
-        return TensorInfo(type.dtype, type.shape)
+        return TensorInfo(onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(type.dtype)), type.shape)
 
     def _tensor_ids(self) -> set[str]:
         return set(tensor_types(self._core.program, self._ports))
