@@ -3,7 +3,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-models lint
+.PHONY: demo test test-models bench lint
 
 demo: $(VENV)/.examples
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/train_digits.py --replicas 8
@@ -14,6 +14,9 @@ test: lint
 
 test-models: $(VENV)/.examples $(VENV)/.models
 	$(BIN)/python -m pytest -q tests/models
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks
 
 lint: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/ruff check .
