@@ -9,9 +9,9 @@ from ipusim.lowering import lower
 from ipusim.program import Program
 from popart.dataflow import DataFlow
 from popart.enums import ReductionType, ReplicatedTensorSharding
+from popart.importing import import_for_session
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
-from poprep.onnx.importer import ImportSettings, import_model
 from poprep.training.step import StepSettings, build_step
 from poprep.training.update import UpdateSettings
 
@@ -21,8 +21,7 @@ def compile_model(
 ) -> tuple[Program, dict[str, np.ndarray]]:
     """Return the Program, and each variable's initial value."""
     training = optimizer is not None
-    constant_weights = options.constantWeights and not training
-    model = import_model(proto, ImportSettings(options.getGlobalReplicationFactor(), training, constant_weights))
+    model = import_for_session(proto, options, training)
     anchors = {name: anchor._kind for name, anchor in flow._anchors.items()}
     rule = optimizer._core if optimizer else None
     build_step(model, StepSettings(flow._batches, anchors, loss, rule, _update_settings(options)))

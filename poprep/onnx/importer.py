@@ -1,29 +1,29 @@
-"""Building the Graph of one micro-batch from an ONNX model."""
+"""Converting ONNX nodes to the nodes of a Graph."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import inspect
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import numpy as np
 import onnx
 
 import poprep.onnx.converters  # noqa: F401  # Registers every converter.
-from collectives import Grouping
-from ipusim.eager import evaluate
 from ipusim.errors import popart_exception
-from ipusim.graph import Graph, Ir, Tensor
+from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import as_tuple
 from ipusim.ops.shape import Identity
-from ipusim.ops.transfer import HostLoad
-from ipusim.site import Site
-from ipusim.state import Stream, Variable
-from ipusim.types import TensorType
+from ipusim.types import TensorType, check
 from ipusim.value import Value
-from poprep.onnx.registry import CONVERTERS, ONNX, OnnxNode
-from poprep.onnx.tensors import device_dtype, host_dtype, narrowed
-from poprep.training.model import Model
+from poprep.onnx.marks import notes_of, site_of
+from poprep.onnx.registry import CONVERTERS, ONNX, Converter, OnnxNode, add_note
+from poprep.onnx.statics import Statics
+from poprep.onnx.structure import describe, sorted_nodes
+from poprep.onnx.tensors import attribute_value, narrowed, to_array
 from poprep.training.seeds import Seeds
 
 
@@ -34,91 +34,173 @@ class ImportSettings:
     constant_weights: bool = False
     input_types: Mapping[str, TensorType] = field(default_factory=dict)
     """These replace what the model says of its inputs."""
+    pipelining: bool = False
+    strided_group_norm: bool = False
+    narrow_integers: bool = True
+    """Compute 64-bit integers as 32-bit ones, rather than refuse them."""
+    shapes_only: bool = False
+    """A Builder is asking for types, so what only a session refuses is let through."""
 
 
-def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
-    return Importer(proto, settings).run()
+@dataclass
+class _Scope:
+    """The names of one ONNX graph, and the Graph that its nodes go to."""
+
+    graph: Graph
+    parent: _Scope | None = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Those of the calling node, which its callee's ops inherit."""
 
 
 class Importer:
-    def __init__(self, proto: onnx.ModelProto, settings: ImportSettings) -> None:
-        self.proto = proto
+    def __init__(self, settings: ImportSettings, opsets: Mapping[str, int]) -> None:
         self.settings = settings
-        self.opsets = {entry.domain or ONNX: entry.version for entry in proto.opset_import}
+        self.opsets = opsets
         self.ir = Ir(settings.replicas)
-        self.graph: Graph = self.ir.add_graph("micro_batch")
-        self.tensors: dict[str, Tensor] = {}
+        self.statics = Statics()
+        self.slice_bounds: Collection[str] = ()
+        """Tensors that only bound slices, so that a value too large for 32 bits may be clipped."""
+        self._top = self._scope = _Scope(self.ir.add_graph("micro_batch"))
         self.seeds = Seeds(self.graph)
-        self._static: dict[Tensor, np.ndarray] = {}
+        self._named: set[Tensor] = set()
+        self._captures: dict[Graph, dict[Tensor, Tensor]] = {}
+        self._notes: dict[str, Any] = {}
 
-    def run(self) -> Model:
-        source = self.proto.graph
-        if unknown := [node for node in source.node if (node.domain or ONNX, node.op_type) not in CONVERTERS]:
-            listed = ", ".join(f"{node.op_type} (node '{node.name}')" for node in unknown)
-            raise popart_exception(f"The model has unsupported ops: {listed}.")
-        for initializer in source.initializer:
-            self._add_initializer(initializer)
-        for value in source.input:
-            if value.name not in self.tensors:
-                self._add_stream(value)
-        for node in source.node:
-            self._convert(node)
-        return Model(self.ir, self.graph, self.tensors, self.seeds)
+    @property
+    def graph(self) -> Graph:
+        """Where ops go at present."""
+        return self._scope.graph
 
-    def static_value(self, value: Value) -> np.ndarray:
-        tensor = cast(Tensor, value)
-        if tensor.data is not None:
-            tensor.variable = None
-            return tensor.data
-        if tensor not in self._static:
-            node = tensor.producer
-            if node is None or node.op.effect:
-                raise popart_exception(f"'{tensor.id}' must be a constant, but it is known only when the model runs.")
-            self._static.update(zip(node.outputs, evaluate(node.op, [self.static_value(x) for x in node.inputs])))
-        return self._static[tensor]
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Those of the top-level graph, by their ONNX names."""
+        return self._top.tensors
+
+    def bind(self, name: str, tensor: Tensor) -> None:
+        """Let `name` stand for a tensor in the present scope. At the top level, it becomes the tensor's id."""
+        self._scope.tensors[name] = tensor
+        if self._scope is not self._top:
+            return
+        if tensor.id != name:
+            # An op's intermediate result may have been given the same name.
+            if (holder := self.ir.tensors.get(name)) and holder not in self._named:
+                holder.graph.rename(holder, f"{name}__part")
+            tensor.graph.rename(tensor, name)
+        self._named.add(tensor)
+
+    def lookup(self, name: str) -> Tensor:
+        scope: _Scope | None = self._scope
+        while scope and name not in scope.tensors:
+            scope = scope.parent
+        if scope is None:
+            raise popart_exception(f"The tensor '{name}' is not an input, an initializer or the output of a node.")
+        return self.capture(scope.tensors[name])
+
+    def capture(self, tensor: Value) -> Tensor:
+        """Make a tensor of an enclosing graph available here, as an input of each subgraph on the way."""
+        return self._capture(cast(Tensor, tensor), self._scope)
 
     def new_seed(self) -> Value:
-        return self.seeds.derive()
+        with self._top.graph.building():
+            return self.capture(self.seeds.derive())
 
-    def _add_initializer(self, proto: onnx.TensorProto) -> None:
-        data = narrowed(onnx.numpy_helper.to_array(proto), proto.name)
-        if self.settings.constant_weights:
-            self.tensors[proto.name] = self.ir.main.constant(data, proto.name)
-        else:
-            variable = Variable(proto.name, TensorType(data.shape, data.dtype), Grouping.strided(self.ir.replicas))
-            self.tensors[proto.name] = self.ir.main.add_variable(variable, data.copy())
+    def convert(self, proto: onnx.NodeProto) -> None:
+        """Add the node's ops, and bind its outputs."""
+        try:
+            self._convert(proto)
+        except popart_exception as error:
+            source = site_of(proto, {}, self.graph.site).source
+            add_note(error, f"In {describe(proto)}{f', added at {source}' if source else ''}.")
+            raise
 
-    def _add_stream(self, value: onnx.ValueInfoProto) -> None:
-        declared = value.type.tensor_type
-        given = self.settings.input_types.get(value.name)
-        if given is None and not all(dim.HasField("dim_value") for dim in declared.shape.dim):
-            raise popart_exception(f"The input '{value.name}' has no fixed shape. Give it one with InputShapeInfo.")
-        given = given or TensorType([dim.dim_value for dim in declared.shape.dim], host_dtype(declared.elem_type))
-        type = given.with_dtype(device_dtype(given.dtype))
-        self.ir.streams[value.name] = Stream(value.name, type, "in")
-        (self.tensors[value.name],) = self.graph.add(HostLoad(value.name, type), [], names=[value.name]).outputs
+    def inline(self, proto: onnx.GraphProto, arguments: Sequence[Value]) -> list[Tensor]:
+        """Add the nodes of a subgraph to the present Graph, and return its outputs."""
+        check(
+            len(arguments) == len(proto.input),
+            f"The subgraph '{proto.name}' has {len(proto.input)} inputs, but it is given {len(arguments)}.",
+        )
+        with self._entering(self.graph):
+            for tensor in proto.initializer:
+                self.bind(tensor.name, self.graph.constant(narrowed(to_array(tensor), tensor.name), tensor.name))
+            for declared, argument in zip(proto.input, arguments):
+                self.bind(declared.name, cast(Tensor, argument))
+            for node in sorted_nodes(proto.node):
+                self.convert(node)
+            return [self.lookup(output.name) for output in proto.output]
+
+    @contextmanager
+    def subgraph(self, name: str) -> Iterator[tuple[Graph, Collection[Tensor]]]:
+        """Build a new Graph. Its caller must pass the captured tensors after the inputs that it adds first."""
+        graph, site = self.ir.add_graph(name), self.graph.site
+        captures = self._captures[graph] = {}
+        with self._entering(graph), graph.building(site):
+            yield graph, captures.keys()
+
+    @contextmanager
+    def _entering(self, graph: Graph) -> Iterator[None]:
+        outer, notes = self._scope, self._notes
+        self._scope = _Scope(graph, outer, notes=notes)
+        try:
+            yield
+        finally:
+            self._scope, self._notes = outer, notes
+
+    def _capture(self, tensor: Tensor, scope: _Scope) -> Tensor:
+        if tensor.graph is scope.graph or scope.parent is None:
+            return tensor
+        outer = self._capture(tensor, scope.parent)
+        if scope.parent.graph is scope.graph:
+            return outer
+        captures = self._captures[scope.graph]
+        if outer not in captures:
+            captures[outer] = scope.graph.add_input(f"{scope.graph.name}/{outer.id}", outer.type)
+            self.statics.outer[captures[outer]] = outer
+        return captures[outer]
 
     def _convert(self, proto: onnx.NodeProto) -> None:
-        domain = proto.domain or ONNX
-        attributes = {attribute.name: _python_value(attribute) for attribute in proto.attribute}
-        node = OnnxNode(proto, self.opsets.get(domain, 1), attributes, self)
-        inputs = [self.tensors[name] if name else None for name in proto.input]
-        with self.graph.building(Site(name=proto.name, source=proto.doc_string)):
-            outputs = as_tuple(CONVERTERS[domain, proto.op_type](node, *inputs))
-            for name, output in zip(proto.output, outputs):
-                if name and output is not None:
+        domain, graph, start = proto.domain or ONNX, self.graph, next(self.ir.serials)
+        check((domain, proto.op_type) in CONVERTERS, f"The op {domain}.{proto.op_type} is not supported.")
+        attributes = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
+        inputs = [self.lookup(name) if name else None for name in proto.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        node = OnnxNode(proto, self.opsets.get(domain, 1), attributes, self, inputs)
+        notes = self._notes = self._scope.notes | notes_of(proto, attributes)
+        with graph.building(site_of(proto, attributes, graph.site)):
+            outputs = _run(CONVERTERS[domain, proto.op_type], node)
+            for index, name in enumerate(proto.output):
+                if name and index < len(outputs) and (output := outputs[index]) is not None:
                     # A converter may return its input, or one tensor twice, and each name needs its own.
-                    tensor = Identity()(output) if output.id in self.tensors else output
-                    self.tensors[name] = cast(Tensor, tensor)
-                    self.graph.rename(self.tensors[name], name)
+                    shared = output in self._named or output in inputs
+                    self.bind(name, cast(Tensor, Identity()(output)) if shared else output)
+        added = _added_since(graph, start)
+        for new in added:
+            new.notes = notes | new.notes
+        self.statics.fold(added)
 
 
-def _python_value(attribute: onnx.AttributeProto) -> Any:
-    def convert(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(convert, value))
-        if isinstance(value, onnx.TensorProto):
-            return onnx.numpy_helper.to_array(value)
-        return value.decode() if isinstance(value, bytes) else value
+def _run(converter: Converter, node: OnnxNode) -> tuple[Tensor | None, ...]:
+    fewest, most = _arity(converter)
+    inputs = [*node.inputs]
+    if not fewest <= len(inputs) <= most:
+        wanted = fewest if fewest == most else f"{fewest} or more" if most > 100 else f"{fewest} to {most}"
+        given = sum(x is not None for x in inputs)
+        raise popart_exception(f"{node.op_type} has invalid number of inputs. It needs {wanted}, but has {given}.")
+    try:
+        return as_tuple(converter(node, *inputs))
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        attributes = {name: value for name, value in node.attributes.items() if not name.startswith("__")}
+        raise popart_exception(f"{node.op_type} cannot take {inputs} with attributes {attributes}: {error}.") from error
 
-    return convert(onnx.helper.get_attribute_value(attribute))
+
+@functools.cache
+def _arity(converter: Converter) -> tuple[int, float]:
+    parameters = list(inspect.signature(converter).parameters.values())[1:]
+    positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    return sum(p.default is p.empty for p in positional), float("inf") if variadic else len(positional)
+
+
+def _added_since(graph: Graph, serial: int) -> list[Node]:
+    return list(itertools.takewhile(lambda node: node.serial > serial, reversed(graph.nodes)))[::-1]

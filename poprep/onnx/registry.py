@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import onnx
 
+from ipusim.errors import popart_exception
 from ipusim.types import check
 from ipusim.value import Value
+from poprep.onnx.statics import NotStatic
 
 if TYPE_CHECKING:
     from poprep.onnx.importer import Importer
@@ -42,6 +44,7 @@ class OnnxNode:
     attributes: dict[str, Any]
     """As Python values: strings are decoded, lists are tuples and tensors are arrays."""
     importer: Importer
+    inputs: Sequence[Value | None] = ()
 
     @property
     def op_type(self) -> str:
@@ -55,6 +58,10 @@ class OnnxNode:
     def training(self) -> bool:
         return self.importer.settings.training
 
+    @property
+    def shapes_only(self) -> bool:
+        return self.importer.settings.shapes_only
+
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
 
@@ -64,11 +71,32 @@ class OnnxNode:
 
     def static(self, x: Value) -> np.ndarray:
         """The value of an input that must be known now, such as a shape. Initializers behind it become constants."""
-        return self.importer.static_value(x)
+        try:
+            return self.importer.statics.value(x)
+        except NotStatic as cause:
+            error = popart_exception(
+                f"Need the value of the {self._describe_input(x)} to determine the output shape, but was unable "
+                f"because [Tensor::getDataViaGraphTraversal] Could not work out tensor data for {cause.tensor.id}."
+            )
+            add_note(error, "It is known only when the model runs. Make it a constant or an initializer.")
+            raise error from None
 
     def seed(self) -> Value:
         """A seed of this op's own, which differs between replicas and micro-batches."""
         return self.importer.new_seed()
+
+    def _describe_input(self, x: Value) -> str:
+        domain, index = self.proto.domain or ONNX, next((i for i, y in enumerate(self.inputs) if y is x), 0)
+        if domain != ONNX or not onnx.defs.has(self.op_type, self.opset):
+            return f"{domain}.{self.op_type}:{self.opset} input {index}"
+        schema = onnx.defs.get_schema(self.op_type, self.opset)
+        name = schema.inputs[min(index, len(schema.inputs) - 1)].name
+        return f"{domain}.{self.op_type}:{schema.since_version} input '{name}'"
+
+
+def add_note(error: Exception, note: str) -> None:
+    """Show `note` in the traceback. Programs compare the message itself with PopART's, so it stays as it is."""
+    vars(error).setdefault("__notes__", []).append(note)
 
 
 def normalise_axis(axis: int, rank: int) -> int:

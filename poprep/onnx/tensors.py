@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
+from ipusim.types import FLOAT8_143, FLOAT8_152, TensorType
+from poprep.onnx import external
 
 _NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
+_FLOAT8_FIELDS: dict[Any, np.dtype] = {("float8_143",): FLOAT8_143, ("float8_152",): FLOAT8_152}
+_SENTINEL = 2**62
+"""Exporters write "to the end" as the largest or smallest 64-bit integer, give or take one."""
 
 
 def host_dtype(element_type: int) -> np.dtype:
+    if not element_type or element_type not in onnx.TensorProto.DataType.values():
+        raise popart_exception(f"{element_type} is not the number of an ONNX element type: see onnx.TensorProto.")
     return onnx.helper.tensor_dtype_to_np_dtype(element_type)
+
+
+def element_type(dtype: np.dtype) -> int:
+    try:
+        return onnx.helper.np_dtype_to_tensor_dtype(_FLOAT8_FIELDS.get(dtype.names, dtype.newbyteorder("=")))
+    except (KeyError, ValueError):
+        raise popart_exception(f"ONNX has no element type for NumPy's {dtype}. Cast the array first.") from None
 
 
 def device_dtype(dtype: np.dtype) -> np.dtype:
@@ -19,8 +35,59 @@ def device_dtype(dtype: np.dtype) -> np.dtype:
     return _NARROWED.get(dtype, dtype)
 
 
-def narrowed(array: np.ndarray, name: str) -> np.ndarray:
-    result = array.astype(device_dtype(array.dtype), copy=False)
-    if result is not array and not np.array_equal(result, array):
-        raise popart_exception(f"'{name}' holds {array.dtype.name} values that do not fit in 32 bits, as an IPU needs.")
-    return result
+def narrowed(array: np.ndarray, name: str, saturate: bool = False) -> np.ndarray:
+    """Return `array` in its device type. Values that do not fit are refused, except for sentinels or to `saturate`."""
+    dtype = device_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    limits = np.iinfo(dtype)
+    clipped = np.asarray(np.clip(array, limits.min, limits.max))
+    lost = array[clipped != array]
+    lost = lost[np.abs(lost.astype(float)) < _SENTINEL]
+    if lost.size and not saturate:
+        raise popart_exception(
+            f"The {array.dtype.name} tensor '{name}' holds {lost[0]}, but an IPU computes it in {dtype.name}, which "
+            f"holds {limits.min} to {limits.max}. Use smaller values, or clip them with convertINT64ToINT32(True)."
+        )
+    return clipped.astype(dtype)
+
+
+def to_array(tensor: onnx.TensorProto) -> np.ndarray:
+    """The tensor's values, wherever they are stored. The array may be read-only."""
+    if external.is_external(tensor):
+        return external.read(tensor, host_dtype(tensor.data_type))
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise popart_exception(f"The data of tensor '{tensor.name}' does not match its type: {error}.") from None
+
+
+def from_array(array: np.ndarray, name: str = "") -> onnx.TensorProto:
+    dtype = host_dtype(element_type(array.dtype))
+    return onnx.numpy_helper.from_array(array.view(dtype) if array.dtype.names else array.astype(dtype), name)
+
+
+def type_proto(type: TensorType) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(element_type(type.dtype), type.shape)
+
+
+def static_type(proto: onnx.TypeProto) -> TensorType | None:
+    """None unless the element type and every length are known."""
+    declared = proto.tensor_type
+    if not declared.elem_type or not declared.HasField("shape"):
+        return None
+    lengths = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in declared.shape.dim]
+    return None if -1 in np.sign(lengths) else TensorType(lengths, host_dtype(declared.elem_type))
+
+
+def attribute_value(attribute: onnx.AttributeProto) -> Any:
+    """Strings are decoded, lists are tuples and tensors are arrays."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(convert, value))
+        if isinstance(value, onnx.TensorProto):
+            return to_array(value)
+        return value.decode() if isinstance(value, bytes) else value
+
+    return convert(onnx.helper.get_attribute_value(attribute))

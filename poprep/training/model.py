@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from ipusim.graph import Graph, Ir, Tensor
 from poprep.training.seeds import Seeds
@@ -16,3 +18,5 @@ class Model:
     tensors: dict[str, Tensor]
     """By the names that users know them by."""
     seeds: Seeds
+    saved_state: dict[str, np.ndarray] = field(default_factory=dict)
+    """Optimizer state that an earlier session left among the initializers."""

@@ -1,0 +1,160 @@
+"""The Builder's annotations: placement, recomputation and hints, for one node or for all that a block adds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from ipusim.types import check
+from popart.builder.attributes import NodeAttributes, Outputs
+from popart.builder.methods import integer
+from popart.enums import RecomputeType
+from poprep.onnx import marks
+
+Scope = AbstractContextManager[None]
+
+_SERIALISATION_MODES = ("none", "input_channels", "reducing_dim", "output_channels")
+
+
+class Annotating(NodeAttributes):
+    """Methods that take `(nodeOutputNames, value)` annotate that node. With `(value)` they are context managers."""
+
+    _scoped: dict[str, Any]
+    """The attributes that each new node gets."""
+    _name_scopes: list[str]
+
+    def virtualGraph(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
+        return self._annotate(marks.VIRTUAL_GRAPH, nodeOutputNames, value, integer, 0)
+
+    def pipelineStage(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
+        return self._annotate(marks.PIPELINE_STAGE, nodeOutputNames, value, integer, 0)
+
+    def executionPhase(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
+        return self._annotate(marks.EXECUTION_PHASE, nodeOutputNames, value, integer, 0)
+
+    def recomputeOutput(self, nodeOutputNames: Any = None, value: RecomputeType | None = None) -> Any:
+        return self._annotate(marks.RECOMPUTE, nodeOutputNames, value, integer, RecomputeType.Undefined)
+
+    def outputTensorLocation(self, nodeOutputNames: Any = None, value: Any = None) -> Any:
+        return self._annotate(marks.OUTPUT_LOCATION, nodeOutputNames, value, _location_numbers, None)
+
+    def commGroup(self, type: Any = 0, groupSize: int = 0) -> Scope:
+        return self._scope({marks.COMM_GROUP: [integer(type), integer(groupSize)]})
+
+    def schedulePriority(self, value: float) -> Scope:
+        return self._scope({marks.SCHEDULE_PRIORITY: float(value)})
+
+    def outlineAttributes(self, attributes: Mapping[str, str], /) -> Scope:
+        pairs = [str(text) for pair in attributes.items() for text in pair]
+        return self._scope({"__outline_attribute": [*self._scoped.get("__outline_attribute", []), *pairs]})
+
+    @contextmanager
+    def nameScope(self, name: str) -> Iterator[None]:
+        self._name_scopes.append(name)
+        try:
+            yield
+        finally:
+            self._name_scopes.pop()
+
+    def getNameScope(self, name: str = "") -> str:
+        return "/".join([*self._name_scopes, name])
+
+    def hasVirtualGraph(self) -> bool:
+        return marks.VIRTUAL_GRAPH in self._scoped
+
+    def hasPipelineStage(self) -> bool:
+        return marks.PIPELINE_STAGE in self._scoped
+
+    def hasExecutionPhase(self) -> bool:
+        return marks.EXECUTION_PHASE in self._scoped
+
+    def getVirtualGraph(self, nodeOutputNames: Outputs | None = None) -> int:
+        if nodeOutputNames is not None:
+            return self.getInt64NodeAttribute(marks.VIRTUAL_GRAPH, nodeOutputNames)
+        return self._in_scope(marks.VIRTUAL_GRAPH, "Virtual graph")
+
+    def getPipelineStage(self) -> int:
+        return self._in_scope(marks.PIPELINE_STAGE, "Pipeline stage")
+
+    def getExecutionPhase(self) -> int:
+        return self._in_scope(marks.EXECUTION_PHASE, "Execution phase")
+
+    def recomputeOutputInBackwardPass(
+        self,
+        nodeOutputName: Outputs = (),
+        value: RecomputeType = RecomputeType.Recompute,
+        nodeOutputNames: Outputs = (),
+    ) -> None:
+        self._set(marks.RECOMPUTE, integer(value), nodeOutputName or nodeOutputNames)
+
+    def getRecomputeOutputInBackwardPass(self, nodeOutputName: Outputs = (), nodeOutputNames: Outputs = ()) -> bool:
+        mark = self.getInt64NodeAttribute(marks.RECOMPUTE, nodeOutputName or nodeOutputNames)
+        return mark == RecomputeType.Recompute.value
+
+    def setPartialsType(self, nodeOutputName: str, partialsType: str) -> None:
+        self._check_op_type(nodeOutputName, "setPartialsType", "Conv", "ConvTranspose", "MatMul", "Gemm")
+        self._set(marks.PARTIALS_TYPE, partialsType, nodeOutputName)
+
+    def getPartialsType(self, nodeOutputName: str) -> str:
+        if not self.nodeHasAttribute(marks.PARTIALS_TYPE, nodeOutputName):
+            return "FLOAT"
+        return self.getStringNodeAttribute(marks.PARTIALS_TYPE, nodeOutputName)
+
+    def setAvailableMemoryProportion(
+        self, nodeOutputName: Outputs = (), availableMemoryProportion: float = 0.0, nodeOutputNames: Outputs = ()
+    ) -> None:
+        proportion = float(availableMemoryProportion)
+        check(0 < proportion <= 1, f"availableMemoryProportion must be in (0,1], but it is {proportion}.")
+        self._set(marks.MEMORY_PROPORTION, proportion, nodeOutputName or nodeOutputNames)
+
+    def setEnableConvDithering(self, nodeOutputName: str, enableConvDithering: bool) -> None:
+        self._check_op_type(nodeOutputName, "setEnableConvDithering", "Conv", "ConvTranspose")
+        check(enableConvDithering in (0, 1), f"enableConvDithering must be a bool value, not {enableConvDithering!r}.")
+        self._set("__enable_conv_dithering", int(enableConvDithering), nodeOutputName)
+
+    def setSerializeMatMul(
+        self, nodeOutputName: Outputs, mode: str, factor: int = 0, keep_precision: bool = False
+    ) -> None:
+        check(
+            mode in _SERIALISATION_MODES,
+            f"Unsupported mat mul serialization mode '{mode}'. Supported modes are {', '.join(_SERIALISATION_MODES)}.",
+        )
+        for name, value in {"mode": mode, "factor": integer(factor), "precision": int(keep_precision)}.items():
+            self._set(f"__serialize_matmul_{name}", value, nodeOutputName)
+
+    def setInplacePreferences(self, nodeOutputName: str, prefs: Mapping[str, float]) -> None:
+        self._set("__inplace_op_names", list(prefs), nodeOutputName)
+        self._set("__inplace_op_priorities", [float(priority) for priority in prefs.values()], nodeOutputName)
+
+    def excludePatterns(self, nodeOutputName: str, patternNames: Iterable[str]) -> None:
+        self._set("__exclude_patterns", list(patternNames), nodeOutputName)
+
+    def _annotate(self, name: str, outputs: Any, value: Any, encode: Any, default: Any) -> Scope | None:
+        if isinstance(outputs, str | set | frozenset | list | tuple):
+            self._set(name, encode(default if value is None else value), outputs)
+            return None
+        return self._scope({name: encode(next((x for x in (outputs, value) if x is not None), default))})
+
+    @contextmanager
+    def _scope(self, attributes: Mapping[str, Any]) -> Iterator[None]:
+        outer, self._scoped = self._scoped, {**self._scoped, **attributes}
+        try:
+            yield
+        finally:
+            self._scoped = outer
+
+    def _in_scope(self, name: str, what: str) -> int:
+        check(name in self._scoped, f"{what} not set in current scope.")
+        return self._scoped[name]
+
+    def _check_op_type(self, output: str, method: str, *op_types: str) -> None:
+        actual = self._node(output).op_type
+        check(actual in op_types, f"Builder::{method} should only be called on {', '.join(op_types)}, not on {actual}.")
+
+
+def _location_numbers(location: Any) -> list[int]:
+    if location is None:
+        return [0] * 6
+    fields = [location.storage, location.loadTileSet, location.storageTileSet, location.replicatedTensorSharding]
+    return list(map(integer, [*fields, location.shardingDomain.type, location.shardingDomain.replicaGroupSize]))

@@ -1,0 +1,350 @@
+"""The Builder: one graph of an ONNX model, under construction."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ipusim.errors import popart_exception
+from ipusim.types import check
+from popart.builder.annotating import Annotating
+from popart.builder.attributes import make_attribute
+from popart.builder.debug import DebugContext, as_context
+from popart.builder.graphcore import AiGraphcoreOpset1
+from popart.builder.methods import Request, strings
+from popart.builder.opsets import defaultAiGraphcoreOpset, defaultAiOnnxOpset, opset_class
+from popart.builder.settings import InputSettings, VariableSettings
+from popart.enums import ReplicatedStreamMode
+from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
+from poprep.onnx import marks, external
+from poprep.onnx.files import BUILDER, ModelSource, read_model, serialise, write_model
+from poprep.onnx.inference import TypeInference
+from poprep.onnx.model import OPSETS, opsets_of
+from poprep.onnx.registry import ONNX
+from poprep.onnx.structure import all_graphs, defined_names, sorted_nodes
+from poprep.onnx.tensors import from_array
+
+Context = DebugContext | str
+
+_CHECKED_AT_ONCE = {"Conv", "MultiConv", "AveragePool", "MaxPool", "Pad"}
+"""PopART refuses these ops' bad arguments when they are added, and those of all others when a session is made."""
+
+
+class _Model:
+    """What a Builder shares with those of its subgraphs."""
+
+    def __init__(self, proto: onnx.ModelProto, opsets: Mapping[str, int]) -> None:
+        self.proto = proto
+        self.opsets = dict(opsets)
+        self.inference = TypeInference(self.opsets)
+        self.names = set().union(*map(defined_names, all_graphs(proto.graph)))
+        self.serials = itertools.count(1)
+        self._suffixes: dict[str, int] = {}
+
+    def new_name(self, base: str) -> str:
+        name = base
+        while name in self.names:
+            self._suffixes[base] = self._suffixes.get(base, 0) + 1
+            name = f"{base}/{self._suffixes[base]}"
+        self.names.add(name)
+        return name
+
+    def use_opset(self, domain: str, version: int) -> None:
+        if domain == ONNX and domain not in self.opsets and version not in OPSETS:
+            raise ValueError(f"Unsupported opset {version} of {ONNX}. Use one from {OPSETS[0]} to {OPSETS[-1]}.")
+        if self.opsets.setdefault(domain, version) != version:
+            raise RuntimeError(
+                f"Invalid opset 'aiOnnxOpset{version}' selected. Opset for domain {domain} already defined as "
+                f"{self.opsets[domain]}."
+            )
+
+    def finished(self) -> onnx.ModelProto:
+        declared = opsets_of(self.proto)
+        for domain, version in {ONNX: defaultAiOnnxOpset, **self.opsets}.items():
+            if domain not in declared:
+                self.proto.opset_import.add(domain="" if domain == ONNX else domain)
+            for entry in self.proto.opset_import:
+                if (entry.domain or ONNX) == domain:
+                    entry.version = version
+        return self.proto
+
+
+def _fixed_opset(version: int) -> property:
+    def get(builder: Builder) -> Any:
+        builder.aiOnnxOpsetVersion(version)
+        return builder.aiOnnx
+
+    return property(get)
+
+
+class Builder(Annotating):
+    def __init__(
+        self,
+        modelProtoOrFilename: ModelSource | None = None,
+        opsets: Mapping[str, int] | None = None,
+        builderCore: Builder | None = None,
+    ) -> None:
+        """Start an empty model or continue one. With `builderCore`, start a subgraph of that Builder."""
+        self._parent = builderCore
+        self._producers, self._scoped, self._name_scopes = {}, {}, []
+        self._initializers: set[str] = set()
+        self._values: dict[str, onnx.ValueInfoProto] = {}
+        self._onnx_ops: Any = None
+        if builderCore:
+            self._model: _Model = builderCore._model
+            self._graph = onnx.GraphProto(name=f"subgraph_{next(self._model.serials)}")
+        else:
+            proto = _empty_model() if modelProtoOrFilename is None else read_model(modelProtoOrFilename)
+            self._model, self._graph = _Model(proto, opsets_of(proto)), proto.graph
+            self._adopt_graph()
+        for domain, version in (opsets or {}).items():
+            self._model.use_opset(domain or ONNX, version)
+        self.aiGraphcore = self.aiGraphcoreOpset1 = AiGraphcoreOpset1(self)
+
+    @property
+    def aiOnnx(self) -> Any:
+        """ONNX's ops. The first use fixes the opset, to 10 unless another has been chosen."""
+        if self._onnx_ops is None:
+            self._onnx_ops = opset_class(self._model.opsets.setdefault(ONNX, defaultAiOnnxOpset))(self)
+        return self._onnx_ops
+
+    aiOnnxOpset6, aiOnnxOpset7, aiOnnxOpset8 = map(_fixed_opset, (6, 7, 8))
+    aiOnnxOpset9, aiOnnxOpset10, aiOnnxOpset11 = map(_fixed_opset, (9, 10, 11))
+
+    def aiOnnxOpsetVersion(self, version: int) -> Any:
+        self._model.use_opset(ONNX, version)
+        return self.aiOnnx
+
+    def createSubgraphBuilder(self) -> Builder:
+        return Builder(builderCore=self)
+
+    def setGraphName(self, name: str) -> None:
+        self._graph.name = name
+
+    def embedReplicationFactor(self, replicationFactor: int) -> None:
+        """Say how many replicas will run the model, so that shapes that depend on their number are known."""
+        self._model.inference.replicas = replicationFactor
+        self._set_metadata(marks.REPLICAS_KEY, str(replicationFactor))
+
+    def addInputTensor(self, *arguments: Any, **keywords: Any) -> str:
+        """Takes `(tensorInfo, [settings], [debugContext])` or `(dataType, shape, [settings], [debugContext])`."""
+        rest = list(arguments)
+        if "tensorInfo" in keywords or (rest and isinstance(rest[0], TensorInfo)):
+            info = rest.pop(0) if rest else keywords.pop("tensorInfo")
+        elif len(rest) + len(keywords.keys() & {"dataType", "shape"}) >= 2:
+            info = TensorInfo(*(rest.pop(0) if rest else keywords.pop(key) for key in ("dataType", "shape")))
+        else:
+            raise TypeError(
+                "addInputTensor(): incompatible function arguments. Give a TensorInfo, or a type and a shape."
+            )
+        settings = rest.pop(0) if rest and isinstance(rest[0], InputSettings) else keywords.pop("settings", None)
+        name = self._new_input_name("input", *rest, **keywords)
+        self._add_input(name, helper.make_tensor_type_proto(onnx_type(info.dataType()), info.shape()))
+        self._model.inference.declare(name, self._values[name].type)
+        if settings and settings.replicatedStreamMode() is ReplicatedStreamMode.Broadcast:
+            self._set_metadata(marks.BROADCAST_KEY + name, "1")
+        return name
+
+    def addInitializedInputTensor(
+        self,
+        initVal: np.ndarray,
+        variableSettings: VariableSettings | Context | None = None,
+        debugContext: Context = "",
+    ) -> str:
+        if not isinstance(variableSettings, VariableSettings):
+            debugContext = variableSettings or debugContext
+            variableSettings = VariableSettings()
+        variableSettings.verify()
+        tensor = from_array(np.asarray(initVal))
+        name = tensor.name = self._new_input_name("init_input", debugContext)
+        sharing = variableSettings._sharing()
+        if sharing != marks.Sharing():
+            self._set_metadata(marks.SHARING_KEY + name, sharing.dumps())
+        self._graph.initializer.append(tensor)
+        self._add_input(name, helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+        self._declare_initializer(tensor, sharing)
+        return name
+
+    def addUntypedInputTensor(self, debugContext: Context = "") -> str:
+        check(self._parent, "Can not add untyped tensors to the top-level graph. Use addInputTensor.")
+        name = self._new_input_name("input", debugContext)
+        self._add_input(name, None)
+        return name
+
+    def addInputTensorFromParentGraph(self, tensorId: str) -> None:
+        check(
+            self._parent and self._parent._knows(tensorId),
+            f"Failed to add unrecognised Tensor '{tensorId}' from higher scope: no enclosing graph has it.",
+        )
+        self._add_input(tensorId, None)
+
+    def addOutputTensor(self, outputName: str) -> None:
+        self._graph.output.add(name=outputName, type=self._type_of(outputName))
+
+    def customOp(
+        self,
+        opName: str,
+        opVersion: int,
+        domain: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        numOutputs: int = 1,
+        name: Context = "",
+    ) -> list[str]:
+        if domain not in ("", ONNX):
+            self._model.opsets.setdefault(domain, opVersion)
+        request = Request(opName, domain or ONNX, strings(inputs), numOutputs, dict(attributes), as_context(name))
+        return self._add_node(request)
+
+    def reshape_const(self, aiOnnx: Any, args: Sequence[str], shape: Sequence[int], debugContext: Context = "") -> str:
+        lengths = aiOnnx.constant(np.array(shape, np.int64), debugContext=debugContext)
+        return aiOnnx.reshape([*args, lengths], debugContext=debugContext)
+
+    def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
+        """Return copies that are kept for the backward pass, where recomputation would make them again."""
+        with self._scope({marks.CHECKPOINT: 1}):
+            return [self.aiGraphcore.nop([name]) for name in strings(nodeOutputNames)]
+
+    def getInputTensorIds(self) -> list[str]:
+        return [value.name for value in self._graph.input]
+
+    def getOutputTensorIds(self) -> list[str]:
+        return [value.name for value in self._graph.output]
+
+    def getValueTensorIds(self) -> list[str]:
+        return list(self._producers)
+
+    def getTrainableTensorIds(self) -> list[str]:
+        frozen = marks.metadata(self._model.proto, marks.FROZEN_KEY)
+        return [tensor.name for tensor in self._graph.initializer if tensor.name not in frozen]
+
+    def isInitializer(self, id: str) -> bool:
+        return id in self._initializers
+
+    def freezeInitializers(self, ids: Iterable[str]) -> None:
+        """Keep these initializers constant in every session. This method is poprep's own."""
+        for name in strings(ids):
+            check(self.isInitializer(name), f"'{name}' is not an initializer: getTrainableTensorIds() lists them.")
+        for name in ids:
+            self._set_metadata(marks.FROZEN_KEY + name, "1")
+
+    def getTensorShape(self, id: str) -> list[int]:
+        """A length that is not known yet, such as a symbolic batch size, is 0."""
+        type = self._type_of(id).tensor_type
+        if not type.HasField("shape"):
+            raise self._unknown(id, "shape")
+        return [dim.dim_value for dim in type.shape.dim]
+
+    def getTensorDtypeString(self, id: str) -> str:
+        if element := self._type_of(id).tensor_type.elem_type:
+            return lower_case_name(element)
+        raise self._unknown(id, "data type")
+
+    def getModelProto(self) -> bytes:
+        return serialise(self._finished())
+
+    def saveModelProto(self, filename: str | os.PathLike[str]) -> None:
+        write_model(self._finished(), filename)
+
+    def saveInitializersExternally(self, ids: Sequence[str], filename: str | os.PathLike[str]) -> None:
+        external.save_initializers(self._graph, strings(ids), filename)
+        self._model.proto.producer_name = BUILDER
+
+    def _add_node(self, request: Request) -> list[str]:
+        for name in filter(None, request.inputs):
+            check(self._knows(name), f"Unknown tensor '{name}' given to {request.op_type}: this graph has no such id.")
+        model, context = self._model, request.context
+        model.opsets.setdefault(
+            request.domain, defaultAiOnnxOpset if request.domain == ONNX else defaultAiGraphcoreOpset
+        )
+        attributes = {**self._scoped, **request.attributes, marks.DEBUG_ID: next(model.serials)}
+        outputs = [model.new_name(self.getNameScope(f"{request.op_type}:{i}")) for i in range(request.output_count)]
+        node = onnx.NodeProto(
+            op_type=request.op_type,
+            domain="" if request.domain == ONNX else request.domain,
+            name=self.getNameScope(context._name),
+            doc_string=context._source,
+            input=request.inputs,
+            output=outputs,
+            attribute=list(itertools.starmap(make_attribute, attributes.items())),
+        )
+        refusal = model.inference.add(node)
+        if refusal and request.op_type in _CHECKED_AT_ONCE:
+            raise refusal
+        self._graph.node.append(node)
+        self._producers.update(dict.fromkeys(outputs, self._graph.node[-1]))
+        for name in outputs:
+            if name in model.inference.types:
+                self._graph.value_info.add(name=name, type=model.inference.types[name])
+        return outputs
+
+    def _as_subgraph(self) -> onnx.GraphProto:
+        return self._graph
+
+    def _finished(self) -> onnx.ModelProto:
+        model = self._model.finished()
+        if self._parent:
+            return helper.make_model(self._graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+        return model
+
+    def _adopt_graph(self) -> None:
+        """Learn the names and types of the model that this Builder continues."""
+        proto, graph, inference = self._model.proto, self._graph, self._model.inference
+        replicas = marks.metadata(proto, marks.REPLICAS_KEY).get("")
+        inference.replicas, sharings = int(replicas) if replicas else None, marks.sharings(proto)
+        for tensor in graph.initializer:
+            self._declare_initializer(tensor, sharings.get(tensor.name, marks.Sharing()))
+        for value in graph.input:
+            self._values[value.name] = value
+            if value.name not in self._initializers:
+                inference.declare(value.name, value.type)
+        declared = {value.name: value.type for value in (*graph.value_info, *graph.output)}
+        for node in sorted_nodes(graph.node):
+            inference.add(node)
+            for name in filter(None, node.output):
+                self._producers[name] = node
+                if name in declared and not self._type_of(name).tensor_type.HasField("shape"):
+                    inference.declare(name, declared[name])
+
+    def _declare_initializer(self, tensor: onnx.TensorProto, sharing: marks.Sharing) -> None:
+        replicas = self._model.inference.replicas
+        grouped = sharing.grouping(replicas).count > 1 if replicas else sharing.kind != "All"
+        self._initializers.add(tensor.name)
+        self._model.inference.declare_initializer(tensor, tensor.dims[1:] if grouped else tensor.dims)
+
+    def _new_input_name(self, default: str, debugContext: Context = "") -> str:
+        return self._model.new_name(self.getNameScope(as_context(debugContext)._name or default))
+
+    def _add_input(self, name: str, type: onnx.TypeProto | None) -> None:
+        self._values[name] = self._graph.input.add(name=name, type=type)
+
+    def _set_metadata(self, key: str, value: str) -> None:
+        entries = self._model.proto.metadata_props
+        (next((entry for entry in entries if entry.key == key), None) or entries.add(key=key)).value = value
+
+    def _knows(self, name: str) -> bool:
+        here = name in self._producers or name in self._values or name in self._initializers
+        return here or (self._parent is not None and self._parent._knows(name))
+
+    def _type_of(self, name: str) -> onnx.TypeProto:
+        check(
+            self._knows(name), f"'{name}' is not an input or output tensor. Must be an id that this Builder returned."
+        )
+        return self._model.inference.types.get(name, onnx.TypeProto())
+
+    def _unknown(self, name: str, what: str) -> popart_exception:
+        cause = self._model.inference.failures.get(
+            name, "It depends on an untyped input or an op without a definition."
+        )
+        return popart_exception(f"The {what} of '{name}' is not known. {cause}")
+
+
+def _empty_model() -> onnx.ModelProto:
+    graph = onnx.GraphProto(name="BuilderGraph")
+    return onnx.ModelProto(ir_version=onnx.IR_VERSION_2019_9_19, producer_name=BUILDER, graph=graph)

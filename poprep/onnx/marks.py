@@ -1,0 +1,108 @@
+"""What PopART adds to an ONNX model: node attributes for placement, and metadata for inputs and variables."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import onnx
+
+from collectives import Grouping
+from collectives.errors import GroupingError
+from ipusim.errors import popart_exception
+from ipusim.site import Site
+from ipusim.types import Shape, check
+
+VIRTUAL_GRAPH = "__ipu_number"
+PIPELINE_STAGE = "__pipeline_stage"
+EXECUTION_PHASE = "__execution_phase"
+RECOMPUTE = "__recompute_output_in_backward_pass"
+CHECKPOINT = "__checkpoint_output"
+OUTPUT_LOCATION = "__output_tensor_location"
+"""Storage, load tile set, storage tile set, sharding, and the sharding domain's type and size, as PopART's integers."""
+COMM_GROUP = "__collectiveCommGroup"
+"""The CommGroupType's integer and the group size."""
+PARTIALS_TYPE = "__partials_type"
+MEMORY_PROPORTION = "__available_memory_proportion"
+SCHEDULE_PRIORITY = "__schedule_priority"
+DEBUG_ID = "__debug_info_id"
+
+REPLICAS_KEY = "replicationFactor"
+FROZEN_KEY = "frozen:"
+BROADCAST_KEY = "broadcast:"
+SHARING_KEY = "sharing:"
+
+_RECOMPUTE_MARKS = {1: "Checkpoint", 2: "Recompute", 3: "Recompute"}
+_HINTS = {PARTIALS_TYPE: "partials_type", MEMORY_PROPORTION: "memory_proportion", SCHEDULE_PRIORITY: "priority"}
+_SOURCE_LINE = re.compile(r".+:\d+")
+
+GroupKind = Literal["All", "Consecutive", "Orthogonal", "Ungrouped"]
+GROUP_KINDS: tuple[GroupKind, ...] = ("All", "Consecutive", "Orthogonal", "Ungrouped")
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Which replicas act together, said before their number is known. `stride` is for Consecutive only."""
+
+    kind: GroupKind = "All"
+    size: int = 0
+    stride: int = 1
+    all_replicas: bool = False
+
+    def grouping(self, replicas: int) -> Grouping:
+        size = {"All": replicas, "Ungrouped": 1}.get(self.kind, self.size)
+        stride = replicas // size if self.kind == "Orthogonal" and 0 < size <= replicas else self.stride
+        try:
+            return Grouping.strided(replicas, stride, size)
+        except GroupingError as error:
+            raise popart_exception(f"{self.kind} groups of {size} do not fit {replicas} replicas. {error}") from None
+
+    def shape_on_replica(self, host_shape: Sequence[int], replicas: int, name: str) -> Shape:
+        count = self.grouping(replicas).count
+        check(
+            count == 1 or tuple(host_shape[:1]) == (count,),
+            f"Return mismatch with possibly appended outer dimension: '{name}' has {count} groups of replicas, so its "
+            f"first axis must have that length, but its shape is {list(host_shape)}.",
+        )
+        return tuple(host_shape[1:] if count > 1 else host_shape)
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def metadata(model: onnx.ModelProto, prefix: str) -> dict[str, str]:
+    """The entries whose keys start with `prefix`, by the rest of the key: a tensor's name."""
+    return {e.key.removeprefix(prefix): e.value for e in model.metadata_props if e.key.startswith(prefix)}
+
+
+def sharings(model: onnx.ModelProto) -> dict[str, Sharing]:
+    return {name: Sharing(**json.loads(text)) for name, text in metadata(model, SHARING_KEY).items()}
+
+
+def site_of(node: onnx.NodeProto, attributes: Mapping[str, Any], caller: Site) -> Site:
+    """A node of a subgraph runs where its caller does, unless it says otherwise."""
+    # The Builder leaves the user's line in the doc string. Exporters leave whole stack traces there.
+    source = node.doc_string if _SOURCE_LINE.fullmatch(node.doc_string) else caller.source
+    return replace(
+        caller,
+        name=node.name,
+        source=source,
+        ipu=attributes.get(VIRTUAL_GRAPH, caller.ipu),
+        stage=attributes.get(PIPELINE_STAGE, caller.stage),
+        phase=attributes.get(EXECUTION_PHASE, caller.phase),
+    )
+
+
+def notes_of(node: onnx.NodeProto, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The notes for each op that the node becomes."""
+    notes = {note: attributes[name] for name, note in _HINTS.items() if name in attributes}
+    if mark := _RECOMPUTE_MARKS.get(attributes.get(RECOMPUTE, 0)):
+        notes["recompute"] = mark
+    if attributes.get(CHECKPOINT):
+        notes["checkpoint"] = True
+    if location := attributes.get(OUTPUT_LOCATION):
+        notes["location"] = (bool(location[0]), bool(location[3]))
+    return {**notes, "onnx": node}

@@ -1,0 +1,118 @@
+"""Importing a whole ONNX model: its initializers, its streams, and the Graph of one micro-batch."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+from ipusim.errors import popart_exception
+from ipusim.graph import Tensor
+from ipusim.ops.transfer import HostLoad
+from ipusim.state import Stream, Variable
+from ipusim.types import TensorType, check
+from poprep.onnx.marks import BROADCAST_KEY, FROZEN_KEY, Sharing, metadata, sharings
+from poprep.onnx.importer import Importer, ImportSettings
+from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX
+from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
+from poprep.onnx.tensors import device_dtype, narrowed, static_type, to_array
+from poprep.training.model import Model
+
+OPSETS = range(6, 21)
+_SAVED_STATE = ("Accl", "Step___", "PreviousLossScaling_", "lossScaleUpdateFactor", "Histogram_counter")
+
+
+def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
+    if proto.functions:
+        proto = onnx.inliner.inline_local_functions(proto)
+    source, importer = proto.graph, Importer(settings, opsets_of(proto))
+    _check_supported(proto)
+    importer.slice_bounds = _slice_bounds(source)
+    used = {x.name for x in source.output}.union(*map(used_names, source.node))
+    values = initial_values(proto)
+    saved_state = {
+        name: values.pop(name) for name in list(values) if name.startswith(_SAVED_STATE) and name not in used
+    }
+    frozen, shared, broadcast = metadata(proto, FROZEN_KEY), sharings(proto), metadata(proto, BROADCAST_KEY)
+    for name, data in values.items():
+        _add_initializer(importer, name, data, shared.get(name, Sharing()), name in frozen)
+    for value in source.input:
+        if value.name not in values and value.name not in saved_state:
+            _add_stream(importer, value, value.name in broadcast)
+    for node in sorted_nodes(source.node):
+        importer.convert(node)
+    # What turned out to be a shape or an axis is not computed again on the device.
+    for graph in importer.ir.graphs.values():
+        importer.statics.fold(list(graph.nodes))
+    return Model(importer.ir, importer.graph, importer.tensors, importer.seeds, saved_state)
+
+
+def initial_values(proto: onnx.ModelProto) -> dict[str, np.ndarray]:
+    """Each initializer's value in its device type, without converting any node. The arrays may be read-only."""
+    bounds = _slice_bounds(proto.graph)
+    return {t.name: narrowed(to_array(t), t.name, saturate=t.name in bounds) for t in proto.graph.initializer}
+
+
+def opsets_of(proto: onnx.ModelProto) -> dict[str, int]:
+    return {entry.domain or ONNX: entry.version for entry in proto.opset_import}
+
+
+def _check_supported(proto: onnx.ModelProto) -> None:
+    opsets = opsets_of(proto)
+    unknown = [node for node in all_nodes(proto.graph.node) if (node.domain or ONNX, node.op_type) not in CONVERTERS]
+    if not unknown:
+        return
+    lines = [f"  {describe(n)}, {n.domain or ONNX} opset {opsets.get(n.domain or ONNX, 1)}" for n in unknown]
+    remedy = "popart.getSupportedOperations(False) lists the supported ops."
+    if any(node.domain not in ("", ONNX, GRAPHCORE) for node in unknown):
+        remedy += " A custom op needs a Python definition: see docs/custom-ops.md."
+    raise popart_exception("\n".join(["Unsupported ops in the model:", *lines, remedy]))
+
+
+def _slice_bounds(graph: onnx.GraphProto) -> set[str]:
+    nodes = list(all_nodes(graph.node))
+    uses = Counter(name for node in nodes for name in node.input)
+    uses.update(output.name for inner in all_graphs(graph) for output in inner.output)
+    bounds = Counter(name for node in nodes if node.op_type == "Slice" for name in node.input[1:])
+    return {name for name, count in bounds.items() if count == uses[name]}
+
+
+def _add_initializer(importer: Importer, name: str, data: np.ndarray, sharing: Sharing, frozen: bool) -> None:
+    ir = importer.ir
+    grouping, shape = sharing.grouping(ir.replicas), sharing.shape_on_replica(data.shape, ir.replicas, name)
+    one_copy = grouping.count == 1 and not (sharing.all_replicas and ir.replicas > 1)
+    check(one_copy or not frozen, f"'{name}' cannot be frozen, because it has a value for each group of replicas.")
+    tensor: Tensor
+    if one_copy and (frozen or importer.settings.constant_weights):
+        tensor = ir.main.constant(data, name)
+    else:
+        variable = Variable(name, TensorType(shape, data.dtype), grouping, all_replicas=sharing.all_replicas)
+        tensor = ir.main.add_variable(variable, data if data.flags.owndata else data.copy())
+    importer.statics.weights.add(tensor)
+    importer.bind(name, tensor)
+
+
+def _add_stream(importer: Importer, value: onnx.ValueInfoProto, broadcast: bool) -> None:
+    name, settings = value.name, importer.settings
+    given = settings.input_types.get(name) or static_type(value.type) or _refuse_unknown_shape(value)
+    type = given.with_dtype(device_dtype(given.dtype))
+    check(
+        settings.narrow_integers or type == given,
+        f"Unsupported data type {given.dtype.name.upper()} for input '{name}': an IPU has no 64-bit integers. "
+        "Leave enableSupportedDataTypeCasting on, or use 32 bits.",
+    )
+    importer.ir.streams[name] = Stream(name, type, "in", broadcast)
+    importer.bind(name, importer.graph.add(HostLoad(name, type), [], names=[name]).outputs[0])
+
+
+def _refuse_unknown_shape(value: onnx.ValueInfoProto) -> TensorType:
+    dims = value.type.tensor_type.shape.dim
+    lengths = [str(dim.dim_value) if dim.HasField("dim_value") else dim.dim_param or "?" for dim in dims]
+    unknown = next((text for text, dim in zip(lengths, dims) if dim.dim_value < 0 or not dim.HasField("dim_value")), "")
+    cause = f"it has shape [{', '.join(lengths)}], which uses an unknown value '{unknown}'"
+    raise popart_exception(
+        f"Input tensor '{value.name}' must be specified in InputShapeInfo, as "
+        f"{cause if unknown else 'the model gives it no type or no shape'}."
+    )

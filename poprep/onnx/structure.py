@@ -1,0 +1,87 @@
+"""Walking and ordering the nodes of ONNX graphs."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+from ipusim.errors import popart_exception
+
+Nodes = Iterable[onnx.NodeProto]
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_nodes(nodes: Nodes) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those of their subgraphs at any depth."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
+
+
+def all_tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    """Every initializer and tensor attribute, at any depth."""
+    attributes = [a.t for node in all_nodes(graph.node) for a in node.attribute if a.HasField("t")]
+    return [*(tensor for inner in all_graphs(graph) for tensor in inner.initializer), *attributes]
+
+
+def defined_names(graph: onnx.GraphProto) -> set[str]:
+    return {x.name for x in (*graph.input, *graph.initializer)} | {name for n in graph.node for name in n.output}
+
+
+def used_names(node: onnx.NodeProto) -> set[str]:
+    """The node's inputs, and what its subgraphs take from the scopes around them."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        names |= {x.name for x in graph.output}.union(*map(used_names, graph.node)) - defined_names(graph)
+    return names - {""}
+
+
+def describe(node: onnx.NodeProto) -> str:
+    if node.name:
+        return f"{node.op_type} (node '{node.name}')"
+    return f"{node.op_type} (the node that makes {', '.join(map(repr, node.output)) or 'nothing'})"
+
+
+def sorted_nodes(nodes: Nodes) -> list[onnx.NodeProto]:
+    """Order the nodes topologically, with ties in the order given."""
+    nodes = list(nodes)
+    producers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if producers.setdefault(name, index) != index:
+                raise popart_exception(f"Two nodes produce the tensor '{name}'. Give each output its own name.")
+    waiting = [{producers[name] for name in used_names(node) if name in producers} for node in nodes]
+    followers: list[list[int]] = [[] for _ in nodes]
+    for index, earlier in enumerate(waiting):
+        for other in earlier:
+            followers[other].append(index)
+    ready, order = [index for index, earlier in enumerate(waiting) if not earlier], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for index in followers[order[-1]]:
+            waiting[index].remove(order[-1])
+            if not waiting[index]:
+                heapq.heappush(ready, index)
+    if len(order) < len(nodes):
+        cycle = " <- ".join(describe(nodes[index]) for index in _find_cycle(waiting)[:8])
+        raise popart_exception(f"The graph has a cycle, in which each node waits for the next: {cycle}.")
+    return [nodes[index] for index in order]
+
+
+def _find_cycle(waiting: list[set[int]]) -> list[int]:
+    path: dict[int, int] = {}
+    index = next(index for index, earlier in enumerate(waiting) if earlier)
+    while index not in path:
+        path[index] = len(path)
+        index = min(waiting[index])
+    return list(path)[path[index] :]
