@@ -162,12 +162,13 @@ class Importer:
         domain, graph, start = proto.domain or ONNX, self.graph, next(self.ir.serials)
         check((domain, proto.op_type) in CONVERTERS, f"The op {domain}.{proto.op_type} is not supported.")
         attributes = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
+        marks = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
         inputs = [self.lookup(name) if name else None for name in proto.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        node = OnnxNode(proto, self.opsets.get(domain, 1), attributes, self, inputs)
-        notes = self._notes = self._scope.notes | notes_of(proto, attributes)
-        with graph.building(site_of(proto, attributes, graph.site)):
+        node = OnnxNode(proto, self.opsets.get(domain, 1), attributes, self, inputs, marks)
+        notes = self._notes = self._scope.notes | notes_of(proto, marks)
+        with graph.building(site_of(proto, marks, graph.site)):
             outputs = _run(CONVERTERS[domain, proto.op_type], node)
             for index, name in enumerate(proto.output):
                 if name and index < len(outputs) and (output := outputs[index]) is not None:
@@ -190,8 +191,7 @@ def _run(converter: Converter, node: OnnxNode) -> tuple[Tensor | None, ...]:
     try:
         return as_tuple(converter(node, *inputs))
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        attributes = {name: value for name, value in node.attributes.items() if not name.startswith("__")}
-        raise popart_exception(f"{node.op_type} cannot take {inputs} with attributes {attributes}: {error}.") from error
+        raise popart_exception(f"{node.op_type} cannot take {inputs} with {node.attributes}: {error}.") from error
 
 
 @functools.cache

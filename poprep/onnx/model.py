@@ -13,8 +13,8 @@ from ipusim.graph import Tensor
 from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
 from ipusim.types import TensorType, check
-from poprep.onnx.marks import BROADCAST_KEY, FROZEN_KEY, Sharing, metadata, sharings
 from poprep.onnx.importer import Importer, ImportSettings
+from poprep.onnx.marks import BROADCAST_KEY, FROZEN_KEY, Sharing, metadata, sharings
 from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
 from poprep.onnx.tensors import device_dtype, narrowed, static_type, to_array

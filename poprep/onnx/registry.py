@@ -44,7 +44,9 @@ class OnnxNode:
     attributes: dict[str, Any]
     """As Python values: strings are decoded, lists are tuples and tensors are arrays."""
     importer: Importer
-    inputs: Sequence[Value | None] = ()
+    inputs: Sequence[Value | None]
+    marks: dict[str, Any]
+    """The attributes that PopART adds, whose names start with two underscores."""
 
     @property
     def op_type(self) -> str:

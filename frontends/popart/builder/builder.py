@@ -22,7 +22,7 @@ from popart.builder.opsets import defaultAiGraphcoreOpset, defaultAiOnnxOpset, o
 from popart.builder.settings import InputSettings, VariableSettings
 from popart.enums import ReplicatedStreamMode
 from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
-from poprep.onnx import marks, external
+from poprep.onnx import external, marks
 from poprep.onnx.files import BUILDER, ModelSource, read_model, serialise, write_model
 from poprep.onnx.inference import TypeInference
 from poprep.onnx.model import OPSETS, opsets_of

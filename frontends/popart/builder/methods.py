@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -34,7 +33,7 @@ def integer(value: Any) -> int:
 def real(value: Any) -> float:
     if isinstance(value, str | bytes):
         raise TypeError(f"{value!r} is not a number")
-    return float(value if isinstance(value, numbers.Number) else np.asarray(value).item())
+    return float(np.asarray(value).item())
 
 
 def string(value: Any) -> str:

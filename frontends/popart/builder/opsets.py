@@ -122,4 +122,4 @@ def _check_request(schema: OpSchema, builder: Builder, request: Request) -> None
 
 
 def _type_name(attribute: OpSchema.Attribute) -> str:
-    return onnx.AttributeProto.AttributeType.Name(int(attribute.type))
+    return onnx.AttributeProto.AttributeType.Name(int(attribute.type))  # type: ignore[call-overload]

@@ -27,7 +27,8 @@ def constant_value(node: OnnxNode) -> Value:
     check(len(node.attributes) == 1, f"A Constant needs exactly one attribute, but has {list(node.attributes)}.")
     ((form, value),) = node.attributes.items()
     check(form in _CONSTANT_FORMS, f"The Constant op attribute '{form}' is not supported.")
-    return constant(narrowed(np.asarray(value, _CONSTANT_FORMS[form]), node.proto.output[0]))
+    name = node.proto.output[0]
+    return constant(narrowed(np.asarray(value, _CONSTANT_FORMS[form]), name, name in node.importer.slice_bounds))
 
 
 @converts("ConstantOfShape")
