@@ -1,14 +1,16 @@
-"""Activation functions."""
+"""Activation functions. The common ones have a gradient op of their own, which makes a single temporary."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ipusim.op import Op
-from ipusim.ops.elementwise import Elementwise
-from ipusim.ops.shape import reduce_sum
-from ipusim.types import TensorType, check_axis, check_float
+from ipusim.ops.arithmetic import clip
+from ipusim.ops.elementwise import Abs, Elementwise, Exp, Minimum, Ufunc, masked, multiply_into, where, widened
 from ipusim.value import Value
+
+
+class Activation(Elementwise, abstract=True):
+    operands = "floating-point"
 
 
 class Relu(Elementwise):
@@ -27,27 +29,134 @@ class ReluGrad(Elementwise):
     exact = True
 
     def compute(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
-        # Multiplying the bits is several times faster than np.where, whose branches the CPU cannot predict.
-        return (dy.view(f"u{dy.itemsize}") * (y > 0)).view(dy.dtype)
+        return masked(dy, y > 0)
 
     def partials(self, dz: Value, dy: Value, y: Value, z: Value) -> tuple[Value, None]:
         return self(dz, y), None
 
 
-class Softmax(Op):
-    axis: int
+class LeakyRelu(Activation):
+    alpha: float
 
-    def infer(self, x: TensorType) -> TensorType:
-        check_float(x)
-        check_axis(self.axis, x)
-        return x
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        y = np.minimum(x, 0)
+        y *= self.alpha
+        y += np.maximum(x, 0)
+        return y
 
-    def run(self, x: np.ndarray) -> np.ndarray:
-        axis = self.axis + 1
-        e = x - x.max(axis, keepdims=True, initial=-np.inf)
-        np.exp(e, out=e)
-        e /= e.sum(axis, keepdims=True)
-        return e
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        passed = ReluGrad()(dy, x)
+        return (passed + (dy - passed) * self.alpha,)
 
-    def grad(self, dy: Value, x: Value, y: Value) -> Value:
-        return y * (dy - reduce_sum(dy * y, (self.axis,), keepdims=True))
+
+class Elu(Activation):
+    """`gain * x` above 0 and `gain * alpha * expm1(x / width)` below, which covers ELU, SELU and CELU."""
+
+    alpha: float
+    gain: float = 1.0
+    width: float = 1.0
+
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        return self.gain * (np.maximum(x, 0) + self.alpha * np.expm1(np.minimum(x, 0) / self.width))
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        below = self.alpha / self.width * Exp()(Minimum()(x, x.lift(0)) / self.width)
+        return (dy * (self.gain * where(x > 0, 1, below)),)
+
+
+class Tanh(Ufunc):
+    ufunc = np.tanh
+    operands = "floating-point"
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (TanhGrad()(dy, y),)
+
+
+class TanhGrad(Activation):
+    def compute(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
+        slope = y * y
+        return multiply_into(np.subtract(1, slope, out=slope), dy)
+
+
+class Sigmoid(Activation):
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        inverse = _inverse_sigmoid(x)
+        return np.divide(1, inverse, out=inverse)
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (SigmoidGrad()(dy, y),)
+
+
+class SigmoidGrad(Activation):
+    def compute(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
+        slope = 1 - y
+        slope *= y
+        return multiply_into(slope, dy)
+
+
+class Swish(Activation):
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        inverse = _inverse_sigmoid(x)
+        return np.divide(x, inverse, out=inverse)
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (SwishGrad()(dy, x),)
+
+
+class SwishGrad(Activation):
+    def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
+        sigmoid = Sigmoid().compute(x)
+        slope = 1 - sigmoid
+        slope *= x
+        slope += 1
+        slope *= sigmoid
+        return multiply_into(slope, dy)
+
+
+class Softplus(Activation):
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (dy * Sigmoid()(x),)
+
+
+class Softsign(Activation):
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        return x / (1 + np.abs(x))
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        divisor = 1 + Abs()(x)
+        return (dy / divisor / divisor,)
+
+
+def prelu(x: Value, slope: Value) -> Value:
+    return Relu()(x) + slope * Minimum()(x, x.lift(0))
+
+
+def thresholded_relu(x: Value, threshold: float) -> Value:
+    return where(x > threshold, x, 0)
+
+
+def shrink(x: Value, threshold: float, bias: float) -> Value:
+    return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0))
+
+
+def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    return clip(widened(x) * alpha + beta, 0, 1).astype(x.dtype)
+
+
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, 1 / 6, 0.5)
+
+
+def mish(x: Value) -> Value:
+    return x * Tanh()(Softplus()(x))
+
+
+def _inverse_sigmoid(x: np.ndarray) -> np.ndarray:
+    """`1 + exp(-x)`, as a new array. Where it overflows, dividing by it still gives the right 0."""
+    result = np.negative(x)
+    np.exp(result, out=result)
+    result += 1
+    return result

@@ -1,7 +1,8 @@
-"""The bases of all elementwise ops, and arithmetic and comparison."""
+"""The bases of all elementwise ops, and the basic ones in which gradients and optimizers are written."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,8 +10,15 @@ import numpy as np
 from ipusim.formats import carrier
 from ipusim.op import Op
 from ipusim.ops.shape import unbroadcast, with_rank
-from ipusim.types import BOOL, TensorType, broadcast_shape, check, check_float, check_same_dtype, is_float
+from ipusim.types import BOOL, FLOAT16, FLOAT32, TensorType, broadcast_shape, check, check_same_dtype, is_float
 from ipusim.value import Value, zeros_like
+
+_OPERANDS: dict[str, Callable[[np.dtype], bool]] = {
+    "any": lambda dtype: True,
+    "numeric": lambda dtype: is_float(dtype) or dtype.kind in "iu",
+    "floating-point": is_float,
+    "integer": lambda dtype: dtype.kind in "iu",
+}
 
 
 class Elementwise(Op, abstract=True):
@@ -20,7 +28,8 @@ class Elementwise(Op, abstract=True):
     For gradients it defines `partials`, at the result's shape.
     """
 
-    floats_only: ClassVar[bool] = False
+    operands: ClassVar[str] = "any"
+    """The kind of dtype that the op is defined on: a key of `_OPERANDS`."""
 
     def compute(self, *inputs: Any, **_: Any) -> np.ndarray:
         raise NotImplementedError
@@ -31,9 +40,9 @@ class Elementwise(Op, abstract=True):
 
     def result_dtype(self, *inputs: TensorType) -> np.dtype:
         check_same_dtype(*inputs)
-        if self.floats_only:
-            check_float(inputs[0])
-        return inputs[0].dtype
+        dtype = inputs[0].dtype
+        check(_OPERANDS[self.operands](dtype), f"Expected {self.operands} inputs, not {dtype.name}. Cast them first.")
+        return dtype
 
     def infer(self, *inputs: TensorType) -> TensorType:
         dtype, shape = self.result_dtype(*inputs), broadcast_shape(*(x.shape for x in inputs))
@@ -73,8 +82,20 @@ def aligned(arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:
     return [with_rank(x, ndim) for x in arrays]
 
 
+def multiply_into(scratch: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """For kernels: the product, written over `scratch` unless broadcasting makes it larger."""
+    return np.multiply(scratch, other, out=scratch if other.shape == scratch.shape else None)
+
+
+def masked(x: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    """For kernels: `x` where `keep` holds, and exactly 0 elsewhere, even if `x` is infinite."""
+    # Multiplying the bits is several times faster than np.where, whose branches the CPU cannot predict.
+    return (x.view(f"u{x.itemsize}") * keep).view(x.dtype)
+
+
 class Neg(Ufunc):
     ufunc = np.negative
+    operands = "numeric"
     exact = True
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
@@ -100,6 +121,7 @@ class Stepped(Ufunc, abstract=True):
 
 class Sign(Stepped):
     ufunc = np.sign
+    operands = "numeric"
 
 
 class Add(Ufunc):
@@ -111,29 +133,47 @@ class Add(Ufunc):
 
 class Sub(Ufunc):
     ufunc = np.subtract
+    operands = "numeric"
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
         return dy, -dy
 
 
 class Mul(Ufunc):
+    """As in PopART, a float16 tensor may be scaled by a single float32, and the result is float16."""
+
     ufunc = np.multiply
 
+    def result_dtype(self, *inputs: TensorType) -> np.dtype:
+        return FLOAT16 if is_scaled_half(*inputs) else super().result_dtype(*inputs)
+
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
-        return dy * b, dy * a
+        def partial(x: Value, other: Value) -> Value:
+            return dy * other if x.dtype == y.dtype else widened(dy) * widened(other)
+
+        return partial(a, b), partial(b, a)
+
+
+def is_scaled_half(a: TensorType, b: TensorType) -> bool:
+    return any(x.dtype == FLOAT16 and scale.dtype == FLOAT32 and scale.size == 1 for x, scale in ((a, b), (b, a)))
 
 
 class Div(Elementwise):
     """Integers divide as in C, towards zero."""
 
+    operands = "numeric"
+
     def compute(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
-        return dy / b, -(dy * a) / (b * b)
+        da = dy / b
+        return da, -(da * y)
 
 
 class Pow(Elementwise):
+    operands = "numeric"
+
     def compute(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         # NumPy has shortcuts for an exponent that is one number, and they round differently from the general loop.
         shape = np.broadcast_shapes(a.shape, b.shape)
@@ -143,12 +183,13 @@ class Pow(Elementwise):
         return np.power(base, exponent).reshape(shape)
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
-        return dy * b * a ** (b - 1), dy * y * Log()(a)
+        # At a base of 0 the result does not depend on the exponent, though the formula gives 0 * -inf.
+        return dy * b * a ** (b - 1), dy * y * Log()(where(Equal()(a, a.lift(0)), 1, a))
 
 
 class Sqrt(Ufunc):
     ufunc = np.sqrt
-    floats_only = True
+    operands = "floating-point"
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (dy / (2 * y),)
@@ -156,7 +197,7 @@ class Sqrt(Ufunc):
 
 class Exp(Ufunc):
     ufunc = np.exp
-    floats_only = True
+    operands = "floating-point"
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (dy * y,)
@@ -164,7 +205,7 @@ class Exp(Ufunc):
 
 class Log(Ufunc):
     ufunc = np.log
-    floats_only = True
+    operands = "floating-point"
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (dy / x,)
@@ -210,6 +251,21 @@ class Where(Elementwise):
         return None, where(condition, dy, 0), where(condition, 0, dy)
 
 
+class Masked(Elementwise):
+    """`Where` with 0 as its last input, which is the common case, and much faster."""
+
+    exact = True
+
+    def result_dtype(self, *inputs: TensorType) -> np.dtype:
+        return Where().result_dtype(*inputs)
+
+    def compute(self, condition: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return masked(x, condition)
+
+    def partials(self, dy: Value, condition: Value, x: Value, y: Value) -> tuple[None, Value]:
+        return None, self(condition, dy)
+
+
 class Cast(Elementwise):
     """Floats become integers by truncation. Narrowing to float16 or float8 is the engine's rounding."""
 
@@ -219,6 +275,8 @@ class Cast(Elementwise):
         return self.dtype
 
     def compute(self, x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind == "f" and self.dtype.kind == "u":
+            x = x.astype(np.int64)  # C leaves negative floats undefined here, and NumPy's loops disagree on them.
         return x.astype(carrier(self.dtype), copy=False)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value | None]:
@@ -227,6 +285,13 @@ class Cast(Elementwise):
 
 def where(condition: Value, a: Value | float, b: Value | float) -> Value:
     """One of `a` and `b` may be a number."""
+    if isinstance(a, Value) and b == 0:
+        return Masked()(condition, a)
     like = a if isinstance(a, Value) else b
     assert isinstance(like, Value)
     return Where()(condition, like.lift(a), like.lift(b))
+
+
+def widened(x: Value) -> Value:
+    """float16 as float32, so that a formula of several ops neither overflows nor rounds on the way."""
+    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x

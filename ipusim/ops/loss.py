@@ -6,10 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from ipusim.op import Op
-from ipusim.ops.elementwise import Elementwise, Equal, Maximum, where
-from ipusim.ops.shape import reduce_sum, with_rows
-from ipusim.types import FLOAT16, FLOAT32, TensorType, check, check_float
+from ipusim.op import Composite, Op
+from ipusim.ops.arithmetic import scale
+from ipusim.ops.elementwise import Abs, Equal, Log, Maximum, where, widened
+from ipusim.ops.logic import Not
+from ipusim.ops.picking import PickClass, PlaceClass, class_positions
+from ipusim.ops.reduction import ReduceMean, reduce
+from ipusim.ops.shape import broadcast_to, reduce_sum, with_rows
+from ipusim.types import FLOAT16, INT32, TensorType, check_float
 from ipusim.value import Value
 
 Reduction = Literal["sum", "mean", "none"]
@@ -17,90 +21,95 @@ Reduction = Literal["sum", "mean", "none"]
 _SMALLEST_HALF = 6.104e-5
 
 
-class PickClass(Op):
-    """For each label, that element of the last axis; 0 where the label is out of range."""
+class NegativeLogLikelihood(Composite):
+    """The loss of each label. As in PopART, the value and the gradient floor a probability at different levels."""
 
-    exact = True
+    def expand(self, probabilities: Value, labels: Value) -> Value:
+        return -Log()(_floored_likelihood(probabilities, labels, 1e-7))
 
-    def infer(self, x: TensorType, labels: TensorType) -> TensorType:
-        check(labels.dtype.kind in "iu", f"Labels must be integers, but they are {labels.dtype.name}.")
-        check(
-            x.rank and labels.shape == x.shape[:-1],
-            f"The label tensor must have shape {list(x.shape[:-1])}, that of the probabilities without their last "
-            f"axis, but it has shape {list(labels.shape)}.",
-        )
-        return x.with_shape(labels.shape)
-
-    def run(self, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        valid = (labels >= 0) & (labels < x.shape[-1])
-        picked = np.take_along_axis(x, (labels * valid)[..., None].astype(np.intp), -1)[..., 0]
-        return np.where(valid, picked, 0)
-
-    def grad(self, dy: Value, x: Value, labels: Value, y: Value) -> tuple[Value, None]:
-        return PlaceClass(x.shape[-1])(dy, labels), None
+    def grad(self, dy: Value, probabilities: Value, labels: Value, y: Value) -> tuple[Value, None]:
+        return NegativeLogLikelihoodGrad()(dy, probabilities, labels), None
 
 
-class PlaceClass(Op):
-    """The transpose of `PickClass`: zeros, with each value at its label along a new last axis."""
-
-    classes: int
-    exact = True
-
-    def infer(self, x: TensorType, labels: TensorType) -> TensorType:
-        return x.with_shape((*x.shape, self.classes))
-
-    def run(self, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        rows = max(len(x), len(labels))
-        valid = (labels >= 0) & (labels < self.classes)
-        result = np.zeros((rows, *x.shape[1:], self.classes), x.dtype)
-        positions = with_rows((labels * valid)[..., None].astype(np.intp), rows)
-        np.put_along_axis(result, positions, np.where(valid, x, 0)[..., None], -1)
-        return result
-
-    def grad(self, dy: Value, x: Value, labels: Value, y: Value) -> tuple[Value, None]:
-        return PickClass()(dy, labels), None
+class NegativeLogLikelihoodGrad(Composite):
+    def expand(self, dy: Value, probabilities: Value, labels: Value) -> Value:
+        slope = -dy / _floored_likelihood(probabilities, labels, 1e-10)
+        return PlaceClass(probabilities.shape[-1])(slope, labels)
 
 
-class FlooredLog(Elementwise):
-    """PopART's guard against a probability of 0: the value and the gradient each floor it, at different levels."""
+class SoftmaxLossGrad(Op):
+    """The gradient of the logits, given that of each label's loss: `dy * (probabilities - one_hot(labels))`."""
 
-    floor: float
-    gradient_floor: float
+    def infer(self, dy: TensorType, probabilities: TensorType, labels: TensorType) -> TensorType:
+        return probabilities
 
-    def compute(self, x: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(x, self.floor))
-
-    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
-        return (dy / Maximum()(x, x.lift(self.gradient_floor)),)
+    def run(self, dy: np.ndarray, probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        rows = max(len(dy), len(probabilities), len(labels))
+        dx = with_rows(probabilities, rows).copy()
+        positions, valid = class_positions(with_rows(labels, rows), dx.shape[-1])
+        dx.reshape(-1)[positions] -= valid
+        dx *= dy[..., None]
+        return dx
 
 
 def reduce_loss(losses: Value, reduction: Reduction) -> Value:
     if reduction == "none":
         return losses
-    total = reduce_sum(losses.astype(FLOAT32) if losses.dtype == FLOAT16 else losses)
-    return (total / losses.type.size if reduction == "mean" else total).astype(losses.dtype)
+    return reduce(ReduceMean, losses) if reduction == "mean" else reduce_sum(losses)
 
 
-def label_weights(labels: Value, dtype: np.dtype, ignore_index: int) -> Value:
-    """1 for each label that counts, and 0 for each that is ignored."""
-    signed = labels.astype(np.int64)
-    return 1 - Equal()(signed, signed.lift(ignore_index)).astype(dtype)
+def l1_loss(x: Value, factor: float, reduction: Reduction) -> Value:
+    return scale(reduce_loss(Abs()(widened(x)), reduction), factor).astype(x.dtype)
 
 
 def nll_loss(
-    x: Value, labels: Value, reduction: Reduction, ignore_index: int | None = None, log_probabilities: bool = False
+    x: Value,
+    labels: Value,
+    reduction: Reduction,
+    ignore_index: int | None = None,
+    log_probabilities: bool = False,
+    class_weights: Value | None = None,
 ) -> Value:
-    """The negative log likelihood of `labels` under the probabilities `x`. A mean leaves ignored labels out."""
+    """The negative log likelihood of `labels` under the probabilities `x`, whose last axis holds the classes.
+
+    A mean divides by the total weight of the labels that are not ignored, and is 0 if there are none.
+    """
     check_float(x.type)
-    picked = PickClass()(x, labels)
-    if not log_probabilities:
-        floors = (_SMALLEST_HALF, _SMALLEST_HALF) if x.dtype == FLOAT16 else (1e-7, 1e-10)
-        picked = FlooredLog(*floors)(picked)
-    if ignore_index is None:
-        return reduce_loss(-picked, reduction)
-    weights = label_weights(labels, x.dtype, ignore_index)
-    losses = where(weights > 0, -picked, 0)
-    if reduction != "mean":
+    losses = -PickClass()(x, labels) if log_probabilities else NegativeLogLikelihood()(x, labels)
+    if ignore_index is None and class_weights is None:
         return reduce_loss(losses, reduction)
-    count = reduce_sum(weights)
-    return reduce_sum(losses) / Maximum()(count, count.lift(1))
+    losses = _without_ignored(widened(losses), labels, ignore_index)
+    weights = broadcast_to(losses.lift(1), labels.shape)
+    if class_weights is not None:
+        weights = PickClass()(broadcast_to(widened(class_weights), x.shape), labels)
+        losses = losses * weights
+    if reduction != "mean":
+        return reduce_loss(losses, reduction).astype(x.dtype)
+    return (reduce_sum(losses) / _total_weight(weights, labels, ignore_index)).astype(x.dtype)
+
+
+def nll_softmax_gradient(
+    dloss: Value, probabilities: Value, labels: Value, reduction: Reduction, ignore_index: int | None = None
+) -> Value:
+    """The gradient of `nll_loss` with respect to the logits behind `probabilities`."""
+    dy = broadcast_to(widened(dloss.reshape(()) if dloss.type.size == 1 else dloss), labels.shape)
+    if reduction == "mean":
+        dy = dy / _total_weight(broadcast_to(dy.lift(1), labels.shape), labels, ignore_index)
+    return SoftmaxLossGrad()(_without_ignored(dy, labels, ignore_index), probabilities, labels)
+
+
+def _floored_likelihood(probabilities: Value, labels: Value, float32_floor: float) -> Value:
+    picked = PickClass()(probabilities, labels)
+    return Maximum()(picked, picked.lift(_SMALLEST_HALF if picked.dtype == FLOAT16 else float32_floor))
+
+
+def _without_ignored(x: Value, labels: Value, ignore_index: int | None) -> Value:
+    if ignore_index is None:
+        return x
+    signed = labels.astype(INT32)  # Unsigned labels spell -1 as the largest uint32.
+    return where(Not()(Equal()(signed, signed.lift(ignore_index))), x, 0)
+
+
+def _total_weight(weights: Value, labels: Value, ignore_index: int | None) -> Value:
+    total = reduce_sum(_without_ignored(weights, labels, ignore_index))
+    return where(Equal()(total, total.lift(0)), 1, total)

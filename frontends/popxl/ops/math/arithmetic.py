@@ -1,31 +1,154 @@
-"""Ops that compute."""
+"""Elementwise arithmetic. Binary ops broadcast as NumPy does. A trailing `_` means in place."""
 
 from __future__ import annotations
 
-from ipusim.ops import activation, elementwise, loss
-from popxl.building import build, write
+import functools
+import math
+
+from ipusim.ops import arithmetic, elementwise, trigonometry
+from popxl.building import apply, apply_in_place, operands
+from popxl.ops.math.rules import apply_binary, overwrite, with_factors
 from popxl.tensor import Tensor
+
+__all__ = [
+    "abs",
+    "add",
+    "add_",
+    "ceil",
+    "clamp",
+    "clip",
+    "cos",
+    "div",
+    "exp",
+    "exp_",
+    "floor",
+    "fmod",
+    "increment_mod",
+    "increment_mod_",
+    "log",
+    "log2",
+    "maximum",
+    "mul",
+    "negate",
+    "pow",
+    "scaled_add",
+    "scaled_add_",
+    "sign",
+    "sin",
+    "sqrt",
+    "sub",
+]
 
 
 def add(lhs: Tensor, rhs: Tensor) -> Tensor:
-    return lhs + rhs
+    return apply_binary(elementwise.Add(), lhs, rhs)
 
 
-def scaled_add_(X: Tensor, Y: Tensor, a: float = 1.0, b: float = 1.0) -> Tensor:
-    return Tensor(write(X._core, (a * X + b * Y)._core))
+def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """`rhs` must broadcast to the shape of `lhs`."""
+    lhs, rhs = operands(lhs, rhs)
+    return apply_in_place(elementwise.Add(), lhs=lhs, rhs=rhs)
+
+
+def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return apply_binary(elementwise.Sub(), lhs, rhs)
+
+
+def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return apply_binary(elementwise.Mul(), lhs, rhs)
+
+
+def div(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Integers divide towards zero."""
+    return apply_binary(elementwise.Div(), lhs, rhs)
+
+
+def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """The remainder has the sign of `lhs`, as in C."""
+    return apply_binary(arithmetic.Fmod(), lhs, rhs)
+
+
+def pow(t: Tensor, e: Tensor | float) -> Tensor:
+    if isinstance(t, Tensor) and isinstance(e, int | float):
+        return apply(lambda x: arithmetic.power(x, e), t=t)
+    return apply_binary(arithmetic.power, t, e)
+
+
+def maximum(*ts: Tensor) -> Tensor:
+    if not ts:
+        raise ValueError("maximum needs at least one tensor.")
+    return apply(lambda *xs: functools.reduce(elementwise.Maximum(), xs), *operands(*ts))
+
+
+def scaled_add(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
+    """`a * X + b * Y`, in the dtype of `X`."""
+    return with_factors(apply, arithmetic.scaled_add, X=X, Y=Y, a=a, b=b)
+
+
+def scaled_add_(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
+    """Write `a * X + b * Y` into `X`."""
+    return with_factors(apply_in_place, arithmetic.scaled_add, X=X, Y=Y, a=a, b=b)
+
+
+def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
+    """`(t + increment) % modulus`."""
+    return apply(lambda x: arithmetic.increment_mod(x, increment, modulus), t=t)
+
+
+def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
+    return apply_in_place(lambda x: arithmetic.increment_mod(x, increment, modulus), t=t)
+
+
+def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
+    return apply(lambda x: arithmetic.clip(x, min, max), t=t)
+
+
+clamp = clip
+
+
+def negate(t: Tensor) -> Tensor:
+    return apply(elementwise.Neg(), t=t)
+
+
+def abs(t: Tensor) -> Tensor:
+    return apply(elementwise.Abs(), t=t)
+
+
+def sign(t: Tensor) -> Tensor:
+    return apply(elementwise.Sign(), t=t)
+
+
+def ceil(t: Tensor) -> Tensor:
+    return apply(arithmetic.Ceil(), t=t)
+
+
+def floor(t: Tensor) -> Tensor:
+    return apply(arithmetic.Floor(), t=t)
 
 
 def sqrt(t: Tensor) -> Tensor:
-    return Tensor(build(elementwise.Sqrt(), t._core))
+    return apply(elementwise.Sqrt(), t=t)
 
 
-def relu(t: Tensor) -> Tensor:
-    return Tensor(build(activation.Relu(), t._core))
+def exp(t: Tensor) -> Tensor:
+    return apply(elementwise.Exp(), t=t)
 
 
-def softmax(t: Tensor, axis: int) -> Tensor:
-    return Tensor(build(activation.Softmax(axis + len(t.shape) if axis < 0 else axis), t._core))
+def exp_(t: Tensor) -> Tensor:
+    return overwrite(elementwise.Exp(), t)
 
 
-def nll_loss(probs: Tensor, labels: Tensor) -> Tensor:
-    return Tensor(build(lambda x, y: loss.nll_loss(x, y, "mean"), probs._core, labels._core))
+def log(t: Tensor) -> Tensor:
+    return apply(elementwise.Log(), t=t)
+
+
+def log2(t: Tensor) -> Tensor:
+    return apply(arithmetic.Log2(), t=t)
+
+
+def sin(t: Tensor) -> Tensor:
+    return apply(trigonometry.Sin(), t=t)
+
+
+def cos(t: Tensor) -> Tensor:
+    return apply(trigonometry.Cos(), t=t)

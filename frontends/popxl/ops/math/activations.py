@@ -1,0 +1,55 @@
+"""Activation functions. A trailing `_` means in place."""
+
+from __future__ import annotations
+
+from ipusim.ops.activation import Relu, Swish, Tanh
+from ipusim.ops.gelu import Gelu, GeluErf
+from ipusim.ops.softmax import Softmax
+from popxl.building import apply
+from popxl.ops.math.rules import overwrite
+from popxl.ops.utils import handle_negative_axis
+from popxl.tensor import Tensor
+
+__all__ = ["gelu", "gelu_", "geluerf", "geluerf_", "relu", "relu_", "softmax", "swish", "swish_", "tanh"]
+
+
+def relu(t: Tensor) -> Tensor:
+    return apply(Relu(), t=t)
+
+
+def relu_(t: Tensor) -> Tensor:
+    return overwrite(Relu(), t)
+
+
+def gelu(t: Tensor) -> Tensor:
+    """The tanh approximation. `geluerf` is the exact form."""
+    return apply(Gelu(), t=t)
+
+
+def gelu_(t: Tensor) -> Tensor:
+    return overwrite(Gelu(), t)
+
+
+def geluerf(t: Tensor) -> Tensor:
+    return apply(GeluErf(), t=t)
+
+
+def geluerf_(t: Tensor) -> Tensor:
+    return overwrite(GeluErf(), t)
+
+
+def swish(t: Tensor) -> Tensor:
+    """`t * sigmoid(t)`."""
+    return apply(Swish(), t=t)
+
+
+def swish_(t: Tensor) -> Tensor:
+    return overwrite(Swish(), t)
+
+
+def tanh(t: Tensor) -> Tensor:
+    return apply(Tanh(), t=t)
+
+
+def softmax(t: Tensor, axis: int) -> Tensor:
+    return apply(Softmax(handle_negative_axis(t, axis)), t=t)

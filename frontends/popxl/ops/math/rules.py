@@ -1,0 +1,33 @@
+"""Ways to apply a rule that several math ops share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ipusim.op import Op
+from ipusim.ops.shape import Identity
+from ipusim.value import Value
+from popxl.building import Rule, apply, apply_in_place, operands
+from popxl.tensor import Tensor
+
+
+def apply_binary(rule: Rule, lhs: Any, rhs: Any) -> Tensor:
+    """Either side may be a number or an array."""
+    lhs, rhs = operands(lhs, rhs)
+    return apply(rule, lhs=lhs, rhs=rhs)
+
+
+def overwrite(op: Op, t: Tensor) -> Tensor:
+    """Apply `op` in place. It reads a copy, which costs nothing to make, so its gradient still finds the old value."""
+    return apply_in_place(lambda x: op(Identity()(x)), t=t)
+
+
+def with_factors(apply_rule: Callable[..., Tensor], rule: Rule, /, **arguments: Any) -> Tensor:
+    """Call `apply` or `apply_in_place` with a rule whose arguments, in order, may also be numbers or None."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+
+    def on_tensors(*values: Value) -> Any:
+        return rule(*(arguments | dict(zip(tensors, values))).values())
+
+    return apply_rule(on_tensors, **tensors)

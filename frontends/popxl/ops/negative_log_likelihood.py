@@ -1,0 +1,47 @@
+"""The negative log likelihood loss. The last axis holds the classes, and `labels` has all the others."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+from ipusim.ops import loss
+from ipusim.value import Value
+from popxl import dtypes
+from popxl.building import apply, as_tensor
+from popxl.tensor import Tensor
+
+REDUCTION_TYPE = loss.Reduction
+
+
+def nll_loss(
+    probs: Tensor,
+    labels: Tensor,
+    ignore_index: int | None = None,
+    reduction: REDUCTION_TYPE = "mean",
+    log_prob: bool = False,
+) -> Tensor:
+    """A mean leaves out the labels that equal `ignore_index`."""
+    _check_reduction(reduction)
+    return apply(lambda x, y: loss.nll_loss(x, y, reduction, ignore_index, log_prob), probs=probs, labels=labels)
+
+
+def nll_loss_with_softmax_grad(
+    probs: Tensor,
+    labels: Tensor,
+    loss_grad: float | Tensor = 1,
+    ignore_index: int | None = None,
+    reduction: REDUCTION_TYPE = "mean",
+) -> tuple[Tensor, Tensor]:
+    """Return the loss, and `loss_grad` times its gradient with respect to the logits whose softmax is `probs`."""
+    _check_reduction(reduction)
+
+    def rule(x: Value, y: Value, dloss: Value) -> tuple[Value, Value]:
+        value = loss.nll_loss(x, y, reduction, ignore_index)
+        return value, loss.nll_softmax_gradient(dloss, x, y, reduction, ignore_index)
+
+    return apply(rule, probs=probs, labels=labels, loss_grad=as_tensor(loss_grad, dtypes.float32))
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in get_args(REDUCTION_TYPE):
+        raise ValueError(f"reduction must be one of {', '.join(get_args(REDUCTION_TYPE))}, but got {reduction!r}.")

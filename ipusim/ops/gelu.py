@@ -1,0 +1,100 @@
+"""The error function and both forms of GELU.
+
+All three are the tanh of an odd polynomial. NumPy has vector loops for that, whereas SciPy's erf is scalar code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from ipusim.ops.activation import Activation
+from ipusim.ops.elementwise import Exp, multiply_into
+from ipusim.value import Value
+
+_ERF = (1.12837927, 0.102769056, -1.91830921e-4, -6.19784563e-4, 8.76372931e-5, -5.66847029e-6, 1.41851932e-7)
+"""The coefficients of x, x**3, ... in a minimax fit of atanh(erf(x)) on [0, 4.2], weighted for erf's relative error.
+
+In float32 that error stays below 4e-7. The polynomial keeps rising beyond the range, so inputs need no clamping.
+"""
+_NORMAL = tuple(c / math.sqrt(2) ** (2 * i + 1) for i, c in enumerate(_ERF))
+"""The same for erf(x / sqrt(2))."""
+_CUBIC = (math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi))
+"""The two-term approximation that defines the tanh form of GELU."""
+
+
+class Erf(Activation):
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        return _tanh_of_odd(_ERF, x, x * x) if x.dtype == np.float32 else special.erf(x)
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (dy * (2 / math.sqrt(math.pi) * Exp()(-x * x)),)
+
+
+class Gelu(Activation):
+    """The tanh form."""
+
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        return multiply_into(_to_unit_range(_tanh_of_odd(_CUBIC, x, x * x)), x)
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (GeluGrad()(dy, x),)
+
+
+class GeluGrad(Activation):
+    def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
+        # With p = (1 + tanh(u)) / 2, the derivative of x p is p + 2 x p (1 - p) du/dx.
+        square = x * x
+        p = _to_unit_range(_tanh_of_odd(_CUBIC, x, square))
+        square *= 6 * _CUBIC[1]
+        square += 2 * _CUBIC[0]
+        slope = 1 - p
+        slope *= p
+        slope *= x
+        slope *= square
+        slope += p
+        return multiply_into(slope, dy)
+
+
+class GeluErf(Activation):
+    def compute(self, x: np.ndarray) -> np.ndarray:
+        return multiply_into(_normal_cdf(x, x * x), x)
+
+    def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
+        return (GeluErfGrad()(dy, x),)
+
+
+class GeluErfGrad(Activation):
+    def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
+        square = x * x
+        slope = _normal_cdf(x, square)
+        square *= -0.5
+        density = np.exp(square, out=square)
+        density *= x
+        density *= 1 / math.sqrt(2 * math.pi)
+        slope += density
+        return multiply_into(slope, dy)
+
+
+def _normal_cdf(x: np.ndarray, square: np.ndarray) -> np.ndarray:
+    return _to_unit_range(_tanh_of_odd(_NORMAL, x, square)) if x.dtype == np.float32 else special.ndtr(x)
+
+
+def _tanh_of_odd(coefficients: Sequence[float], x: np.ndarray, square: np.ndarray) -> np.ndarray:
+    """Horner's rule in one new array."""
+    result = square * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        result += coefficient
+        result *= square
+    result += coefficients[0]
+    result *= x
+    return np.tanh(result, out=result)
+
+
+def _to_unit_range(scratch: np.ndarray) -> np.ndarray:
+    scratch += 1
+    scratch *= 0.5
+    return scratch
