@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ipusim.errors import popart_exception
 from ipusim.op import Op
-from ipusim.ops.elementwise import Sqrt, aligned
+from ipusim.ops.arithmetic import power
+from ipusim.ops.elementwise import Sqrt, aligned, widened
 from ipusim.ops.pooling import AveragePool
-from ipusim.ops.shape import Transpose, broadcast_to, reduced_shape
+from ipusim.ops.shape import Identity, Transpose, broadcast_to, reduced_shape
 from ipusim.ops.windows import Sliding, channels_first, channels_last
 from ipusim.types import FLOAT32, Shape, TensorType, broadcast_shape, check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
@@ -89,6 +91,16 @@ class NormalizeGrad(Op):
         return 13 * inputs[0].size
 
 
+class FrozenBatchNorm(Identity):
+    """Marks the result of a batch norm in inference mode, through which PopART refuses to train."""
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        raise popart_exception(
+            "To use the BatchNorm Op in inference mode during training, it has to be detached first. "
+            "Detach its result, or give it 5 outputs to train it."
+        )
+
+
 def layer_norm(x: Value, scale: Value, bias: Value, axis: int, epsilon: float) -> tuple[Value, ...]:
     """Normalise over the axes from `axis` on. Return the result, the mean and the variance."""
     shape = broadcast_shape(scale.shape, bias.shape)
@@ -132,9 +144,10 @@ def batch_norm(x: Value, scale: Value, bias: Value, epsilon: float) -> tuple[Val
 def batch_norm_inference(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float) -> Value:
     check_float(x.type)
     _channels(x, scale=scale, bias=bias, mean=mean, variance=variance)
-    wide = np.promote_types(x.dtype, FLOAT32)
+    pixels = widened(channels_last(x))
+    wide = pixels.dtype
     factor = scale.astype(wide) / Sqrt()(variance.astype(wide) + epsilon)
-    y = (channels_last(x).astype(wide) - mean.astype(wide)) * factor + bias.astype(wide)
+    y = (pixels - mean.astype(wide)) * factor + bias.astype(wide)
     return channels_first(y.astype(x.dtype))
 
 
@@ -143,9 +156,9 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: fl
     check_float(x.type)
     channels = _channels(x)
     # Seen as channels-last, these are one-dimensional images whose pixels are the channels.
-    wide = x.astype(np.promote_types(x.dtype, FLOAT32)).reshape((x.shape[0], channels, math.prod(x.shape[2:])))
+    wide = widened(x).reshape((x.shape[0], channels, math.prod(x.shape[2:])))
     mean_square = AveragePool(*Sliding(auto_pad="SAME_UPPER").over((channels,), (size,)))(wide * wide)
-    return (wide * (mean_square * alpha + bias) ** -beta).reshape(x.shape).astype(x.dtype)
+    return (wide * power(mean_square * alpha + bias, -beta)).reshape(x.shape).astype(x.dtype)
 
 
 def _channels(x: Value, **parameters: Value) -> int:

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ipusim.ops.shape import reduce_sum
+from ipusim.ops.elementwise import masked
+from ipusim.ops.reduction import ReduceMean
 from ipusim.ops.windows import Sliding, Window, Windowed, channels_first, channels_last, spatial_shape
-from ipusim.types import FLOAT32, INT32, Shape, TensorType, check_float
+from ipusim.types import INT32, Shape, TensorType
 from ipusim.value import Value, constant
 
 
@@ -44,8 +45,7 @@ class MaxPool(_Pool):
 
 class MaxPoolGrad(_PoolGrad):
     def run(self, dy: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        bits = dy.view(f"u{dy.itemsize}")  # Masking the bits is as fast as multiplying, and an infinity makes no NaN.
-        shares = ((bits * won).view(dy.dtype) for won in _winners(self.window, x, y))
+        shares = (masked(dy, won) for won in _winners(self.window, x, y))
         return _spread_taps(self.window, shares, max(map(len, (dy, x, y))), dy)
 
 
@@ -118,11 +118,8 @@ def sum_pool(x: Value, kernel: Sequence[int], sliding: Sliding, ceil_mode: bool 
 
 
 def global_average_pool(x: Value) -> Value:
-    check_float(x.type)
-    size = spatial_shape(x)
-    wide = channels_last(x).astype(np.promote_types(x.dtype, FLOAT32))  # The sum may lie beyond float16's range.
-    mean = reduce_sum(wide, tuple(range(1, x.rank - 1))) / math.prod(size)
-    return mean.astype(x.dtype).reshape((*x.shape[:2], *(1,) * len(size)))
+    rank = len(spatial_shape(x))
+    return ReduceMean(tuple(range(1, rank + 1)))(channels_last(x)).reshape((*x.shape[:2], *(1,) * rank))
 
 
 def _fold_taps(combine: np.ufunc, window: Window, padded: np.ndarray) -> np.ndarray:

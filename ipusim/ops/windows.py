@@ -156,12 +156,8 @@ def per_side(pads: Sequence[int], rank: int) -> Shape:
 
 
 def check_output_size(size: Sequence[int]) -> None:
-    check(min(size) >= 0, f"Window parameter values combine to give invalid spatial output shape: {spaced(size)}")
-
-
-def spaced(shape: Sequence[int]) -> str:
-    """A shape as PopART prints it."""
-    return f"[{' '.join(map(str, shape))}]"
+    listed = " ".join(map(str, size))
+    check(min(size) >= 0, f"Window parameter values combine to give invalid spatial output shape: [{listed}]")
 
 
 def spatial_shape(x: Value) -> Shape:

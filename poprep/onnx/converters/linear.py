@@ -2,20 +2,53 @@
 
 from __future__ import annotations
 
+from ipusim.ops.einsum import einsum
 from ipusim.ops.matmul import MatMul, matmul
+from ipusim.ops.scaled_products import scaled_product
+from ipusim.types import broadcast_shape, check
 from ipusim.value import Value
 from poprep.onnx.registry import OnnxNode, converts
 
 
 @converts("MatMul")
-def matrix_product(node: OnnxNode, a: Value, b: Value) -> Value:
-    return matmul(a, b)
+def matrix_product(node: OnnxNode, a: Value, b: Value, log2_scale: Value | None = None) -> Value:
+    y = scaled_product(matmul, a, b, log2_scale)
+    _check_serialisation(node, a, b)
+    return y
 
 
 @converts("Gemm")
 def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
     def scaled(x: Value, factor: float) -> Value:
-        return x if factor == 1 else x * factor
+        if factor == 1:
+            return x
+        return x * factor if x.dtype.kind == "f" else (x.astype(float) * factor).astype(x.dtype)
 
+    check(a.rank == b.rank == 2, f"Gemm multiplies two matrices, but got {a.type} and {b.type}. Use MatMul.")
     product = scaled(MatMul(bool(node.get("transA")), bool(node.get("transB")))(a, b), node.get("alpha", 1))
-    return product if c is None else product + scaled(c, node.get("beta", 1))
+    if c is None:
+        return product
+    fits = broadcast_shape(product.shape, c.shape) == product.shape
+    check(fits, f"Gemm's third input, {c.type}, must broadcast to the product, {product.type}.")
+    return product + scaled(c, node.get("beta", 1))
+
+
+@converts("Einsum")
+def einstein_sum(node: OnnxNode, *operands: Value) -> Value:
+    return einsum(node["equation"], *operands)
+
+
+def _check_serialisation(node: OnnxNode, a: Value, b: Value) -> None:
+    """Serialising a product saves memory on a device and changes no value here, but the pieces must be equal."""
+    lengths = {
+        "input_channels": a.shape[-2] if a.rank > 1 else 1,
+        "reducing_dim": a.shape[-1],
+        "output_channels": b.shape[-1] if b.rank > 1 else 1,
+    }
+    mode, factor = node.marks.get("__serialize_matmul_mode"), node.marks.get("__serialize_matmul_factor", 0)
+    if mode in lengths and factor:
+        check(
+            factor > 0 and lengths[mode] % factor == 0,
+            f"Invalid serialisation factor {factor} for {mode.removesuffix('_dim').replace('_', ' ')} dim "
+            f"{lengths[mode]}. {mode} dim should be a multiple of the serialisation factor.",
+        )

@@ -1,0 +1,23 @@
+"""The window arguments that convolution and pooling share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from ipusim.ops.windows import Sliding
+
+PadType = Literal["not_set", "same_upper", "same_lower", "valid"]
+Ints = Sequence[int] | None
+
+
+def sliding(stride: Ints, padding: Ints, dilation: Ints, pad_type: PadType) -> Sliding:
+    if pad_type not in get_args(PadType):
+        raise ValueError(f"Unknown padding type {pad_type!r}. Use one of {', '.join(get_args(PadType))}.")
+    auto_pad = "NOTSET" if pad_type == "not_set" else pad_type.upper()
+    return Sliding(listed(stride, default=1), listed(dilation, default=1), listed(padding, default=0), auto_pad)
+
+
+def listed(values: Ints, default: int) -> tuple[int, ...]:
+    """Defaults are left out, since the signatures spell them for two spatial axes whatever the rank of the input."""
+    return () if values is None or all(value == default for value in values) else tuple(values)

@@ -1,0 +1,133 @@
+"""Normalisation."""
+
+from __future__ import annotations
+
+import math
+from typing import cast
+
+from ipusim.graph import Graph, Tensor
+from ipusim.op import current_emitter
+from ipusim.ops.elementwise import Sqrt, widened
+from ipusim.ops.normalization import (
+    FrozenBatchNorm,
+    batch_norm,
+    batch_norm_inference,
+    group_norm,
+    layer_norm,
+    local_response_norm,
+)
+from ipusim.ops.padding import pad
+from ipusim.ops.shape import Assign, Detach, Identity, Reshape, broadcast_to
+from ipusim.types import check, check_float, check_same_dtype
+from ipusim.value import Value, zeros_like
+from poprep.onnx.limits import check_popart_limit, follows_popart
+from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
+from poprep.onnx.wording import shape_text
+
+
+@converts("BatchNormalization")
+@converts("BatchNormalization", domain=GRAPHCORE)
+def batch_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value, mean: Value, var: Value) -> list[Value]:
+    """With more than one output it uses the batch's statistics, and moves `mean` and `var` towards them in place."""
+    check(x.rank >= 2, f"batch norm requires an input [batch, channels, ...], but got {x.type}.")
+    check_popart_limit(node, x.rank > 2, f"batch norm requires a rank > 2, but got {x.type}. Add an axis of length 1.")
+    shape = x.shape[1:2] if node.get("spatial", 1) else x.shape[1:]
+    for name, given in {"scale": scale, "B": bias, "mean": mean, "var": var}.items():
+        check(
+            given.shape == shape,
+            f"batch norm expected shape of {name} to be {shape_text(shape)}, but got {given.type}.",
+        )
+    flat = (math.prod(shape),)
+    data = x.reshape((x.shape[0], *flat, *x.shape[1 + len(shape) :]))
+    scale, bias = scale.reshape(flat), bias.reshape(flat)
+    if not node.get("training_mode", node.output_count > 1):
+        fixed_mean, fixed_var = (Detach()(statistic).reshape(flat) for statistic in (mean, var))
+        y = batch_norm_inference(data, scale, bias, fixed_mean, fixed_var, _epsilon(node)).reshape(x.shape)
+        return [FrozenBatchNorm()(y) if follows_popart(node) else y]
+    y, *statistics = batch_norm(data, scale.astype(x.dtype), bias.astype(x.dtype), _epsilon(node))
+    batch_mean, batch_var = (Detach()(statistic).reshape(shape) for statistic in statistics)
+    count = x.type.size // max(flat[0], 1)
+    unbiased = node.proto.domain == GRAPHCORE and count > 1  # That form of the op follows PyTorch.
+    momentum = node.get("momentum", 0.9)
+    running_mean = _move_towards(mean, batch_mean, momentum)
+    running_var = _move_towards(var, batch_var * (count / (count - 1)) if unbiased else batch_var, momentum)
+    return [y.reshape(x.shape), running_mean, running_var, batch_mean.astype(mean.dtype), batch_var.astype(var.dtype)]
+
+
+@converts("InstanceNormalization")
+def instance_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
+    check(x.rank > 2, f"Instance norm requires an input [batch, channels, *space], but got {x.type}.")
+    return group_norm(x, scale, bias, x.shape[1], _epsilon(node))[0]
+
+
+@converts("GroupNormalization", domain=GRAPHCORE)
+def graphcore_group_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value) -> list[Value]:
+    strided = node.importer.settings.strided_group_norm
+    y, mean, variance = group_norm(x, scale, bias, node["num_groups"], _epsilon(node), strided)
+    return [y, mean.astype(x.dtype), _inverse_deviation(node, variance).astype(x.dtype)]
+
+
+@converts("GroupNormalization")
+def group_normalization(node: OnnxNode, x: Value, *parameters: Value) -> Value:
+    groups = node["num_groups"]
+
+    def per_channel(p: Value) -> Value:  # Before opset 21 there is one scale and bias for each group.
+        if x.rank < 2 or p.shape != (groups,) or x.shape[1] % groups:
+            return p
+        return broadcast_to(p.reshape((groups, 1)), (groups, x.shape[1] // groups)).reshape(x.shape[1:2])
+
+    scale, bias = map(per_channel, parameters)
+    return group_norm(x, scale, bias, groups, _epsilon(node))[0]
+
+
+@converts("LayerNormalization")
+def layer_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
+    axis = normalise_axis(node.get("axis", -1), x.rank)
+    y, mean, variance = layer_norm(x, scale, bias or zeros_like(scale), axis, _epsilon(node))
+    return [y, mean, _inverse_deviation(node, variance)] if node.output_count > 1 else [y]
+
+
+@converts("LRN")
+def lrn(node: OnnxNode, x: Value) -> Value:
+    return local_response_norm(x, node["size"], node.get("alpha", 1e-4), node.get("beta", 0.75), node.get("bias", 1))
+
+
+@converts("NormalizeImage", domain=GRAPHCORE)
+def normalize_image(node: OnnxNode, image: Value, offsets: Value, scales: Value) -> Value:
+    """`(image * scale - offsets) * scales` on three channels, which come last, and a fourth of zeros."""
+    check_float(offsets.type)
+    check_same_dtype(offsets.type, scales.type)
+    check(
+        image.shape[-1:] == offsets.shape == scales.shape == (3,),
+        f"Expected an image with 3 channels last, 3 offsets and 3 scales, but got {image.type}, {offsets.type} and "
+        f"{scales.type}.",
+    )
+    wide = widened(offsets)
+    y = (image.astype(wide.dtype) * node.get("scale", 1) - wide) * widened(scales)
+    return pad(y.astype(offsets.dtype), [(0, 0)] * (image.rank - 1) + [(0, 1)])
+
+
+def _epsilon(node: OnnxNode) -> float:
+    return node.get("epsilon", 1e-5)
+
+
+def _inverse_deviation(node: OnnxNode, variance: Value) -> Value:
+    return 1 / Sqrt()(variance + _epsilon(node))
+
+
+def _move_towards(running: Value, batch: Value, momentum: float) -> Value:
+    moved = (Detach()(running).astype(batch.dtype) * momentum + batch * (1 - momentum)).astype(running.dtype)
+    graph = current_emitter()
+    if isinstance(graph, Graph) and (store := _store_behind(running)):
+        if store in graph.inputs:
+            graph.by_ref.add(store)
+        graph.add(Assign(), [store, cast(Tensor, moved.reshape(store.shape))], writes=0)
+    return moved
+
+
+def _store_behind(value: Value) -> Tensor | None:
+    """The variable or subgraph input that `value` is. Exporters detach running statistics, and still expect updates."""
+    tensor = cast(Tensor, value)
+    while tensor.producer and isinstance(tensor.producer.op, Identity | Reshape):
+        tensor = tensor.producer.inputs[0]
+    return tensor if tensor.variable or tensor in tensor.graph.inputs else None
