@@ -62,4 +62,12 @@ class Bucketize(Op):
         return TensorType(x.shape, INT32)
 
     def run_row(self, x: np.ndarray, boundaries: np.ndarray) -> np.ndarray:
-        return np.searchsorted(boundaries, x, "right" if self.right else "left")
+        # `np.searchsorted` starts each search from the last, so on unsorted boundaries a value's bucket would depend
+        # on its neighbours. A plain bisection gives PyTorch's answer there too.
+        low, high = np.zeros(x.shape, np.intp), np.full(x.shape, len(boundaries))
+        for _ in range(len(boundaries).bit_length()):
+            middle = (low + high) >> 1
+            boundary = boundaries.take(middle, mode="clip")
+            below = (x < boundary if self.right else x <= boundary) | (low == high)
+            low, high = np.where(below, low, middle + 1), np.where(below, middle, high)
+        return low

@@ -8,7 +8,7 @@ from ipusim.op import current_emitter
 from ipusim.ops.dynamic import DynamicUpdate, SequenceSlice
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import gather_nd
-from ipusim.ops.sorting import TopK
+from ipusim.ops.sorting import Bucketize, TopK
 from ipusim.value import full
 from poprep.autodiff import backpropagate
 from tests.running import run
@@ -68,6 +68,11 @@ def test_an_update_without_overlap_passes_the_whole_gradient_on(no_overlap, expe
 def test_nan_sorts_as_the_largest_value(length, largest, expected):
     x = row([-1, np.nan, np.inf, -2, *range(length - 4)])
     assert run(TopK(2, 0, largest).apply, [x])[1].tolist() == [expected]
+
+
+def test_a_bucket_does_not_depend_on_neighbouring_values():
+    (y,) = run(Bucketize(), [row([5, 4, 5, np.nan, 0]), row([1, 2, 3, 6, 4, 5])])
+    assert y.tolist() == [[3, 3, 3, 6, 0]]
 
 
 def test_a_sequence_that_overruns_its_source_is_a_fault():
