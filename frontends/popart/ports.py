@@ -17,7 +17,7 @@ from popart.enums import AnchorReturnTypeId
 from popart.host_arrays import host_dtype
 from popart.options import SessionOptions
 from poprep.session import SessionCore
-from poprep.training.step import anchor_stream
+from poprep.training.anchors import anchor_stream
 
 _log = logging.getLogger("popart.devicex")
 

@@ -70,8 +70,10 @@ class _Session:
     def _compile(self) -> tuple[Program, dict[str, np.ndarray]]:
         _log.info("Starting compilation")
         proto = self._checkpoint.proto
-        ipus_per_replica(self._options, self._device)
-        program, host = compile_model(proto, self._flow, self._options, self._loss, self._optimizer)
+        ipus = ipus_per_replica(self._options, self._device)
+        program, host = compile_model(
+            proto, self._flow, self._options, self._loss, self._optimizer, self._input_shapes, ipus
+        )
         if self._optimizer is None:
             check_computes(program, proto, self._flow)
         return program, host

@@ -1,25 +1,100 @@
-"""The Adam family."""
+"""The Adam family: Adam, AdaMax and Lamb."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
-from ipusim.ops.elementwise import Sqrt
+import numpy as np
+
+from ipusim.ops.elementwise import Abs, Equal, Maximum, Minimum, Sqrt, where
+from ipusim.types import FLOAT32
 from ipusim.value import Value
-from poprep.optimizers.base import Optimizer, StateStore
+from poprep.optimizers.base import FIRST, SECOND, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
+from poprep.optimizers.hyper import Hyper, Scalar, average, is_number, plus, times
+
+STEP = "Step___{}"
+PREVIOUS_SCALE = "PreviousLossScaling_{}"
+
+Mode = Literal["Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias"]
 
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    beta1: float
-    beta2: float
-    eps: float
+    mode: Mode
+    l2_regularization: bool
+    """Weight decay joins the gradient rather than the step."""
+    state_dtypes: tuple[np.dtype | None, ...]
+    scaled_state: bool
+    """The moments keep the loss scale, so that float16 ones do not underflow."""
 
-    def update(self, weight: Value, gradient: Value, divisor: int, states: StateStore) -> Value:
-        m, v, t = states.state("Accl1___"), states.state("Accl2___"), states.state("Step___", scalar=True)
-        s = gradient / (self.loss_scale * divisor)
-        t = states.store(t, t + 1)
-        m = states.store(m, self.beta1 * m + (1 - self.beta1) * s)
-        v = states.store(v, self.beta2 * v + (1 - self.beta2) * s * s)
-        x = m / (1 - t.lift(self.beta1) ** t) / (Sqrt()(v / (1 - t.lift(self.beta2) ** t)) + self.eps)
-        return weight - self.learning_rate * (x + self.weight_decay * weight)
+    def _rule(self, settings: Settings, batching: Batching) -> Rule:
+        return _Adam(self, settings, batching)
+
+
+class _Adam(Rule):
+    def __init__(self, optimizer: Adam, settings: Settings, batching: Batching) -> None:
+        self.optimizer = optimizer
+        self.corrects_bias = not optimizer.mode.endswith("NoBias")
+        scale = optimizer.loss_scale
+        self.rescales = optimizer.scaled_state and not scale.const
+        kept, removed = (scale, Hyper(1)) if optimizer.scaled_state else (Hyper(1), scale)
+        self.hyperparameters = {
+            "learningRate": settings["learningRate"],
+            "weightDecay": settings["weightDecay"] * (kept if optimizer.l2_regularization else 1),
+            "adamBeta1": settings["beta1"],
+            "adamBeta2": settings["beta2"],
+            "adamEps": settings["eps"] * kept,
+            "maxWeightNorm": settings["maxWeightNorm"],
+            "lossScaling": scale,
+            "adamGradientScaling": 1 / (removed * batching.divisor),
+        }
+        self.states = tuple(map(State, (FIRST, SECOND), optimizer.state_dtypes))
+        if self.corrects_bias:
+            self.states += (State(STEP, FLOAT32, scalar=True),)
+        if self.rescales:
+            self.states += (State(PREVIOUS_SCALE, FLOAT32, scale.value, scalar=True),)
+
+    def prepare(self, tensors: Tensors) -> Value:
+        s = times(tensors.gradient(), tensors.scalar("adamGradientScaling"))
+        return plus(s, tensors.read(WEIGHT), tensors.scalar("weightDecay")) if self.optimizer.l2_regularization else s
+
+    def unscaled(self, tensors: Tensors, prepared: Value) -> Value:
+        return prepared / tensors.scalar("lossScaling") if self.optimizer.scaled_state else prepared
+
+    def apply(self, tensors: Tensors, prepared: Value) -> None:
+        weight, rate = tensors.read(WEIGHT), tensors.scalar("learningRate")
+        x = self._step(tensors, *self._moments(tensors, prepared))
+        if not self.optimizer.l2_regularization:
+            x = plus(x, weight, tensors.scalar("weightDecay"))
+        if self.optimizer.mode.startswith("Lamb"):
+            rate = rate * _trust_ratio(tensors, weight, x)
+        tensors.write(WEIGHT, weight - times(x, rate))
+
+    def _moments(self, tensors: Tensors, s: Value) -> tuple[Value, Value]:
+        m, v, beta2 = tensors.read(FIRST), tensors.read(SECOND), tensors.scalar("adamBeta2")
+        if self.rescales:
+            previous = tensors.read(PREVIOUS_SCALE)
+            change = tensors.scalar("lossScaling") / previous
+            tensors.write(PREVIOUS_SCALE, tensors.scalar("lossScaling"))
+            m, v = m * change, v * change  # PopART does not square it for v.
+        v = Maximum()(times(v, beta2), Abs()(s)) if self.optimizer.mode == "AdaMax" else average(v, s * s, beta2)
+        return tensors.write(FIRST, average(m, s, tensors.scalar("adamBeta1"))), tensors.write(SECOND, v)
+
+    def _step(self, tensors: Tensors, m: Value, v: Value) -> Value:
+        is_max = self.optimizer.mode == "AdaMax"
+        if self.corrects_bias:
+            t = tensors.write(STEP, tensors.read(STEP) + 1)
+            m = m / (1 - t.lift(tensors.scalar("adamBeta1")) ** t)
+            v = v if is_max else v / (1 - t.lift(tensors.scalar("adamBeta2")) ** t)
+        return m / ((v if is_max else Sqrt()(v)) + tensors.scalar("adamEps"))
+
+
+def _trust_ratio(tensors: Tensors, weight: Value, x: Value) -> Scalar:
+    limit = tensors.scalar("maxWeightNorm")
+    if is_number(limit, 0):
+        return np.float32(1)
+    step_norm = Sqrt()(tensors.square_sum(x))
+    weight_norm = Minimum()(Sqrt()(tensors.square_sum(weight)), x.lift(limit))
+    undefined = Equal()(Minimum()(weight_norm, step_norm), x.lift(0))
+    return where(undefined, 1, weight_norm) / where(undefined, 1, step_norm)

@@ -1,25 +1,131 @@
-"""What an optimizer is to the training transform."""
+"""What an optimizer is to the training transform: settings as plain data, and a rule for each weight."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Literal, Protocol
+
+import numpy as np
 
 from ipusim.value import Value
+from poprep.optimizers.hyper import Hyper, Scalar
+
+# The names of a weight's tensors, with {} for the weight's own.
+WEIGHT = "{}"
+ACCUMULATOR = "Accum___{}"
+FIRST, SECOND, THIRD = "Accl1___{}", "Accl2___{}", "Accl3___{}"
+
+Settings = Mapping[str, Hyper]
 
 
-class StateStore(Protocol):
-    def state(self, prefix: str, scalar: bool = False) -> Value: ...
+@dataclass(frozen=True)
+class Batching:
+    """How the gradients of one update come together."""
 
-    def store(self, state: Value, value: Value) -> Value: ...
+    accumulation: int | None = None
+    """Micro-batches for each update, or None if gradients are not accumulated. PopART tells that from 1."""
+    replicas: int = 1
+    reduction: Literal["sum", "mean", "running_mean"] = "sum"
+
+    @property
+    def micro_batches(self) -> int:
+        return self.accumulation or 1
+
+    @property
+    def divisor(self) -> int:
+        """What the optimizer must still divide the reduced gradient by."""
+        return self.micro_batches * self.replicas if self.reduction == "mean" else 1
+
+
+@dataclass(frozen=True)
+class ClipGroup:
+    weights: tuple[str, ...] | None
+    """None stands for all of them."""
+    max_norm: float
+
+
+@dataclass(frozen=True)
+class State:
+    """A variable that a rule keeps for its weight."""
+
+    name: str
+    dtype: np.dtype | None
+    """None stands for the weight's."""
+    initial: float | Callable[[np.ndarray], np.ndarray] = 0
+    """A number, or a function of the weight's initial value."""
+    scalar: bool = False
+    collects: str | None = None
+    """Each micro-batch adds its gradient times this hyper-parameter, and a read gives the sum over replicas."""
+
+
+class Tensors(Protocol):
+    """One weight's tensors as its rule sees them: float32, and perhaps only this replica's shard of each."""
+
+    def gradient(self) -> Value:
+        """Reduced over micro-batches and replicas, and still times the loss scale and `Batching.divisor`."""
+
+    def read(self, name: str) -> Value: ...
+
+    def write(self, name: str, value: Value) -> Value:
+        """Return the value as stored, which is rounded if the variable is float16."""
+
+    def scalar(self, stem: str) -> Scalar: ...
+
+    def square_sum(self, x: Value) -> Value:
+        """Over the whole tensor, not just the shard."""
+
+
+class Rule:
+    """The update of one weight, in two halves, between which a whole clip group's norm can be taken."""
+
+    hyperparameters: Settings
+    """The compound values that it reads, by the stems of their tensors' names."""
+    states: tuple[State, ...] = ()
+    accumulator: str | None = ACCUMULATOR
+    """Where micro-batches sum their gradients. None if the rule then never asks for the gradient."""
+    ignores_grouping = False
+    """Gradients are summed over all replicas, whatever the weight's grouping and the mean strategy."""
+
+    def prepare(self, tensors: Tensors) -> Value:
+        """Return the tensor that clipping scales."""
+        raise NotImplementedError
+
+    def unscaled(self, tensors: Tensors, prepared: Value) -> Value:
+        """Return the tensor whose norm decides the clipping."""
+        return prepared
+
+    def apply(self, tensors: Tensors, prepared: Value) -> None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    learning_rate: float
-    weight_decay: float
-    loss_scale: float
+    defaults: Settings
+    specific: Mapping[str, Settings]
+    """Complete settings for single weights."""
+    loss_scale: Hyper
+    clipping: tuple[ClipGroup, ...]
+    accumulator_dtype: np.dtype | None
 
-    def update(self, weight: Value, gradient: Value, divisor: int, states: StateStore) -> Value:
-        """Return the new weight. `gradient` is still multiplied by the loss scale and by `divisor`."""
+    def rule(self, weight: str | None, batching: Batching) -> Rule:
+        """Return the rule of a weight, or with None that of all weights that have no settings of their own."""
+        return self._rule(self.specific.get(weight or "", self.defaults), batching)
+
+    def _rule(self, settings: Settings, batching: Batching) -> Rule:
         raise NotImplementedError
+
+    def compiled_in(self) -> dict[str, str]:
+        """Describe everything that shapes the Program: all but the values that are not const."""
+        facts = {"the kind of optimizer": type(self).__name__, "lossScaling": _compiled_in(self.loss_scale)}
+        for field in fields(self):
+            if field.name not in ("defaults", "specific", "loss_scale"):
+                facts[field.name.replace("_", " ")] = str(getattr(self, field.name))
+        owners = {"": self.defaults, **{f" of '{weight}'": settings for weight, settings in self.specific.items()}}
+        for owner, settings in owners.items():
+            facts.update({key + owner: _compiled_in(setting) for key, setting in settings.items()})
+        return facts
+
+
+def _compiled_in(setting: Hyper) -> str:
+    return f"const {np.float32(setting.value)!s}" if setting.const else "not const"

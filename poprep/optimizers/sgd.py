@@ -1,20 +1,117 @@
-"""Stochastic gradient descent."""
+"""Stochastic gradient descent, in PopART's three variants."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ipusim.value import Value
-from poprep.optimizers.base import Optimizer, StateStore
+from poprep.optimizers.base import FIRST, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
+from poprep.optimizers.hyper import Hyper, plus, times
+
+VELOCITY = "Accl___{}"
 
 
 @dataclass(frozen=True)
 class Sgd(Optimizer):
-    momentum: float
+    separate: bool
+    """The velocity and the accumulator are two tensors."""
+    velocity_dtype: np.dtype | None
 
-    def update(self, weight: Value, gradient: Value, divisor: int, states: StateStore) -> Value:
-        step = gradient / (self.loss_scale * divisor) + self.weight_decay * weight
-        if self.momentum:
-            velocity = states.state("Accl1___")
-            step = states.store(velocity, self.momentum * velocity + step)
-        return weight - self.learning_rate * step
+    def _rule(self, settings: Settings, batching: Batching) -> Rule:
+        if settings["momentum"].is_zero:
+            return _Plain(self, settings, batching)
+        return (_Separate if self.separate else _Combined)(self, settings, batching)
+
+
+class _Plain(Rule):
+    """SGD0: no velocity."""
+
+    def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
+        rate = settings["learningRate"] * (1 - settings["dampening"])
+        self.hyperparameters = {
+            "scaledLearningRate0": rate / (optimizer.loss_scale * batching.divisor),
+            "weightDecayScaleFactor0": 1 - rate * settings["weightDecay"],
+        }
+
+    def prepare(self, tensors: Tensors) -> Value:
+        return tensors.gradient()
+
+    def apply(self, tensors: Tensors, prepared: Value) -> None:
+        decayed = times(tensors.read(WEIGHT), tensors.scalar("weightDecayScaleFactor0"))
+        tensors.write(WEIGHT, decayed - times(prepared, tensors.scalar("scaledLearningRate0")))
+
+
+class _WithVelocity(Rule):
+    """The stems of SGD1 and SGD2 end in that digit. The velocity is `copies` times too large when it is applied."""
+
+    def __init__(self, digit: int, settings: Settings, loss_scale: Hyper, share: float, copies: int = 1) -> None:
+        """`share` is the weight that the reduction gives each gradient."""
+        self.digit = digit
+        self.nesterov = bool(settings["nesterov"].value)
+        scale = settings["velocityScaling"] * copies
+        damped = (1 - settings["dampening"]) * settings["velocityScaling"]
+        self.hyperparameters = {
+            f"scaledLearningRate{digit}": settings["learningRate"] / scale,
+            f"scaledMomentum{digit}": settings["momentum"] / copies,
+            f"dampeningScaleFactor{digit}": damped * (copies * share) / loss_scale,
+            "scaledWeightDecay1": damped * settings["weightDecay"],
+        }
+        if self.nesterov:
+            self.hyperparameters |= {
+                "momentum": settings["momentum"],
+                # As in PopART, this gradient is not divided by the divisor that a mean leaves.
+                f"nesterovGradScaleFactor{digit}": scale / loss_scale,
+                f"nesterovWeightDecay{digit}": scale * settings["weightDecay"],
+            }
+
+    def look_ahead(self, tensors: Tensors, velocity: Value) -> Value:
+        if not self.nesterov:
+            return velocity
+        step = times(tensors.gradient(), tensors.scalar(f"nesterovGradScaleFactor{self.digit}"))
+        step = plus(step, tensors.read(WEIGHT), tensors.scalar(f"nesterovWeightDecay{self.digit}"))
+        return plus(step, velocity, tensors.scalar("momentum"))
+
+    def apply(self, tensors: Tensors, prepared: Value) -> None:
+        tensors.write(WEIGHT, tensors.read(WEIGHT) - times(prepared, tensors.scalar(f"scaledLearningRate{self.digit}")))
+
+
+class _Combined(_WithVelocity):
+    """SGD1: gradients are added straight to the velocity, which already holds the momentum and the decay."""
+
+    ignores_grouping = True
+
+    def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
+        self.accumulates = batching.accumulation is not None
+        share = 1 if batching.reduction == "sum" else 1 / (batching.micro_batches * batching.replicas)
+        super().__init__(1, settings, optimizer.loss_scale, share, batching.replicas if self.accumulates else 1)
+        decay = np.float32(self.hyperparameters["scaledWeightDecay1"].value)
+        collects = "dampeningScaleFactor1" if self.accumulates else None
+        self.states = (State(VELOCITY, None, (lambda weight: weight * decay) if decay else 0, collects=collects),)
+        self.accumulator = VELOCITY + "_nesterovGrad" if self.nesterov else None
+
+    def prepare(self, tensors: Tensors) -> Value:
+        self.velocity = tensors.read(VELOCITY)
+        if not self.accumulates:
+            self.velocity = plus(self.velocity, tensors.gradient(), tensors.scalar("dampeningScaleFactor1"))
+        return self.look_ahead(tensors, self.velocity)
+
+    def apply(self, tensors: Tensors, prepared: Value) -> None:
+        super().apply(tensors, prepared)
+        carried = times(self.velocity, tensors.scalar("scaledMomentum1"))
+        tensors.write(VELOCITY, plus(carried, tensors.read(WEIGHT), tensors.scalar("scaledWeightDecay1")))
+
+
+class _Separate(_WithVelocity):
+    """SGD2: the textbook velocity."""
+
+    def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
+        super().__init__(2, settings, optimizer.loss_scale, 1 / batching.divisor)
+        self.states = (State(FIRST, optimizer.velocity_dtype),)
+
+    def prepare(self, tensors: Tensors) -> Value:
+        velocity = times(tensors.read(FIRST), tensors.scalar("scaledMomentum2"))
+        velocity = plus(velocity, tensors.gradient(), tensors.scalar("dampeningScaleFactor2"))
+        velocity = plus(velocity, tensors.read(WEIGHT), tensors.scalar("scaledWeightDecay1"))
+        return self.look_ahead(tensors, tensors.write(FIRST, velocity))

@@ -1,89 +1,74 @@
-"""The loops of one `run`: batches, each of micro-batches and then a weight update."""
+"""From a forward model to the Program of one `run`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, cast
+from dataclasses import replace
 
 from ipusim.errors import popart_exception
-from ipusim.graph import Graph, Tensor
-from ipusim.ops.control import Loop
-from ipusim.ops.transfer import HostStore
-from ipusim.site import Site
-from ipusim.state import Stream
-from ipusim.types import is_float
-from ipusim.value import Value, full, zeros_like
-from poprep.autodiff import backpropagate
-from poprep.optimizers.base import Optimizer
+from ipusim.graph import Tensor
+from ipusim.lowering import lower
+from ipusim.program import Execution, Program
+from poprep.training.anchors import close_with_anchors
+from poprep.training.copies import insert_copies
+from poprep.training.editing import prune
+from poprep.training.learning import add_training, find_loss
+from poprep.training.loss_scaling import check_automatic_scaling
 from poprep.training.model import Model
-from poprep.training.update import UpdateSettings, WeightUpdate, assign
+from poprep.training.pipeline import total_stages
+from poprep.training.placement import place
+from poprep.training.recomputation import mark_recomputation
+from poprep.training.run import Run
+from poprep.training.settings import StepSettings
+from poprep.training.storage import locate_weights, mark_off_chip_activations
 
-GRADIENT_PREFIX = "Gradient___"
-
-AnchorKind = Literal["all", "final", "sum"]
-
-
-@dataclass(frozen=True)
-class StepSettings:
-    batches: int = 1
-    anchors: Mapping[str, AnchorKind] = field(default_factory=dict)
-    loss: str | None = None
-    optimizer: Optimizer | None = None
-    update: UpdateSettings = field(default_factory=UpdateSettings)
+FORWARD_ONLY = "implicitPipeliningFwdOnly"
+_RESTORED_PREFIX = "Restored___"
 
 
-def anchor_stream(name: str) -> str:
-    """An input can be anchored too, so output streams have names of their own."""
-    return f"anchor:{name}"
+def build_program(model: Model, settings: StepSettings) -> Program:
+    """Complete `model.ir`, so that its main graph is one `run`, and lower it."""
+    if settings.batching.accumulation and not settings.optimizer:
+        raise popart_exception(
+            "Gradient Accumulation only available when training. Turn enableGradientAccumulation off for inference."
+        )
+    check_automatic_scaling(settings)
+    tensors = dict(model.tensors)
+    if settings.placement.pipelining:  # A stash gives back what it was given.
+        tensors |= {_RESTORED_PREFIX + name: x for name, x in model.tensors.items()}
+    extent = place(model.graph, settings)
+    mark_recomputation(model.graph, settings)
+    needed = {tensors[name] for name in settings.anchors if name in tensors}
+    prune(model.graph, needed | {find_loss(model, settings.loss)} if settings.optimizer else needed)
+    locate_weights(model, settings.locations)
+    if settings.forward_only:
+        _add_forward_only(model, tensors, settings)
+
+    run = Run(model.graph, tensors, settings.batches, settings.batching.accumulation)
+    run.gather_weights()
+    execution = add_training(model, run, settings, extent) if settings.optimizer else Execution()
+    mark_off_chip_activations(model.graph, settings.locations)
+    close_with_anchors(run, settings.anchors)
+    if settings.placement.mode != "off":
+        for graph in model.ir.graphs.values():
+            insert_copies(graph)
+    execution = replace(
+        execution,
+        batches=settings.batches,
+        accumulation=settings.batching.micro_batches,
+        pipeline_stages=total_stages(extent.stages, settings),
+        phases=total_stages(extent.phases, settings),
+    )
+    return replace(lower(model.ir), execution=execution)
 
 
-def build_step(model: Model, settings: StepSettings) -> None:
-    """Complete `model.ir`, so that its main graph is one `run`."""
-    ir, micro_batch = model.ir, model.graph
-    batch = ir.add_graph("batch")
-    batch.add(Loop(micro_batch, settings.update.accumulation), [])
-    if settings.optimizer:
-        _add_training(model, settings, settings.optimizer, batch)
-    stored_last = {name: _add_anchor(model, name, kind) for name, kind in settings.anchors.items()}
-    ir.main.add(Loop(batch, settings.batches), [])
-    for name, tensor in stored_last.items():
-        if tensor:
-            ir.main.add(HostStore(anchor_stream(name), tensor.type), [tensor])
-
-
-def _add_training(model: Model, settings: StepSettings, optimizer: Optimizer, batch: Graph) -> None:
-    graph, loss = model.graph, model.tensors.get(settings.loss or "")
-    if loss is None or loss.type.size != 1:
-        raise popart_exception(f"The loss, '{settings.loss}', must be a tensor of the model with one element.")
-    weights = [x for x in model.ir.variables() if is_float(x.dtype)]
-    anchored = [x for name, x in model.tensors.items() if GRADIENT_PREFIX + name in settings.anchors]
-    nodes = graph.schedule()
-    with graph.building(Site(part="backward")):
-        seed = full(loss.shape, loss.dtype, optimizer.loss_scale)
-    gradients = backpropagate(nodes, {loss: seed}, [*weights, *anchored], graph)
-    model.tensors.update({GRADIENT_PREFIX + x.id: gradient for x, gradient in gradients.items()})
-    for weight in (weight for weight in weights if weight in gradients):
-        update = WeightUpdate(weight, settings.update)
-        with graph.building(Site(part="update")):
-            gradient = update.accumulate(gradients[weight])
-        with (batch if settings.update.accumulation > 1 else graph).building(Site(part="update")):
-            update.apply(optimizer, gradient)
-
-
-def _add_anchor(model: Model, name: str, kind: AnchorKind) -> Tensor | None:
-    """Store the tensor in each micro-batch, or return the tensor of the main graph to store after the last."""
-    if name not in model.tensors:
-        raise popart_exception(f"Anchor tensor '{name}' is not a tensor of the model, or has no gradient.")
-    tensor, ir = model.tensors[name], model.ir
-    ir.streams[anchor_stream(name)] = Stream(anchor_stream(name), tensor.type, "out")
-    if kind == "all":
-        model.graph.add(HostStore(anchor_stream(name), tensor.type), [tensor])
-        return None
-    if kind == "final" and tensor.variable:
-        return tensor
-    with ir.main.building():
-        kept: Value = zeros_like(tensor)
-    with model.graph.building():
-        assign(kept, kept + tensor if kind == "sum" else tensor)
-    return cast(Tensor, kept)
+def _add_forward_only(model: Model, tensors: dict[str, Tensor], settings: StepSettings) -> None:
+    """Add an entry that takes the same inputs through the forward pass, and returns the anchors of that pass."""
+    graph = model.ir.add_graph("forward_only")
+    copies: dict[Tensor, Tensor] = {}
+    for node in model.graph.schedule():
+        clone = graph.clone_node(node, [copies.get(x, x) for x in node.inputs], replace(node.site, recompute=False))
+        copies.update(zip(node.outputs, clone.outputs))
+    micro_batches = settings.batches * settings.batching.micro_batches
+    run = Run(graph, {name: copies.get(x, x) for name, x in tensors.items()}, micro_batches, None, FORWARD_ONLY)
+    run.gather_weights()
+    close_with_anchors(run, {name: anchor for name, anchor in settings.anchors.items() if name in tensors})

@@ -1,83 +1,158 @@
-"""One weight's update: accumulation, the reduction over replicas, and sharding. Optimizers see none of these."""
+"""One weight's update: accumulation, the reduction over replicas, and sharding. Its rule sees none of these."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from typing import cast
 
 import numpy as np
 
-from collectives import Operator
-from collectives.shards import shard_length
-from ipusim.graph import Graph, Tensor
-from ipusim.op import current_emitter
+from collectives import Grouping, Operator
+from ipusim.graph import Tensor
 from ipusim.ops.collective import AllReduce, ReduceScatter, gather_shards
-from ipusim.ops.shape import Assign
-from ipusim.state import Role
+from ipusim.ops.shape import reduce_sum
+from ipusim.site import Site
+from ipusim.state import Variable
 from ipusim.types import FLOAT32, TensorType
 from ipusim.value import Value, zeros_like
-from poprep.optimizers.base import Optimizer
-
-
-@dataclass(frozen=True)
-class UpdateSettings:
-    accumulation: int = 1
-    mean: bool = False
-    """Average gradients over micro-batches and replicas, rather than sum them."""
-    shard_state_from: int | None = None
-    """Shard the optimizer state of weights with at least this many elements."""
-
-
-def assign(target: Value, value: Value) -> None:
-    """Write `value` into `target`, in the graph that is being built."""
-    cast(Graph, current_emitter()).add(Assign(), [cast(Tensor, target), cast(Tensor, value)], writes=0)
+from poprep.optimizers.base import WEIGHT, State
+from poprep.optimizers.hyper import Scalar, plus
+from poprep.training.editing import assign
+from poprep.training.hyperparameters import hyperparameter, hyperparameter_name
+from poprep.training.loss_scaling import LossScale
+from poprep.training.model import Model
+from poprep.training.run import Run
+from poprep.training.settings import StepSettings
+from poprep.training.storage import add_state, located, own_shard, shard_count, shard_grouping, variable_of
 
 
 class WeightUpdate:
-    def __init__(self, weight: Tensor, settings: UpdateSettings) -> None:
-        assert weight.variable is not None
+    """Creates the weight's variables, and is the `Tensors` of its rule.
+
+    Sharding changes no bit: a reduce-scatter sums in the all-reduce's order, rules are elementwise, and norms are
+    taken of gathered tensors.
+    """
+
+    def __init__(
+        self, model: Model, run: Run, settings: StepSettings, loss_scale: LossScale, weight: Tensor, site: Site
+    ) -> None:
+        assert settings.optimizer
+        self.model, self.run, self.settings, self.loss_scale = model, run, settings, loss_scale
+        self.optimizer = settings.optimizer
         self.weight = weight
-        self.variable = weight.variable
-        self.grouping = weight.variable.grouping
-        self.settings = settings
-        threshold = settings.shard_state_from
-        self.sharded = threshold is not None and self.grouping.size > 1 and weight.type.size >= threshold
+        self.site = site
+        """Where a micro-batch's gradient is complete."""
+        self.applying = site if run.accumulation is None else replace(site, stage=None)
+        """Where the rule runs. With accumulation that is after a pipeline has drained."""
+        self.rule = self.optimizer.rule(weight.id, settings.batching)
+        variable = variable_of(weight)
+        self.shape = variable.whole_shape
+        self.whole = replace(variable, type=TensorType(self.shape, weight.dtype), sharded=False, shards=1)
+        self.summed_over = Grouping.strided(run.ir.replicas) if self.rule.ignores_grouping else variable.grouping
+        self.variables = {WEIGHT: weight}
+        for state in self.rule.states:
+            self.variables[state.name] = self._add_state(state)
+        deciding = [self.variables[state.name] for state in self.rule.states if not state.scalar] or [weight]
+        self.sharded_over = next(filter(None, (shard_grouping(variable_of(x)) for x in deciding)), None)
+        """The rule runs on shards if its state is sharded, or if it has none and the weight is."""
+        self.accumulator = self._add_accumulator() if run.accumulation and self.rule.accumulator else None
+        self.hyperparameters = {
+            stem: hyperparameter(run.ir, hyperparameter_name(stem, weight, self.optimizer), setting.value, FLOAT32)
+            for stem, setting in self.rule.hyperparameters.items()
+            if not setting.const
+        }
+        self.gradient = cache(self._reduced_gradient)
+        self._unreduced: Value | None = None
+        self._values: dict[str, Value] = {}
 
-    def accumulate(self, gradient: Value) -> Value:
-        """Add a micro-batch's gradient to the accumulator, if there is one. Return what `apply` should reduce."""
-        if self.settings.accumulation == 1:
-            return gradient
-        total = self._add_variable("Accum___", self.weight.type, "accumulator")
-        assign(total, total + gradient)
-        return total
+    def accumulate(self, gradient: Value, running_share: Value | None) -> None:
+        """Take a micro-batch's gradient. For a running mean, `running_share` is its share in the mean so far."""
+        self._unreduced = self.accumulator or gradient
+        if (total := self.accumulator) and running_share and not self.rule.ignores_grouping:
+            mean = total.astype(FLOAT32) * (1 - running_share) + gradient.astype(FLOAT32) * running_share
+            assign(total, mean.astype(total.dtype))
+        elif total:
+            dtype = total.dtype if total.dtype == gradient.dtype else FLOAT32
+            assign(total, (total.astype(dtype) + gradient.astype(dtype)).astype(total.dtype))
+        for state in (state for state in self.rule.states if state.collects):
+            total = self.run.gather(self.variables[state.name], self.site)
+            added = plus(total.astype(FLOAT32), gradient.astype(FLOAT32), self.scalar(cast(str, state.collects)))
+            assign(total, added.astype(total.dtype))
 
-    def apply(self, optimizer: Optimizer, gradient: Value) -> None:
-        grouping, weight = self.grouping, self.weight
-        if self.sharded:
-            reduced = ReduceScatter(grouping, Operator.ADD, sharding=True)(gradient)
-            own = ReduceScatter(grouping, Operator.LOCAL, sharding=True)(weight)
-        else:
-            reduced, own = AllReduce(grouping)(gradient) if grouping.size > 1 else gradient, weight
-        if self.settings.accumulation > 1:
-            assign(gradient, zeros_like(gradient))
-        divisor = self.settings.accumulation * grouping.replicas if self.settings.mean else 1
-        new = optimizer.update(own.astype(FLOAT32), reduced.astype(FLOAT32), divisor, self).astype(weight.dtype)
-        assign(weight, gather_shards(new, grouping, weight.shape) if self.sharded else new)
+    def read(self, name: str) -> Value:
+        if name not in self._values:
+            self._values[name] = self._load(name).astype(FLOAT32)
+        return self._values[name]
 
-    def state(self, prefix: str, scalar: bool = False) -> Value:
-        """A float32 variable that starts at zero: one number, or one for each element that this replica updates."""
-        shape = self.weight.shape
-        if scalar or not self.sharded:
-            return self._add_variable(prefix, TensorType(() if scalar else shape, FLOAT32), "optimizer_state")
-        shard = TensorType([shard_length(self.weight.type.size, self.grouping.size)], FLOAT32, shape)
-        return self._add_variable(prefix, shard, "optimizer_state", sharded=True)
+    def write(self, name: str, value: Value) -> Value:
+        variable = self.variables[name]
+        stored = value.astype(variable.dtype)
+        assign(variable, self._converted(stored, self._form(name), shard_grouping(variable_of(variable))))
+        self._values[name] = stored.astype(FLOAT32)
+        return self._values[name]
 
-    def store(self, state: Value, value: Value) -> Value:
-        assign(state, value)
-        return value
+    def scalar(self, stem: str) -> Scalar:
+        setting = self.rule.hyperparameters[stem]
+        if setting.fixed:
+            return np.float32(setting.value)
+        return self.loss_scale.in_use(self.hyperparameters[stem], setting.scale_power)
 
-    def _add_variable(self, prefix: str, type: TensorType, role: Role, sharded: bool = False) -> Tensor:
-        shards = self.grouping.size if sharded else 1
-        name = prefix + self.weight.id
-        variable = replace(self.variable, name=name, type=type, role=role, sharded=sharded, shards=shards)
-        return self.weight.graph.add_variable(variable, np.zeros(variable.host_shape, type.dtype))
+    def square_sum(self, x: Value) -> Value:
+        x = self._converted(x, self.sharded_over, None)
+        return reduce_sum(x * x)
+
+    def _reduced_gradient(self) -> Value:
+        assert self._unreduced
+        is_mean = self.settings.batching.reduction == "running_mean" and not self.rule.ignores_grouping
+        reduced = self._reduce(self._unreduced, Operator.MEAN if is_mean else Operator.ADD)
+        if self.accumulator:  # Zeros that do not depend on the old value are shared by all replicas.
+            assign(self.accumulator, zeros_like(self.accumulator))
+        return reduced.astype(FLOAT32)
+
+    def _reduce(self, x: Value, operator: Operator) -> Value:
+        """`x` goes straight into the collective, so the engine can fold it as soon as a replica has made it."""
+        if self.sharded_over == self.summed_over:
+            return ReduceScatter(self.summed_over, operator, sharding=True)(x)
+        total = AllReduce(self.summed_over, operator)(x) if self.summed_over.size > 1 else x
+        return self._converted(total, None, self.sharded_over)
+
+    def _load(self, name: str) -> Value:
+        variable = self.variables[name]
+        if any(state.name == name and state.collects for state in self.rule.states):
+            return self._reduce(self.run.gathered.get(variable, variable), Operator.ADD)
+        if self._form(name) is None and variable in self.run.gathered:
+            return self.run.gathered[variable]
+        return self._converted(variable, shard_grouping(variable_of(variable)), self._form(name))
+
+    def _form(self, name: str) -> Grouping | None:
+        """How the rule's view of a variable is sharded."""
+        return None if any(state.name == name and state.scalar for state in self.rule.states) else self.sharded_over
+
+    def _converted(self, x: Value, old: Grouping | None, new: Grouping | None) -> Value:
+        if old == new:
+            return x
+        x = gather_shards(x, old, self.shape) if old else x
+        return own_shard(x, new) if new else x
+
+    def _add_state(self, state: State) -> Tensor:
+        name = state.name.format(self.weight.id)
+        type = TensorType(() if state.scalar else self.shape, state.dtype or self.weight.dtype)
+        variable = replace(self.whole, name=name, type=type, role="optimizer_state")
+        location = self.settings.locations.of(name, "optimizer_state")
+        initial = state.initial(cast(np.ndarray, self.weight.data)) if callable(state.initial) else state.initial
+        return add_state(self.model, located(variable, location, shard_count(variable, location)), initial)
+
+    def _add_accumulator(self) -> Tensor:
+        """It is never sharded: that would need a collective in every micro-batch, and change the order of the sum."""
+        name = cast(str, self.rule.accumulator).format(self.weight.id)
+        type = TensorType(self.shape, self.optimizer.accumulator_dtype or self.weight.dtype)
+        variable = Variable(name, type, Grouping.strided(self.run.ir.replicas), role="accumulator", ipu=self.whole.ipu)
+        return add_state(self.model, located(variable, self.settings.locations.of(name, "accumulator")), 0)
+
+    @property
+    def accumulator_shards(self) -> int:
+        """Over how many replicas a device would shard the accumulator."""
+        if not self.accumulator:
+            return 1
+        return shard_count(self.whole, self.settings.locations.of(self.accumulator.id, "accumulator"))

@@ -1,0 +1,49 @@
+"""Clipping by the norm of a group of weights' gradients."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import cast
+
+from ipusim.errors import popart_exception
+from ipusim.graph import Tensor
+from ipusim.ops.elementwise import Maximum, Sqrt
+from ipusim.site import Site
+from ipusim.value import Value
+from poprep.optimizers.base import ClipGroup
+from poprep.training.run import Run
+from poprep.training.update import WeightUpdate
+
+
+def clip_members(groups: Sequence[ClipGroup], updates: Sequence[WeightUpdate], run: Run) -> list[list[WeightUpdate]]:
+    """Return the updates of each group. A weight that gets no gradient has none."""
+    weights = [x.id for x in run.ir.variables() if x.variable and x.variable.role == "weight"]
+    owners: dict[str, int] = {}
+    for number, group in enumerate(groups):
+        if unknown := sorted(set(group.weights or ()).difference(weights)):
+            raise popart_exception(f"Clip group {number} names {unknown}, which are not weights of the model.")
+        for name in weights if group.weights is None else group.weights:
+            if owners.setdefault(name, number) != number:
+                raise popart_exception(
+                    f"The weight '{name}' is in clip groups {owners[name]} and {number}. Put each weight in one group."
+                )
+    return [[update for update in updates if owners.get(update.weight.id) == n] for n in range(len(groups))]
+
+
+def clip(run: Run, number: int, max_norm: float, prepared: dict[WeightUpdate, Value]) -> dict[WeightUpdate, Value]:
+    """Scale what the group's rules have prepared, so that its norm is at most `max_norm`."""
+    squares, site = [], Site()
+    for update, x in prepared.items():
+        with run.batch.building(site := update.applying):
+            squares.append(update.square_sum(update.rule.unscaled(update, x)))
+    with run.batch.building(site):
+        norm = Sqrt()(reduce(operator.add, squares))
+        factor = max_norm / Maximum()(norm, norm.lift(max_norm))
+    run.tensors[f"GlobalNorm___{number}"] = cast(Tensor, norm)
+    clipped = {}
+    for update, x in prepared.items():
+        with run.batch.building(update.applying):
+            clipped[update] = x * factor
+    return clipped

@@ -1,0 +1,85 @@
+"""Small edits and queries of a Graph that the transforms share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import cast
+
+from ipusim.graph import Graph, Node, Tensor
+from ipusim.op import current_emitter
+from ipusim.ops.control import subgraphs
+from ipusim.ops.shape import Assign
+from ipusim.ops.transfer import HostLoad
+from ipusim.value import Value
+
+
+def assign(target: Value, value: Value) -> None:
+    """Write `value` into `target`, in the graph that is being built."""
+    cast(Graph, current_emitter()).add(Assign(), [cast(Tensor, target), cast(Tensor, value)], writes=0)
+
+
+def rewire(graph: Graph, replacement: Callable[[Node, Tensor], Value]) -> None:
+    """Replace each input that a node only reads. The ops that `replacement` calls run just before that node."""
+    for node in graph.schedule():
+        with graph.building(node.site):
+            for index, x in enumerate(node.inputs):
+                if index != node.writes and (new := replacement(node, x)) is not x:
+                    node.connect(index, cast(Tensor, new))
+        node.serial = next(graph.ir.serials)  # Writes in place rely on the order of creation, so keep it whole.
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, and all those of the graphs that they run."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node.op):
+            yield from walk(graph.nodes)
+
+
+def is_written(tensor: Tensor) -> bool:
+    return any(
+        node.inputs[index] is tensor
+        for node in tensor.consumers
+        for index in {node.writes, *node.modified}
+        if index is not None
+    )
+
+
+def has_effect(node: Node) -> bool:
+    """Tell whether the node does more than make its outputs."""
+    return node.writes is not None or bool(node.modified) or any(inner.op.effect for inner in walk([node]))
+
+
+def onnx_type(node: Node) -> str | None:
+    """The type of the user's op that the node is part of. Host loads and seeds belong to none."""
+    return getattr(node.notes.get("onnx"), "op_type", None)
+
+
+def user_ops(graph: Graph) -> list[list[Node]]:
+    """The nodes of each of the user's ops, in schedule order."""
+    groups: dict[int, list[Node]] = {}
+    for node in graph.schedule():
+        if onnx_type(node):
+            groups.setdefault(id(node.notes["onnx"]), []).append(node)
+    return list(groups.values())
+
+
+def downstream(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
+    """The sources, and every tensor that depends on one."""
+    found = set(sources)
+    for node in graph.schedule():
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def prune(graph: Graph, needed: Collection[Tensor]) -> None:
+    """Drop what neither `needed` nor an effect depends on, so that the host need not feed an unused input."""
+    for node in reversed(graph.schedule()):
+        if any(y.consumers or y in needed for y in node.outputs):
+            continue
+        if isinstance(node.op, HostLoad):
+            del graph.ir.streams[node.op.stream]
+        elif has_effect(node):
+            continue
+        graph.remove(node)

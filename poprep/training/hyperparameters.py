@@ -1,0 +1,68 @@
+"""The variables that carry hyper-parameters which are not const, under PopART's names."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+import numpy as np
+
+from collectives import Grouping
+from ipusim.formats import HALF_MAX
+from ipusim.graph import Ir, Tensor
+from ipusim.state import Variable
+from ipusim.types import FLOAT16, TensorType
+from poprep.optimizers.base import Batching, Optimizer
+
+_LOSS_SCALE = "lossScaling_"
+_SEPARATOR = "___"
+
+log = logging.getLogger("popart.transform")
+
+
+def loss_scale_name(loss_dtype: np.dtype) -> str:
+    return _LOSS_SCALE + _type_name(loss_dtype)
+
+
+def hyperparameter_name(stem: str, weight: Tensor, optimizer: Optimizer) -> str:
+    owner = ("specific", weight.id) if weight.id in optimizer.specific else ("default", _type_name(weight.dtype))
+    return _SEPARATOR.join([stem, *owner])
+
+
+def hyperparameter(ir: Ir, name: str, value: float, dtype: np.dtype) -> Tensor:
+    """Return the variable of that name, which the first call adds. Every IPU has a copy."""
+    if name not in ir.tensors:
+        variable = Variable(name, TensorType((), dtype), Grouping.strided(ir.replicas), role="hyperparameter")
+        ir.main.add_variable(variable, host_value(value, dtype))
+    return ir.tensors[name]
+
+
+def hyperparameter_values(
+    variables: Iterable[Variable], optimizer: Optimizer, batching: Batching
+) -> dict[str, np.ndarray]:
+    """Work out each hyper-parameter variable's value from its name, so that no Graph is needed."""
+
+    def value(name: str) -> float:
+        if _SEPARATOR not in name:
+            return optimizer.loss_scale.value
+        stem, kind, owner = name.split(_SEPARATOR, 2)
+        return optimizer.rule(owner if kind == "specific" else None, batching).hyperparameters[stem].value
+
+    return {v.name: host_value(value(v.name), v.type.dtype) for v in variables if v.role == "hyperparameter"}
+
+
+def host_value(value: float, dtype: np.dtype) -> np.ndarray:
+    """Only a loss scale is ever float16."""
+    if dtype == FLOAT16 and abs(value) > HALF_MAX:
+        log.warning(
+            "The loss scale, %g, is beyond float16, so gradients are scaled by only %g and updates will be too small. "
+            "Lower it, or set SessionOptions.ensureFp32LossScaleTensor.",
+            value,
+            HALF_MAX,
+        )
+        value = np.copysign(HALF_MAX, value)
+    return np.array(value, dtype)
+
+
+def _type_name(dtype: np.dtype) -> str:
+    return "FLOAT16" if dtype == FLOAT16 else "FLOAT"

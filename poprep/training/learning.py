@@ -1,0 +1,152 @@
+"""The backward pass and the weight updates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from collectives import Grouping
+from ipusim.errors import popart_exception
+from ipusim.graph import Tensor
+from ipusim.program import Execution
+from ipusim.site import Site
+from ipusim.state import Variable
+from ipusim.types import FLOAT32, TensorType, is_float
+from ipusim.value import Value, zeros_like
+from poprep.autodiff import backpropagate
+from poprep.optimizers.base import WEIGHT
+from poprep.training.clipping import clip, clip_members
+from poprep.training.editing import assign
+from poprep.training.loss_scaling import AutomaticLossScale, LossScale
+from poprep.training.model import Model
+from poprep.training.placement import Extent
+from poprep.training.run import Run
+from poprep.training.settings import StepSettings
+from poprep.training.staleness import Recomputer, delay_weights, stash_matmul_weights
+from poprep.training.storage import add_state, variable_of
+from poprep.training.update import WeightUpdate
+
+GRADIENT_PREFIX = "Gradient___"
+# PopART's names for a tensor at points of its update, by the variable that holds it afterwards.
+_ALIASES = {
+    "UpdatedVar___": WEIGHT,
+    "AcclIntoReduce___": "Accl___{}",
+    "AcclIntoUpdate___": "Accl___{}",
+    "AcclOutOfAcclUpdate___": "Accl___{}",
+}
+
+
+def find_loss(model: Model, name: str | None) -> Tensor:
+    if (loss := model.tensors.get(name or "")) is None:
+        raise popart_exception(f"Could not find loss tensor '{name}' in the model. Pass the id of an op's output.")
+    if loss.type.size != 1:
+        raise popart_exception(
+            f"Loss tensor, '{name}', must be a scalar tensor, but it is {loss.type}. Reduce it with a "
+            "loss op such as identityloss."
+        )
+    return loss
+
+
+def add_training(model: Model, run: Run, settings: StepSettings, extent: Extent) -> Execution:
+    """Add the backward pass to the run's micro-batch, and the updates to its batch."""
+    assert settings.optimizer
+    loss = find_loss(model, settings.loss)
+    if settings.automatic_scaling:
+        loss_scale: LossScale = AutomaticLossScale(model, run, settings, loss)
+    else:
+        loss_scale = LossScale(run, settings.optimizer.loss_scale, loss, settings.float32_loss_scale)
+    weights = [x for x in run.ir.variables() if variable_of(x).role == "weight" and is_float(x.dtype)]
+    read_as = {weight: run.gathered.get(weight, weight) for weight in weights}
+    site = _reader_site(loss) if loss.producer is None else loss.producer.site
+    site = Site(ipu=site.ipu, stage=site.stage, phase=site.phase, part="backward")
+    gradients = _add_backward_pass(run, settings, loss_scale, list(read_as.values()), site, extent)
+    loss_scale.watch(gradients)
+
+    updates = [
+        WeightUpdate(model, run, settings, loss_scale, weight, replace(extent.mirrored(_reader_site(x)), part="update"))
+        for weight, x in read_as.items()
+        if x in gradients
+    ]
+    stale = delay_weights(run, {update.weight: update.site for update in updates}) if settings.has_stale_weights else []
+    site = replace(extent.mirrored(site), part="update")
+    _accumulate(model, run, settings, {update: gradients[read_as[update.weight]] for update in updates}, site)
+    _apply(run, settings, updates)
+    loss_scale.adjust(site if run.accumulation is None else replace(site, stage=None))
+    shards = [(u.accumulator.id, u.accumulator_shards) for u in updates if u.accumulator and u.accumulator_shards > 1]
+    return Execution(accumulator_shards=tuple(shards), stale_weights=tuple(stale))
+
+
+def _add_backward_pass(
+    run: Run, settings: StepSettings, loss_scale: LossScale, weights: list[Tensor], site: Site, extent: Extent
+) -> dict[Tensor, Tensor]:
+    graph = run.micro_batch
+    named = {name: run.gathered.get(x, x) for name, x in run.tensors.items()}
+    anchored = [x for name, x in named.items() if GRADIENT_PREFIX + name in settings.anchors]
+    wanted = dict.fromkeys([*weights, *anchored, *loss_scale.watched(weights)])
+    if settings.has_stale_weights:
+        stash_matmul_weights(graph)
+    forward = graph.schedule()
+    with graph.building(site):
+        seed = loss_scale.seed()
+    recomputer = Recomputer(graph, enabled=settings.has_stale_weights)
+    gradients = backpropagate(forward, {loss_scale.loss: seed}, wanted, graph, forward_value=recomputer.value)
+    recomputer.finish()
+    for node in graph.nodes:
+        if node.site.part == "backward":
+            node.site = extent.mirrored(node.site)
+    for name, gradient in ((name, gradients[x]) for name, x in named.items() if x in gradients):
+        run.tensors[GRADIENT_PREFIX + name] = gradient
+        if gradient.producer and gradient.producer.site.part == "backward":
+            graph.rename(gradient, GRADIENT_PREFIX + name)
+    return gradients
+
+
+def _reader_site(x: Tensor) -> Site:
+    """Where the forward pass first reads `x`. The backward pass of that place completes its gradient."""
+    sites = [node.site for node in x.consumers if node.site.part == "forward"] or [Site()]
+    first = min(sites, key=lambda site: (site.stage or 0, site.phase or 0))
+    home = x.variable.ipu if x.variable else x.producer.site.ipu if x.producer else None
+    return Site(ipu=home, stage=first.stage, phase=first.phase)
+
+
+def _accumulate(
+    model: Model, run: Run, settings: StepSettings, gradients: Mapping[WeightUpdate, Tensor], site: Site
+) -> None:
+    counter = share = None
+    if run.accumulation and settings.batching.reduction == "running_mean":
+        type, everyone = TensorType((), FLOAT32), Grouping.strided(run.ir.replicas)
+        counter = add_state(model, Variable("Counter___micro_batches", type, everyone, role="accumulator"), 0)
+        with run.micro_batch.building(site):
+            assign(counter, counter + 1)
+            share = 1 / counter
+    for update, gradient in gradients.items():
+        with run.micro_batch.building(update.site):
+            update.accumulate(gradient, share)
+    run.end_micro_batch()
+    if counter:
+        with run.batch.building(replace(site, stage=None)):
+            assign(counter, zeros_like(counter))
+
+
+def _apply(run: Run, settings: StepSettings, updates: Sequence[WeightUpdate]) -> None:
+    """Finish each weight as early as its clip group allows, so that few reduced gradients are alive at once."""
+
+    def prepare(update: WeightUpdate) -> Value:
+        with run.batch.building(update.applying):
+            return update.rule.prepare(update)
+
+    def finish(update: WeightUpdate, prepared: Value) -> None:
+        with run.batch.building(update.applying):
+            update.rule.apply(update, prepared)
+        for prefix, name in _ALIASES.items():
+            if name in update.variables:
+                run.tensors[prefix + update.weight.id] = update.variables[name]
+
+    groups = settings.optimizer.clipping if settings.optimizer else ()
+    members = clip_members(groups, updates, run)
+    clipped = {update for group in members for update in group}
+    for update in (update for update in updates if update not in clipped):
+        finish(update, prepare(update))
+    for number, group in ((number, group) for number, group in enumerate(members) if group):
+        for update, x in clip(run, number, groups[number].max_norm, {u: prepare(u) for u in group}).items():
+            finish(update, x)

@@ -1,0 +1,90 @@
+"""Everything that decides how a forward model becomes a `run`, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from poprep.optimizers.base import Batching, Optimizer
+
+
+@dataclass(frozen=True)
+class Anchor:
+    kind: Literal["all", "final", "sum"] = "all"
+    period: int | None = None
+    """For EveryN: only every n-th micro-batch is returned."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where tensors of at least the given sizes rest. None stands for no tensor."""
+
+    off_chip_from: int | None = None
+    sharded_from: int | None = None
+    shards: int | None = None
+    """The size of the sharding domain, by default the whole replica group."""
+
+    def is_off_chip(self, elements: int) -> bool:
+        return self.off_chip_from is not None and elements >= self.off_chip_from
+
+    def is_sharded(self, elements: int) -> bool:
+        return self.sharded_from is not None and elements >= self.sharded_from
+
+
+@dataclass(frozen=True)
+class Locations:
+    by_role: Mapping[str, Location] = field(default_factory=dict)
+    """For "activation", and for the roles of variables."""
+    by_name: Mapping[str, Location] = field(default_factory=dict)
+
+    def of(self, name: str, role: str) -> Location:
+        return self.by_name.get(name) or self.by_role.get(role, Location())
+
+
+@dataclass(frozen=True)
+class Placement:
+    ipus: int = 1
+    """What the device has for each replica."""
+    mode: Literal["off", "manual", "auto", "phases"] = "off"
+    split_ratios: tuple[float, ...] = ()
+    pipelining: Literal["implicit", "explicit"] | None = None
+    phases: int = 0
+    phase_ipus: int = 2
+    """Execution phases take turns on this many IPUs."""
+
+
+@dataclass(frozen=True)
+class AutomaticScaling:
+    tracked: Literal["all", "products"] | tuple[str, ...]
+    """The gradients to watch: those that most ops make, those of matmuls and convolutions, or these tensors'."""
+    edge: float
+    """Magnitudes from this share of float16's largest on count as large."""
+    threshold: float
+    """The share of large magnitudes above which the scale is halved."""
+    period: int
+
+
+Recomputation = Literal["standard", "norms", "pipeline", "all"]
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    batches: int = 1
+    anchors: Mapping[str, Anchor] = field(default_factory=dict)
+    loss: str | None = None
+    optimizer: Optimizer | None = None
+    batching: Batching = field(default_factory=Batching)
+    locations: Locations = field(default_factory=Locations)
+    placement: Placement = field(default_factory=Placement)
+    recomputation: Recomputation | None = None
+    float32_loss_scale: bool = False
+    """The scale of a float16 loss is not rounded to float16."""
+    automatic_scaling: AutomaticScaling | None = None
+    forward_only: bool = False
+    """Add an entry that runs only the forward pass."""
+
+    @property
+    def has_stale_weights(self) -> bool:
+        """Weights change while micro-batches are in flight."""
+        return bool(self.optimizer and self.placement.pipelining and self.batching.accumulation is None)
