@@ -175,12 +175,14 @@ class Pow(Elementwise):
     operands = "numeric"
 
     def compute(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        shape, squaring = np.broadcast_shapes(a.shape, b.shape), b == 2
+        # Exported layer norms square through an exponent that is stored as a weight, so it is known only now.
+        if squaring.all():
+            return np.square(np.broadcast_to(a, shape))
         # NumPy has shortcuts for an exponent that is one number, and they round differently from the general loop.
-        shape = np.broadcast_shapes(a.shape, b.shape)
         base, exponent = (np.broadcast_to(x, shape).flatten() for x in (a, b))
-        if a.dtype.kind != "f":
-            return np.power(base.astype(np.float64), exponent).reshape(shape)
-        return np.power(base, exponent).reshape(shape)
+        powers = np.power(base if a.dtype.kind == "f" else base.astype(np.float64), exponent).reshape(shape)
+        return np.where(squaring, a * a, powers) if squaring.any() else powers
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
         # At a base of 0 the result does not depend on the exponent, though the formula gives 0 * -inf.

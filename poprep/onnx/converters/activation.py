@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from ipusim.op import OPS
 from ipusim.ops import activation
 from ipusim.ops.gelu import Gelu, GeluErf
 from ipusim.ops.picking import PlaceClass
 from ipusim.ops.reduction import ArgMax
 from ipusim.ops.shape import Transpose
+from ipusim.ops.softmax import LogSoftmax, Softmax
 from ipusim.types import broadcast_shape, check
 from ipusim.value import Value, full
 from poprep.onnx.converters.elementwise import from_axis, same_name
@@ -84,7 +84,9 @@ def mish(node: OnnxNode, x: Value) -> Value:
 @converts("Softmax", "LogSoftmax", "Hardmax")
 def softmax(node: OnnxNode, x: Value) -> Value:
     def along(lines: Value, axis: int) -> Value:
-        return _hardmax(lines, axis) if node.op_type == "Hardmax" else OPS[node.op_type](axis)(lines)  # type: ignore[call-arg]
+        if node.op_type == "Hardmax":
+            return _hardmax(lines, axis)
+        return (Softmax if node.op_type == "Softmax" else LogSoftmax)(axis)(lines)
 
     if node.opset >= 13:
         return along(x, normalise_axis(node.get("axis", -1), x.rank))

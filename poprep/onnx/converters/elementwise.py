@@ -15,6 +15,7 @@ from ipusim.ops.shape import Assign, Identity
 from ipusim.types import BOOL, check, is_float
 from ipusim.value import Value, full
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
+from poprep.onnx.statics import NotStatic
 from poprep.onnx.tensors import device_dtype, host_dtype
 from poprep.onnx.wording import shape_text, tensor_id, type_name, versioned_type
 
@@ -43,9 +44,9 @@ def binary(node: OnnxNode, a: Value, b: Value) -> Value:
 @converts("Pow")
 def power(node: OnnxNode, x: Value, exponent: Value) -> Value:
     exponent = _legacy_broadcast(node, x, exponent)
-    known = isinstance(exponent, Tensor) and exponent.is_constant
-    if known and exponent.type.size == 1 and exponent.rank <= x.rank:
-        return arithmetic.power(x, node.static(exponent).item())
+    known = node.importer.statics.known(exponent)
+    if known is not None and known.size == 1 and known.ndim <= x.rank:
+        return arithmetic.power(x, known.item())
     return arithmetic.power(x, exponent)
 
 
@@ -76,9 +77,8 @@ def clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None 
     for name, bound, limit in (("min", low, elementwise.Maximum()), ("max", high, elementwise.Minimum())):
         if bound is None:
             continue
-        check(bound.type.size == 1, f"Clip's '{name}' must hold one value, but it is {bound.type}.")
-        if _is_static(bound):
-            bounds[name] = node.static(bound).item()
+        if (number := _static_number(node, bound)) is not None:
+            bounds[name] = number
             continue
         check(
             node.opset > 11,
@@ -178,7 +178,9 @@ def _legacy_broadcast(node: OnnxNode, a: Value, b: Value) -> Value:
     return from_axis(b, node["axis"], a) if node.get("broadcast") and "axis" in node.attributes and b.rank else b
 
 
-def _is_static(x: Value) -> bool:
-    tensor = cast(Tensor, x)
-    node = tensor.producer
-    return tensor.data is not None or bool(node and not node.op.effect and all(map(_is_static, node.inputs)))
+def _static_number(node: OnnxNode, x: Value) -> float | None:
+    check(x.type.size == 1, f"{node.op_type} expected a single number, but got {x.type}.")
+    try:
+        return node.importer.statics.value(x).item()
+    except NotStatic:
+        return None

@@ -9,6 +9,7 @@ from ipusim.op import OPS
 from ipusim.ops import reduction
 from ipusim.types import Shape, check
 from ipusim.value import Value
+from poprep.onnx.operands import integers, scalar
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
 
@@ -18,7 +19,7 @@ def reduce(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     """An empty attribute means no axes, as in PopART. An empty input means all of them, unless the node says not."""
     listed = node.get("axes")
     if listed is None:
-        listed = node.static(axes).ravel().tolist() if axes else []
+        listed = integers(node, axes)
         listed = listed if listed or node.get("noop_with_empty_axes") else None
     op: Any = OPS[node.op_type]
     return reduction.reduce(op, x, _axes(listed, x), bool(node.get("keepdims", 1)))
@@ -38,8 +39,7 @@ def position_of_extreme(node: OnnxNode, x: Value) -> Value:
 
 @converts("CumSum")
 def cumulative_sum(node: OnnxNode, x: Value, axis: Value) -> Value:
-    check(axis.type.size == 1, f"CumSum takes one axis, but was given {axis.type}.")
-    along = _axis(node.static(axis).item(), x)
+    along = _axis(scalar(node, axis), x)
     return reduction.CumSum(along, bool(node.get("exclusive")), bool(node.get("reverse")))(x)
 
 

@@ -23,6 +23,7 @@ CASES = [
     Case(e.Div(), np.divide, [(5,), POSITIVE]),
     Case(e.Div(), onnxruntime_op("Div"), [In((9,), -9, 9, np.int32), In((9,), 1, 4, np.int32)], "integer Div"),
     Case(e.Pow(), np.power, [POSITIVE, ()]),
+    Case(e.Pow(), np.power, [POSITIVE, In((), draw=lambda rng: rng.choice([2, 2.5]))], "Pow, sometimes by 2"),
     Case(e.Neg(), np.negative, [(3,)]),
     Case(e.Abs(), np.abs, [(3, 5)]),
     Case(e.Sign(), np.sign, [(3, 5)]),
