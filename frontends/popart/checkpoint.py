@@ -3,31 +3,84 @@
 from __future__ import annotations
 
 import os
+import shutil
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
+from ipusim.errors import popart_runtime_error
 from poprep.files import replacing
-
-ModelSource = bytes | str | os.PathLike[str]
+from poprep.onnx import external
+from poprep.onnx.files import ModelSource, read_model, write_model
+from poprep.onnx.structure import all_graphs
+from poprep.onnx.tensors import from_array, host_dtype, to_array
 
 
 class Checkpoint:
     def __init__(self, source: ModelSource) -> None:
-        self.proto = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
-        self.folder = Path.cwd() if isinstance(source, bytes) else Path(source).absolute().parent
+        self.proto = read_model(source)
 
     def initializers(self) -> dict[str, np.ndarray]:
-        return {tensor.name: numpy_helper.to_array(tensor) for tensor in self.proto.graph.initializer}
+        return {tensor.name: to_array(tensor) for tensor in self.proto.graph.initializer}
 
     def save(self, path: str | os.PathLike[str], values: Mapping[str, np.ndarray]) -> None:
+        """Write the model with these initializers. One that is stored externally keeps its place in its data file."""
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
-        tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+        tensors = _initializers(model)
+        patches: defaultdict[str, dict[int, np.ndarray]] = defaultdict(dict)
         for name, value in values.items():
-            (tensors.get(name) or model.graph.initializer.add()).CopyFrom(numpy_helper.from_array(value, name))
-        with replacing(path) as temporary:
-            temporary.write_bytes(model.SerializeToString())
+            tensor = tensors.get(name)
+            if tensor is None:
+                model.graph.initializer.append(from_array(value, name))
+                continue
+            value = value.astype(host_dtype(tensor.data_type), copy=False)  # Integers are widened to 64 bits again.
+            if external.is_external(tensor):
+                file, offset = external.location(tensor)
+                patches[os.path.realpath(file)][offset] = value
+            else:
+                tensor.CopyFrom(from_array(value.reshape(tensor.dims), name))
+        write_model(model, path)  # First, so that a path that cannot be written leaves the data files alone.
+        for file, by_offset in patches.items():
+            with replacing(file) as temporary, shutil.copyfile(file, temporary).open("r+b") as stream:
+                for offset, value in by_offset.items():
+                    stream.seek(offset)
+                    stream.write(value.tobytes())
+
+    def append_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Store the optimizer state of each external weight at the end of that weight's data file, unless it is saved."""
+        tensors = _initializers(self.proto)
+        for name, value in state.items():
+            weight = tensors.get(name.partition("___")[2].removesuffix("_nesterovGrad"))
+            if name not in tensors and weight is not None and external.is_external(weight):
+                self.proto.graph.initializer.append(from_array(value, name))
+                external.save_initializers(self.proto.graph, [name], external.location(weight)[0])
+
+    def move_data(self, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
+        """Copy a data file, and refer to the copy from now on."""
+        call = f"Updating externally saved tensor location from file '{source}' to file '{target}'"
+        if os.path.exists(target):
+            raise popart_runtime_error(f"{call}, but file '{target}' already exists")
+        if not os.path.exists(source):
+            raise popart_runtime_error(f"{call}, but file '{source}' does not exist")
+        entries = [
+            entry
+            for tensor in _initializers(self.proto).values()
+            for entry in tensor.external_data
+            if entry.key == "location" and os.path.realpath(entry.value) == os.path.realpath(source)
+        ]
+        if not entries:
+            raise popart_runtime_error(f"No ONNX model initializers have external location set to '{source}'")
+        with replacing(target) as temporary:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, temporary)
+        for entry in entries:
+            entry.value = os.fspath(target)
+
+
+def _initializers(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    graphs = reversed(all_graphs(model.graph))  # The main graph's names win.
+    return {tensor.name: tensor for graph in graphs for tensor in graph.initializer}

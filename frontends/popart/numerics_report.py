@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ipusim.errors import popart_exception
-from popart.checkpoint import Checkpoint, ModelSource
+from popart.checkpoint import Checkpoint
+from poprep.onnx.files import ModelSource
 
 
 class NumericsReport:

@@ -6,15 +6,17 @@ import copy
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-import onnx
 
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.program import Program
 from ipusim.site import MAIN
-from popart.checkpoint import Checkpoint, ModelSource
+from ipusim.state import Role
+from popart.builder import InputShapeInfo
+from popart.checkpoint import Checkpoint
 from popart.compilation import compile_model
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
@@ -33,9 +35,12 @@ from popart.stepio import IStepIO, SyntheticIO
 from popart.tensorinfo import TensorInfo
 from popart.weights import IWeightsIO, Weights
 from poprep.files import write_once
+from poprep.onnx.files import ModelSource
 from poprep.session import SessionCore
 
 _log = logging.getLogger("popart.session")
+
+FileName = str | os.PathLike[str]
 
 
 class _Session:
@@ -48,7 +53,7 @@ class _Session:
         loss: str | None,
         optimizer: Optimizer | None,
         device: DeviceInfo,
-        input_shapes: Any,
+        input_shapes: InputShapeInfo | None,
         patterns: Patterns | None,
         options: SessionOptions | None,
         name: str,
@@ -187,12 +192,15 @@ class _Session:
         self._weights.reset(values)
         self._weights_are_due = self._optimizer is not None and bool(values)
 
-    def modelToHost(self, filename: str | os.PathLike[str], /) -> None:
+    def modelToHost(self, filename: FileName, /) -> None:
         self._ensure_loaded("modelToHost")
         self._weights.to_master()
-        skipped = {"accumulator", "optimizer_state" if self._options.disableOptimizerStateTensorStreams else None}
-        values = {name: self._core.host[name] for name, v in self._weights.variables.items() if v.role not in skipped}
+        values = self._host_values("weight", "loss_scale") | self._saved_optimizer_state()
         write_once(self._distribution, "modelToHost", lambda: self._checkpoint.save(filename, values))
+
+    def updateExternallySavedTensorLocations(self, fromLocation: FileName, toLocation: FileName, /) -> None:
+        move = partial(self._checkpoint.move_data, fromLocation, toLocation)
+        write_once(self._distribution, "updateExternallySavedTensorLocations", move)
 
     def setRandomSeed(self, seedValue: int) -> None:
         self._ensure_loaded("setRandomSeedFromHost(uint64_t)")
@@ -215,7 +223,7 @@ class _Session:
         type = tensor_types(self._core.program, self._ports).get(tensorId)
         if type is None:
             raise popart_exception(f"No Ir::Tensor with TensorId '{tensorId}' in this session. Anchor it to keep it.")
-        return TensorInfo(onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(type.dtype)), type.shape)
+        return TensorInfo._of(type)
 
     def _tensor_ids(self) -> set[str]:
         return set(tensor_types(self._core.program, self._ports))
@@ -246,8 +254,14 @@ class _Session:
             self.loadEngineAndConnectStreams()
 
     def _send_hyperparameters(self) -> None:
-        if names := [name for name, v in self._core.program.variables.items() if v.role == "hyperparameter"]:
-            self._core.weights_from_host(names)
+        if values := self._host_values("hyperparameter"):
+            self._core.weights_from_host(list(values))
+
+    def _host_values(self, *roles: Role) -> dict[str, np.ndarray]:
+        return {name: self._core.host[name] for name, v in self._core.program.variables.items() if v.role in roles}
+
+    def _saved_optimizer_state(self) -> dict[str, np.ndarray]:
+        return {} if self._options.disableOptimizerStateTensorStreams else self._host_values("optimizer_state")
 
     def _check_weights_can_change(self, call: str) -> None:
         if self._optimizer is None and self._options.constantWeights:
@@ -268,7 +282,7 @@ class InferenceSession(_Session):
         fnModel: ModelSource,
         dataFlow: DataFlow,
         deviceInfo: DeviceInfo,
-        inputShapeInfo: Any = None,
+        inputShapeInfo: InputShapeInfo | None = None,
         patterns: Patterns | None = None,
         userOptions: SessionOptions | None = None,
         name: str = "inference",
@@ -313,7 +327,7 @@ class TrainingSession(_Session):
         loss: str,
         optimizer: Optimizer,
         deviceInfo: DeviceInfo,
-        inputShapeInfo: Any = None,
+        inputShapeInfo: InputShapeInfo | None = None,
         patterns: Patterns | None = None,
         userOptions: SessionOptions | None = None,
         name: str = "training",
@@ -321,6 +335,14 @@ class TrainingSession(_Session):
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"A TrainingSession needs an optimizer such as popart.SGD, but was given {optimizer!r}.")
         super().__init__(fnModel, dataFlow, loss, optimizer, deviceInfo, inputShapeInfo, patterns, userOptions, name)
+        append = partial(self._checkpoint.append_state, self._saved_optimizer_state())
+        write_once(self._distribution, "session creation", append)
+
+    def connectStreamToCallback(self, streamHandle: str, callback: Any, index: int, /) -> NoReturn:
+        raise popart_exception(
+            f"connectStreamToCallback gives Poplar's stream '{streamHandle}' a raw pointer, and poprep has no such "
+            "streams. Use PyStepIOCallback for inputs and anchors."
+        )
 
     def getTensorIds(self) -> set[str]:
         return self._tensor_ids()
