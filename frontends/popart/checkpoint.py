@@ -51,7 +51,7 @@ class Checkpoint:
                     stream.write(value.tobytes())
 
     def append_state(self, state: Mapping[str, np.ndarray]) -> None:
-        """Store the optimizer state of each external weight at the end of that weight's data file, unless it is saved."""
+        """Store each external weight's new optimizer state at the end of that weight's data file."""
         tensors = _initializers(self.proto)
         for name, value in state.items():
             weight = tensors.get(name.partition("___")[2].removesuffix("_nesterovGrad"))

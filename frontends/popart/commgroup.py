@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from collectives import Grouping
-from collectives.errors import GroupingError
 from ipusim.errors import popart_exception
 from popart.enums import CommGroupType
 from popart.records import Record
+from poprep.onnx.marks import GROUP_KINDS, Sharing
 
 
 @dataclass(slots=True, init=False)
@@ -29,12 +29,7 @@ class CommGroup(Record):
         return ReplicaGrouping(numReplicas, grouping.stride, grouping.size)
 
     def _grouping(self, replicas: int) -> Grouping:
-        size = {CommGroupType.All: replicas, CommGroupType.Ungrouped: 1}.get(self.type, self.replicaGroupSize)
-        stride = replicas // size if self.type is CommGroupType.Orthogonal and size > 0 else 1
-        try:
-            return Grouping.strided(replicas, stride, size)
-        except GroupingError as error:
-            raise popart_exception(f"{self} cannot group {replicas} replicas. {error}") from None
+        return Sharing(GROUP_KINDS[self.type], self.replicaGroupSize).grouping(replicas)
 
 
 def _describe(grouping: Any) -> tuple[CommGroupType, int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ipusim.ops import random
 from ipusim.types import TensorType
 from popxl import dtypes
-from popxl.building import apply
+from popxl.building import apply, as_tensor
 from popxl.tensor import Tensor
 
 __all__ = ["create_random_seed", "dropout", "random_normal", "random_uniform", "shaped_dropout", "split_random_seed"]
@@ -43,4 +43,4 @@ def create_random_seed(seed: Tensor, modifier: Tensor) -> Tensor:
 
 def split_random_seed(seed: Tensor, n: int = 2) -> tuple[Tensor, ...]:
     """Derive `n` different seeds."""
-    return tuple(apply(random.DeriveSeed(index), seed=seed) for index in range(n))
+    return tuple(create_random_seed(seed, as_tensor(index, dtypes.uint32)) for index in range(n))
