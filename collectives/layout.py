@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from collectives.errors import CollectiveError
 from collectives.grouping import Grouping, divisors
 
+MAX_REPLICAS = 65_536
+
 
 @dataclass(frozen=True)
 class Layout:

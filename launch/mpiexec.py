@@ -6,18 +6,18 @@ import os
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from collectives.launcher import current_launch
-from launch.errors import LaunchError
-
-# What a launcher tells its ranks. A job started from within a rank must not take these for its own.
-_JOB_PREFIXES = (
-    *("PMI_", "PMIX_", "OMPI_", "HYDI_", "MPI_LOCAL", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME"),
-    *("POPDIST_", "POPREP_RANK_PID"),
+from collectives.launcher import (
+    JOB_PREFIXES,
+    LAUNCHER_VARIABLES,
+    SUPERVISED_VARIABLE,
+    current_launch,
+    library_variables,
 )
+from launch.errors import LaunchError
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,34 @@ class Mpiexec:
     path: str
     is_open_mpi: bool
 
-    def command(self, ranks: int) -> list[str]:
-        """The words that start `ranks` processes. They may outnumber the cores, and their threads may use any."""
-        liberties = ["--oversubscribe", "--bind-to", "none"] if self.is_open_mpi else []
-        return [self.path, *liberties, "-n", str(ranks)]
+    def command(
+        self, ranks: int, hosts: Sequence[str] = (), arguments: Sequence[str] = (), exported: Sequence[str] = ()
+    ) -> list[str]:
+        """The words that start `ranks` processes, split evenly over `hosts`, with the variables named in `exported`."""
+        words = [self.path, *arguments]
+        if hosts:
+            words += ["-H" if self.is_open_mpi else "-hosts", ",".join(f"{h}:{ranks // len(hosts)}" for h in hosts)]
+        if self.is_open_mpi:  # Hydra by default exports everything, allows more ranks than cores, and binds none.
+            given = {word.lstrip("-") for word in arguments}
+            words += [] if given & {"oversubscribe", "nooversubscribe"} else ["--oversubscribe"]
+            words += [] if "bind-to" in given else ["--bind-to", "none"]
+            words += [word for name in exported for word in ("-x", name)]
+        return [*words, "-n", str(ranks)]
 
     @property
     def variables(self) -> dict[str, str]:
         """Environment variables that every rank needs."""
-        variables = {"PYTHONUNBUFFERED": "1"}  # Otherwise a rank that the launcher ends loses its last lines.
-        if self.is_open_mpi and "MPI4PY_LIBMPI" not in os.environ:
-            variables["MPI4PY_MPIABI"] = "openmpi"  # Otherwise the mpich wheel's library is loaded, and aborts.
-        return variables
+        return library_variables(self._name)
+
+    @property
+    def rank_variables(self) -> tuple[str, str]:
+        """The variables that give a process its rank in the job, and on its host."""
+        names = LAUNCHER_VARIABLES[self._name]
+        return names.rank, names.local_rank
+
+    @property
+    def _name(self) -> str:
+        return "Open MPI" if self.is_open_mpi else "Hydra"
 
 
 def find_mpiexec(environment: Mapping[str, str] = os.environ) -> Mpiexec:
@@ -52,9 +68,9 @@ def find_mpiexec(environment: Mapping[str, str] = os.environ) -> Mpiexec:
 
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     """Return `environment` without the traces of a job that this process may be a rank of."""
-    if current_launch().launcher == "none":
-        return {name: value for name, value in environment.items() if not name.startswith("POPDIST_")}
-    traces = (*_JOB_PREFIXES, "MPI4PY_MPIABI")
+    traces: tuple[str, ...] = ("POPDIST_", SUPERVISED_VARIABLE)
+    if current_launch().launcher != "none":  # Otherwise such variables are the user's settings.
+        traces += (*JOB_PREFIXES, "MPI4PY_MPIABI")
     return {name: value for name, value in environment.items() if not name.startswith(traces)}
 
 
