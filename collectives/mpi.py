@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from collectives.errors import CollectiveError, RankLeftError
+from collectives.participants import check_reachable
 from collectives.transport import Messages
 from collectives.waiting import wait_for
 
@@ -28,13 +30,42 @@ class MpiTransport:
         self.rank: int = world.Get_rank()
         self.size: int = world.Get_size()
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._pid = os.getpid()
+        self._failure: str | None = None
         # Programs make their own MPI calls, which must never match one of ours.
         self._comm, request = world.Idup()
         wait_for(lambda: () if request.Test() else self._peers, "the start of poprep's communicator")
 
     def exchange(self, sends: Messages, receives: Messages, label: str) -> None:
+        self._check_usable()
+        peers = [peer for part in (sends, receives) for peer, arrays in part.items() if any(a.size for a in arrays)]
+        check_reachable(peers, label)
+        try:
+            self._exchange(sends, receives, label)
+        except BaseException as error:
+            self._failure = str(error) or type(error).__name__
+            raise
+
+    def say_goodbye(self) -> None:
+        """Tell every peer that this rank is exiting, and wait until they all are."""
+        self._check_usable()
+        nothing = np.empty(0, np.uint8)
+        requests = {
+            peer: [self._comm.Isend(nothing, peer, _GOODBYE_TAG), self._comm.Irecv(nothing, peer, _GOODBYE_TAG)]
+            for peer in self._peers
+        }
+        wait_for(lambda: [peer for peer, pair in requests.items() if not all(r.Test() for r in pair)], "its exit")
+
+    def _check_usable(self) -> None:
+        """Messages of a failed exchange are still under way, and would be taken for later ones."""
+        if self._failure:
+            raise CollectiveError(f"The ranks cannot carry on together after an earlier error: {self._failure}")
+
+    def _exchange(self, sends: Messages, receives: Messages, label: str) -> None:
         from mpi4py import MPI
 
+        if os.getpid() != self._pid:
+            raise CollectiveError(f"A forked process is not an MPI rank, so it cannot take part in {label}.")
         tag = 1 + zlib.crc32(label.encode()) % _LARGEST_TAG
         # Receiving any tag lets a goodbye, or a message of another call, show up as such rather than as a hang.
         incoming = {
@@ -74,15 +105,6 @@ class MpiTransport:
             return {peer for pending in (incoming, outgoing) for peer, requests in pending.items() if requests}
 
         wait_for(missing, label)
-
-    def say_goodbye(self) -> None:
-        """Tell every peer that this rank is exiting, and wait until they all are."""
-        nothing = np.empty(0, np.uint8)
-        requests = {
-            peer: [self._comm.Isend(nothing, peer, _GOODBYE_TAG), self._comm.Irecv(nothing, peer, _GOODBYE_TAG)]
-            for peer in self._peers
-        }
-        wait_for(lambda: [peer for peer, pair in requests.items() if not all(r.Test() for r in pair)], "its exit")
 
 
 def _pieces(arrays: list[np.ndarray]) -> Iterator[np.ndarray]:

@@ -25,26 +25,39 @@ def timeout_seconds() -> float:
     return seconds
 
 
-def wait_for(missing: Callable[[], Collection[int]], label: str) -> None:
-    """Poll `missing`, which returns the ranks still awaited, until there are none."""
-    start = time.monotonic()
-    warned = False
-    while ranks := missing():
-        elapsed = time.monotonic() - start
-        if elapsed < _SPIN_SECONDS:
-            os.sched_yield()
-            continue
-        time.sleep(min(elapsed / 10, 1e-3))
-        limit = timeout_seconds()
+class Patience:
+    """The clock of one wait."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.start = time.monotonic()
+        self._warned = False
+
+    def check(self, ranks: Collection[int]) -> None:
+        """Warn once that `ranks` are late, and raise when POPREP_TIMEOUT has passed."""
+        elapsed, limit = time.monotonic() - self.start, timeout_seconds()
         if elapsed > limit:
             raise CollectiveError(
-                f"{_describe(ranks, elapsed, label)} If it is only slow, raise POPREP_TIMEOUT (now {limit:g} s)."
+                f"{self._describe(ranks, elapsed)} Look for a loop, or an MPI call of the program's own, that it is "
+                f"stuck in. If it is only slow, raise POPREP_TIMEOUT (now {limit:g} s)."
             )
-        if elapsed > WARNING_SECONDS and not warned:
-            warned = True
-            print(f"poprep: {_describe(ranks, elapsed, label)} The job ends after {limit:g} s.", file=sys.stderr)
+        if elapsed > WARNING_SECONDS and not self._warned:
+            self._warned = True
+            sys.stderr.write(f"poprep: {self._describe(ranks, elapsed)} The job ends after {limit:g} s.\n")
+            sys.stderr.flush()
+
+    def _describe(self, ranks: Collection[int], elapsed: float) -> str:
+        awaited = f"rank {', '.join(map(str, sorted(ranks)))}" if ranks else "the other ranks"
+        return f"Rank {current_launch().rank} has waited {elapsed:.0f} s for {awaited} in {self.label}."
 
 
-def _describe(ranks: Collection[int], elapsed: float, label: str) -> str:
-    awaited = ", ".join(map(str, sorted(ranks)))
-    return f"Rank {current_launch().rank} has waited {elapsed:.0f} s for rank {awaited} in {label}."
+def wait_for(missing: Callable[[], Collection[int]], label: str) -> None:
+    """Poll `missing`, which returns the ranks still awaited, until there are none."""
+    patience = Patience(label)
+    while ranks := missing():
+        elapsed = time.monotonic() - patience.start
+        if elapsed < _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            patience.check(ranks)
+            time.sleep(min(elapsed / 10, 1e-3))

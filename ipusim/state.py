@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from collectives import Grouping
 from ipusim.formats import Overflow
 from ipusim.types import Shape, TensorType
@@ -36,6 +38,11 @@ class Variable:
     @property
     def whole_shape(self) -> Shape:
         return self.type.meta_shape if self.sharded else self.type.shape
+
+    @property
+    def holdings(self) -> np.ndarray:
+        """For each replica, the number of the value or shard that it is loaded with."""
+        return self.grouping.group_of * self.shards + self.grouping.index_of % self.shards
 
     @property
     def host_shape(self) -> Shape:

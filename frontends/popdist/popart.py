@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from popart import SessionOptions
+from popart import DeviceConnectionType, DeviceInfo, DeviceManager, SessionOptions
+from popdist.environment import getDeviceId
 from poprep.session.instances import current_instance
 
 
@@ -13,3 +14,10 @@ def configureSessionOptions(opts: SessionOptions, /) -> None:
     opts.enableDistributedReplicatedGraphs = instance.count > 1
     opts.globalReplicationFactor = instance.total_replicas
     opts.globalReplicaOffset = instance.replica_offset
+
+
+def getDevice(
+    ipusPerReplica: int | None = None, connectionType: DeviceConnectionType = DeviceConnectionType.Always
+) -> DeviceInfo:
+    """Acquire the device for this instance's replicas."""
+    return DeviceManager().acquireDeviceById(getDeviceId(ipusPerReplica or 0), connectionType=connectionType)

@@ -1,12 +1,16 @@
-"""Floating-point traps."""
+"""Observers that stop a run at a NaN or an infinity."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
+from ipusim.engine.exchange import reduces
 from ipusim.engine.rows import Rows
 from ipusim.engine.team import Team
-from ipusim.errors import poplar_application_runtime_error
+from ipusim.errors import popart_runtime_error, poplar_application_runtime_error
+from ipusim.ops.transfer import HostLoad
 from ipusim.program import Instruction
 
 
@@ -21,8 +25,31 @@ def trap_faults(instruction: Instruction, team: Team, inputs: list[Rows], output
         )
 
 
+def require_finite(instruction: Instruction, team: Team, inputs: list[Rows], outputs: list[Rows]) -> None:
+    """An observer that raises at the first NaN, and at the first infinity that does not stem from a constant."""
+    if instruction.regions or not (faulty := _not_finite(outputs, team)).any():
+        return
+    op, has_nan = instruction.op, _holding(np.isnan, outputs, team)
+    # Collectives are observed without their inputs.
+    may_make_infinity = isinstance(op, HostLoad) or reduces(op) or (bool(inputs) and not op.exact)
+    faulty = has_nan | (faulty & ~_not_finite(inputs, team) & may_make_infinity)
+    if faulty.any():
+        first = faulty.argmax()
+        what = "a NaN" if has_nan[first] else "an infinity"
+        if _holding(np.isnan, inputs, team)[first]:  # No op made it, or that one would have raised.
+            event = f"was given {what} that was already in a variable"
+        else:
+            event = f"read {what} from the host" if isinstance(op, HostLoad) else f"made {what}"
+        raise popart_runtime_error(f"POPREP_CHECK=finite: {instruction} {event} on replica {team.replicas[first]}.")
+
+
 def _not_finite(values: list[Rows], team: Team) -> np.ndarray:
+    return _holding(lambda data: ~np.isfinite(data), values, team)
+
+
+def _holding(test: Callable[[np.ndarray], np.ndarray], values: list[Rows], team: Team) -> np.ndarray:
+    """Tell for each replica whether any element of `values` passes `test`."""
     found = np.zeros(team.size, bool)
     for value in values:
-        found |= ~np.isfinite(value.data).all(axis=tuple(range(1, value.data.ndim)))[value.sharing.row_of]
+        found |= np.any(test(value.data).reshape(len(value.data), value.data[0].size), axis=1)[value.sharing.row_of]
     return found

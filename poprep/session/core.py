@@ -8,11 +8,16 @@ import numpy as np
 
 from ipusim.engine import ArrayIO, CallbackIO, Engine, HostIO
 from ipusim.engine.host import merge_equal_replicas
-from ipusim.listing import listing
+from ipusim.engine.traps import require_finite
+from ipusim.errors import popart_runtime_error
 from ipusim.program import Program
 from ipusim.site import MAIN, WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
-from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, describe, sample
+from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, joint_runs, sample
+from poprep.session.capacity import check_capacity
+from poprep.session.checks import requested_checks
 from poprep.session.distribution import Distribution, translated_errors
+from poprep.session.drift import out_of_sync
+from poprep.session.facts import program_facts
 from poprep.session.variables import DeviceVariables
 
 Arrays = Mapping[str, np.ndarray]
@@ -24,19 +29,24 @@ class SessionCore:
     Host arrays of streams are (transfers, visible replicas, ...); an input may have 1 for the replicas.
     """
 
-    def __init__(self, program: Program, host: Arrays, distribution: Distribution) -> None:
+    def __init__(
+        self, program: Program, host: Arrays, distribution: Distribution, options: Mapping[str, object] | None = None
+    ) -> None:
+        """`options` are the settings that must be the same on every rank."""
         self.program = program
         self.distribution = distribution
         self.host = dict(host)
         """Each variable's value on the host, in its host shape. `weights_from_host` sends it."""
         self.runs = 0
         if distribution.layout.ranks > 1:
-            lines = {f"line {number} of the program": line for number, (line, _) in enumerate(listing(program))}
-            agree(
-                distribution, "session creation", lines, "Every rank must build the same model with the same options."
-            )
+            facts, sources = program_facts(program, options or {})
+            remedy = "Every rank must build the same model with the same options."
+            agree(distribution, "session creation", facts, remedy, sources)
             self._agree_on_data("session creation", "constant", program.constants)
-        self.engine = Engine(program, distribution.layout, distribution.transport)
+        check_capacity(program, distribution.layout)
+        self.checks = requested_checks()
+        observer = require_finite if self.checks.finite else None
+        self.engine = Engine(program, distribution.layout, distribution.transport, observer)
         self.device = DeviceVariables(self.engine, distribution)
 
     def weights_from_host(self, names: Collection[str] | None = None) -> None:
@@ -78,7 +88,7 @@ class SessionCore:
                 if name in outputs:
                     by_replica = outputs[name].swapaxes(0, 1)
                     by_replica[...] = self._gather_output(name, by_replica[self._own])
-        self.runs += 1
+        self._finish_run()
 
     def run_with_callbacks(
         self, give: Callable[[str], np.ndarray], take: Callable[[str, np.ndarray], None], entry: str = MAIN
@@ -102,7 +112,32 @@ class SessionCore:
         if spread:
             facts = {f"input '{name}'": f"checksum {value:08x}" for name, value in checksums.items()}
             agree(self.distribution, call, facts, SEEDING_REMEDY)
+        self._finish_run()
+
+    def replica_values(self, name: str) -> np.ndarray:
+        """Return every replica's value or shard of a variable."""
+        agree(self.distribution, "a read of every replica's value", {"the variable": name})
+        self.run_transfer_entry(WEIGHTS_TO_HOST)
+        with translated_errors():
+            return self.device.read_replicas(name)
+
+    def describe_drift(self, ignore: Collection[str] = ()) -> str:
+        """Give a line for each variable that differs within its group, except those that match `ignore`."""
+        self.run_transfer_entry(WEIGHTS_TO_HOST)
+        return out_of_sync(self.device, ignore)
+
+    def _finish_run(self) -> None:
         self.runs += 1
+        count_run(self.distribution)
+        if (
+            self.checks.sync
+            and not self.distribution.is_confined
+            and (drift := self.describe_drift(self.checks.ignored))
+        ):
+            raise popart_runtime_error(
+                f"POPREP_CHECK=sync: replicas are out of sync after run {self.runs}:{drift}\nIs an all-reduce missing? "
+                "Name variables that are meant to differ in POPREP_CHECK_IGNORE."
+            )
 
     @property
     def _own(self) -> slice:
@@ -111,7 +146,7 @@ class SessionCore:
         return slice(owned.start - first, owned.stop - first)
 
     def _call_name(self, entry: str) -> str:
-        return f"run {self.runs + 1}" + (f" of '{entry}'" if entry != MAIN else "")
+        return f"run {joint_runs() + 1}" + (f" of '{entry}'" if entry != MAIN else "")
 
     def _execute(self, entry: str, io: HostIO, shared_streams: frozenset[str]) -> None:
         with translated_errors():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -15,11 +16,13 @@ import numpy as np
 from collectives import CollectiveError, Layout
 from collectives.job import connect
 from collectives.launcher import current_launch
+from collectives.layout import MAX_REPLICAS
+from collectives.participants import check_reachable, participants
 from collectives.transport import SoloTransport, Transport
 from ipusim.errors import popart_exception, popart_runtime_error
-from poprep.session.instances import runs_as_instances
+from poprep.session.instances import export_instance, runs_as_instances
 
-MAX_REPLICAS = 65_536
+_serials = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Distribution:
     mode: Literal["local", "spread", "instances"]
     layout: Layout
     transport: Transport
+    serial: int = 0
+    """Numbers the sessions that span ranks, so that ranks notice when they are in different ones."""
 
     @property
     def visible(self) -> range:
@@ -36,8 +41,14 @@ class Distribution:
         return self.layout.owned if self.mode == "instances" else range(self.layout.replicas)
 
     @property
-    def ranks(self) -> range:
-        return range(self.layout.ranks)
+    def ranks(self) -> list[int]:
+        """The ranks that make the current call."""
+        return participants(self.layout.ranks) if self.layout.ranks > 1 else [0]
+
+    @property
+    def is_confined(self) -> bool:
+        """Only some of the session's instances make the current call."""
+        return len(self.ranks) < self.layout.ranks
 
     @property
     def writes_files(self) -> bool:
@@ -82,12 +93,26 @@ def distribute(replicas: int, local_replicas: int | None = None, offset: int = 0
                     f"{offset}, but this process is rank {launch.rank} of {launch.size}. Start it with `poprun "
                     f"--num-instances {replicas // local_replicas} --num-replicas {replicas}`."
                 )
-            return Distribution("instances", Layout(replicas, launch.size, launch.rank), connect())
-        if launch.size == 1 or replicas == 1 or runs_as_instances() or not _spread_is_enabled():
+            check_reachable(range(launch.size), "creating a distributed session")
+            return Distribution("instances", Layout(replicas, launch.size, launch.rank), join_job(), next(_serials))
+        if replicas == 1 or not spreads():
             return Distribution("local", Layout(replicas), SoloTransport())
         layout = Layout(replicas, launch.size, launch.rank)
         _announce(layout)
-        return Distribution("spread", layout, connect())
+        return Distribution("spread", layout, join_job(), next(_serials))
+
+
+def join_job() -> Transport:
+    """Start MPI if there is a launcher. Every rank must call this."""
+    export_instance()
+    with translated_errors():
+        return connect()
+
+
+def job_distribution() -> Distribution:
+    """The instances themselves, for a handshake outside any session."""
+    launch = current_launch()
+    return Distribution("instances", Layout(launch.size, launch.size, launch.rank), join_job())
 
 
 @contextmanager
@@ -99,7 +124,10 @@ def translated_errors() -> Iterator[None]:
         raise popart_runtime_error(str(error)) from None
 
 
-def _spread_is_enabled() -> bool:
+def spreads() -> bool:
+    """Tell whether sessions are spread over several ranks, each of which sees all replicas."""
+    if current_launch().size == 1 or runs_as_instances():
+        return False
     text = os.environ.get("POPREP_SPREAD", "").strip() or "1"
     if text not in ("0", "1"):
         raise popart_exception(f"POPREP_SPREAD is {text!r}. Set it to 0 to keep sessions on their own rank, or to 1.")

@@ -42,13 +42,28 @@ def current_instance() -> Instance:
             "Launch a number of ranks that divides it."
         )
     local = _number("POPDIST_NUM_LOCAL_REPLICAS", total // launch.size, least=1)
+    offset = _number("POPDIST_REPLICA_INDEX_OFFSET", launch.rank * local)
+    if total % local or offset % local or offset >= total:
+        raise popart_exception(
+            f"The POPDIST_ variables give this instance {local} replicas from replica {offset}, which is not one of "
+            f"the equal parts of {total}. Set only POPDIST_NUM_TOTAL_REPLICAS, or start the program with poprun."
+        )
     return Instance(
         total,
         local,
-        _number("POPDIST_REPLICA_INDEX_OFFSET", launch.rank * local),
+        offset,
         _number("POPDIST_NUM_IPUS_PER_REPLICA", 1, least=1),
         _number("POPDIST_LOCAL_INSTANCE_INDEX", launch.local_rank),
     )
+
+
+def export_instance() -> None:
+    """Set the variables that poprun would have. Workers need them once the launcher's own have been dropped."""
+    if runs_as_instances() and current_launch().size > 1:
+        instance = current_instance()
+        os.environ["POPDIST_NUM_LOCAL_REPLICAS"] = str(instance.local_replicas)
+        os.environ["POPDIST_REPLICA_INDEX_OFFSET"] = str(instance.replica_offset)
+        os.environ["POPDIST_LOCAL_INSTANCE_INDEX"] = str(instance.local_index)
 
 
 def _number(variable: str, default: int, least: int = 0) -> int:

@@ -29,7 +29,7 @@ class DeviceVariables:
         values = self._checked(variable, data, variable.host_shape).reshape(grouping.count, *variable.whole_shape)
         if variable.sharded:
             shards = to_shards(values, variable.shards).reshape(grouping.count * variable.shards, *variable.type.shape)
-            self._write(variable, shards, grouping.group_of * variable.shards + grouping.index_of % variable.shards)
+            self._write(variable, shards, variable.holdings)
         else:
             self._write(variable, values, grouping.group_of)
 
@@ -68,6 +68,10 @@ class DeviceVariables:
     def read_replicas(self, name: str, root: int | None = None) -> np.ndarray:
         """Return every replica's value or shard; only on `root` if that is given."""
         return self._collect(self.variables[name], np.arange(self.distribution.layout.replicas), root)
+
+    def read_some(self, name: str, replicas: np.ndarray) -> np.ndarray:
+        """Return the value or shard of each of the ascending `replicas`."""
+        return self._collect(self.variables[name], replicas, None)
 
     def is_local(self, name: str) -> bool:
         """Tell whether each rank can `read` the variable without the others."""

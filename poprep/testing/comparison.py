@@ -65,13 +65,13 @@ def _array_differences(a: np.ndarray, b: np.ndarray, path: str) -> Iterator[str]
         yield f"{path} is {a.dtype}{list(a.shape)} against {b.dtype}{list(b.shape)}"
     elif a.dtype.hasobject:
         yield from _differences(a.tolist(), b.tolist(), path)
-    elif (unequal := unequal_bits(a, b)).any():
+    elif (unequal := _unequal_bits(a, b)).any():
         index = tuple(np.argwhere(unequal)[0].tolist())
         count = f" ({unequal.sum()} of {a.size} elements differ)" if a.ndim else ""
         yield f"{path}{list(index) or ''} is {a[index]!s} against {b[index]!s}{count}"
 
 
-def unequal_bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _unequal_bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Compare elements by their bits, so 0.0 differs from -0.0. All NaNs count as one value."""
     raw = np.dtype((np.void, a.itemsize))
     return (a.view(raw) != b.view(raw)) & ~((a != a) & (b != b))

@@ -26,7 +26,7 @@ def test_a_closure_over_a_test_modules_names_runs_on_real_ranks(capsys):
     def on_rank(factor):
         from mpi4py import MPI
 
-        print("printed by", poprep.rank())
+        print(f"printed by {poprep.rank()}")
         return place(greeting + os.environ["SUFFIX"]), MPI.COMM_WORLD.allreduce(factor * poprep.rank())
 
     assert run_on_ranks(on_rank, 3, 10, env={"SUFFIX": 7}) == [(Place(rank, "hello7"), 30) for rank in range(3)]

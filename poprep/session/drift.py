@@ -1,0 +1,70 @@
+"""Finding variables whose replicas have drifted apart, as they do when an all-reduce is forgotten."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from ipusim.engine import Rows
+from ipusim.state import Variable
+from poprep.session.agreement import agree, exchange
+from poprep.session.distribution import translated_errors
+from poprep.session.variables import DeviceVariables
+
+_PRIVATE_ROLES = ("accumulator", "seed", "rng_state")  # Each replica is meant to have its own.
+_CALL = "a check that replicas are in sync"
+_LISTED_REPLICAS = 16
+
+
+def out_of_sync(device: DeviceVariables, ignore: Collection[str] = ()) -> str:
+    """Give a line for each variable that differs between replicas that were loaded alike. All ranks call this."""
+    variables = [
+        variable
+        for name, variable in device.variables.items()
+        if variable.role not in _PRIVATE_ROLES and not any(name == x or fnmatchcase(name, x) for x in ignore)
+    ]
+    agree(device.distribution, _CALL, {"the list of variables": repr([variable.name for variable in variables])})
+    own = [_digests(device.engine.read(variable.name)) for variable in variables]
+    by_rank = exchange(device.distribution, own, _CALL).values()
+    lines: list[str] = []
+    for variable, *parts in zip(variables, *by_rank):
+        digests = np.concatenate([np.array(distinct, np.uint64)[row_of] for distinct, row_of in parts])
+        lines += _drift(device, variable, digests)
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _digests(value: Rows) -> tuple[list[int], list[int]]:
+    """Return a digest of each distinct row, and each replica's row."""
+    rows = value.data.reshape(len(value.data), value.data[0].size).view(np.uint8)
+    digests = [int.from_bytes(hashlib.blake2b(row.data, digest_size=8).digest(), "little") for row in rows]
+    return digests, value.sharing.row_of.tolist()
+
+
+def _drift(device: DeviceVariables, variable: Variable, digests: np.ndarray) -> Iterator[str]:
+    _, firsts, holding = np.unique(variable.holdings, return_index=True, return_inverse=True)
+    leader = firsts[holding]
+    drifted = np.flatnonzero(digests != digests[leader])
+    if not len(drifted):
+        return
+    # Only one replica for each distinct value is fetched.
+    _, holders, value_of = np.unique(digests, return_index=True, return_inverse=True)
+    holder = holders[value_of]
+    fetched = np.union1d(holder[drifted], holder[leader[drifted]])
+    with translated_errors():
+        rows = dict(zip(fetched.tolist(), device.read_some(variable.name, fetched)))
+    gaps = np.array([_largest_gap(rows[holder[replica]], rows[holder[leader[replica]]]) for replica in drifted])
+    worst = drifted[gaps.argmax()]
+    more = f" and {len(drifted) - _LISTED_REPLICAS} more" if len(drifted) > _LISTED_REPLICAS else ""
+    yield (
+        f"'{variable.name}': replicas {drifted[:_LISTED_REPLICAS].tolist()}{more} differ from the first of their "
+        f"group; the largest difference is {gaps.max():g}, between replicas {leader[worst]} and {worst}"
+    )
+
+
+def _largest_gap(a: np.ndarray, b: np.ndarray) -> float:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    return float(np.abs(a[unequal] - b[unequal]).max(initial=0))
