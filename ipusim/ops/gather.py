@@ -129,6 +129,10 @@ class Scatter(Addressed):
     overwrites = 0
     writes_part = True
 
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return self.reduction not in ("add", "mul")
+
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         check(self.reduction in REDUCTIONS, f"Unknown reduction '{self.reduction}'. Use one of {REDUCTIONS}.")
         check_same_dtype(x, updates)

@@ -8,6 +8,7 @@ from ipusim.op import current_emitter
 from ipusim.ops.dynamic import DynamicUpdate, SequenceSlice
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import gather_nd
+from ipusim.ops.padding import pad
 from ipusim.ops.sorting import Bucketize, TopK
 from ipusim.value import full
 from poprep.autodiff import backpropagate
@@ -73,6 +74,11 @@ def test_nan_sorts_as_the_largest_value(length, largest, expected):
 def test_a_bucket_does_not_depend_on_neighbouring_values():
     (y,) = run(Bucketize(), [row([5, 4, 5, np.nan, 0]), row([1, 2, 3, 6, 4, 5])])
     assert y.tolist() == [[3, 3, 3, 6, 0]]
+
+
+def test_float16_padding_holds_a_float16_value():
+    (y,) = run(lambda x: pad(x, [(1, 0)], value=0.3).astype(np.float32), [row([1], np.float16)])
+    assert y.tolist() == [[0.300048828125, 1]]
 
 
 def test_a_sequence_that_overruns_its_source_is_a_fault():
