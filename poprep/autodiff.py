@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+import numpy as np
+
 from ipusim.errors import popart_exception, popart_internal_exception
 from ipusim.graph import Graph, Node, Tensor
 from ipusim.op import as_tuple
@@ -44,7 +46,7 @@ def backpropagate(
     graphs of called graphs, and receives those that are made on the way.
     """
     derivatives = {} if derivatives is None else derivatives
-    active = _downstream(nodes, wanted)
+    active = _downstream(nodes, wanted, {seed.dtype for seed in seeds.values() if seed.dtype.kind in "iu"})
     gradients = {tensor: seed for tensor, seed in seeds.items() if tensor in active}
     existing = set(target.nodes)
     for node in reversed(nodes):
@@ -119,11 +121,16 @@ def add_outputs(graph: Graph, tensors: Sequence[Tensor]) -> None:
                 node.add_output(tensor.type, "/".join(filter(None, [node.graph.name, _base_name(tensor)])))
 
 
-def _downstream(nodes: Iterable[Node], sources: Collection[Tensor]) -> set[Tensor]:
-    active = {tensor for tensor in sources if is_float(tensor.dtype)}
+def _downstream(nodes: Iterable[Node], sources: Collection[Tensor], integers: Collection[np.dtype]) -> set[Tensor]:
+    """As in PopART, integers carry gradients too, but only those of the types that the seeds have."""
+
+    def carriers(tensors: Iterable[Tensor]) -> set[Tensor]:
+        return {tensor for tensor in tensors if is_float(tensor.dtype) or tensor.dtype in integers}
+
+    active = carriers(sources)
     for node in nodes:
         if node.op.differentiable and not active.isdisjoint(node.inputs):
-            active.update(y for y in node.outputs if is_float(y.dtype))
+            active |= carriers(node.outputs)
     return active
 
 

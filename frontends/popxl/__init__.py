@@ -1,9 +1,22 @@
 """PopXL's Python API, on poprep's simulator."""
 
-from popxl.tensor import Tensor, TensorByRef, TensorSpec, constant, graph_input, graph_output, variable
+from popxl.tensor import (
+    Tensor,
+    TensorByRef,
+    TensorSpec,
+    constant,
+    graph_input,
+    graph_output,
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+    variable,
+)
 
 # isort: split
-from popxl import ops, transforms
+from poprep import __version__
+from popxl import dtypes, errors, fp8_utils, ops, testing, transforms, utils
 from popxl.context import (
     gcg,
     get_current_graph,
@@ -42,6 +55,7 @@ from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.module import Module
 from popxl.random_seed import create_seeds
+from popxl.remote_buffer import RemoteBuffer, remote_buffer
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.session import Session
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream

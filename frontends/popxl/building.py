@@ -6,6 +6,7 @@ given by keyword appear under that keyword in errors. If the rule refuses them, 
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -71,8 +72,9 @@ def adding_ops(name: str | None = None) -> Iterator[core.Graph]:
     def newest_first() -> list[core.Node]:
         return list(itertools.islice(reversed(nodes), len(nodes) - before))
 
+    function = _public_function()
     try:
-        with graph._core.building(context._get_op_settings()):
+        with graph._core.building(context._get_op_settings(function)):
             yield graph._core
     except BaseException:
         for node in newest_first():
@@ -80,23 +82,22 @@ def adding_ops(name: str | None = None) -> Iterator[core.Graph]:
         raise
     added = newest_first()[::-1]
     for node in added:
-        stem = name if name and node is added[-1] else f"{node.op.name.lower()}_out"
+        stem = name if name and node is added[-1] else f"{function.rstrip('_') or 'op'}_out"
         for tensor in node.outputs:
             graph._core.rename(tensor, graph._create_tensor_id(stem))
     for node in added:
         context._op_created(_ir.Op(node))
 
 
+def _public_function() -> str:
+    """The name of the `popxl.ops` function that the user's call went through."""
+    name, frame = "", inspect.currentframe()
+    while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in ("popxl", "contextlib"):
+        name, frame = frame.f_code.co_name if module.startswith("popxl.ops.") else name, frame.f_back
+    return name
+
+
 def _checked(args: tuple[Tensor, ...], tensors: dict[str, Tensor]) -> list[core.Tensor]:
     check_in_graph(get_current_context().graph, *args, **tensors)
     check_tensor_ipu_and_tile_set(*args, **tensors)
     return [tensor._core for tensor in (*args, *tensors.values())]
-
-
-def build(rule: Rule, *inputs: core.Tensor) -> Any:
-    with adding_ops():
-        return rule(*inputs)
-
-
-def write(target: core.Tensor, value: core.Tensor) -> core.Tensor:
-    return apply_in_place(lambda _, new: new, Tensor(target), Tensor(value))._core

@@ -20,8 +20,13 @@ def check_in_graph(graph: Graph, *args: Any, **tensors: Any) -> None:
             )
         if tensor not in graph:
             raise ValueError(
-                f"The input {label} ({tensor.id}) is not in the current Graph '{graph.name}', but in "
+                f"The tensor {label} ({tensor.id}) is not in the current Graph '{graph.name}', but in "
                 f"'{tensor._graph.name}'. Pass it in as an argument of `create_graph`, or with `popxl.graph_input`."
+            )
+        if (variable := tensor._core.variable) and variable.remote:
+            raise ValueError(
+                f"The tensor {label} ({tensor.id}) is a handle for the session's reads and writes. Compute with the "
+                "result of `ops.remote_load`, or with the shard that `replica_sharded_variable` returns."
             )
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipusim import graph as core
 from ipusim.ops.control import subgraphs
+from popart._internal import ir as _ir
 from popxl.context import Hook, Hooks, get_current_context
 from popxl.tensor import Constant, Tensor, Variable
 
@@ -80,6 +81,18 @@ class Graph:
 
     def remove_op_created_hook(self, handle: int) -> None:
         self._hooks.remove(handle)
+
+    @classmethod
+    def _from_pb(cls, graph: _ir.Graph) -> Graph:
+        return graph.getIr().owner._graph(graph._core)
+
+    @property
+    def _pb_graph(self) -> _ir.Graph:
+        return _ir.Graph(self._core)
+
+    @property
+    def _by_ref_inputs(self) -> set[Tensor]:
+        return set(map(Tensor, self._core.by_ref))
 
     def _create_tensor_id(self, name: str | None = None) -> str:
         """A free id for a tensor of this graph, under the current name scopes."""

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 import operator
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import quote
 
 import numpy as np
 
@@ -14,6 +17,7 @@ from collectives import Grouping
 from ipusim import graph as core
 from popart._internal import ir as _ir
 from poprep.session.distribution import check_replicas
+from popxl.dot import to_dot
 from popxl.graph import Graph
 from popxl.module import Module
 from popxl.replica_grouping import ReplicaGrouping, as_value_error
@@ -37,6 +41,8 @@ class Ir:
         """Each variable's value on the host."""
         self._stale: set[str] = set()
         """The variables that may be newer on the device."""
+        self._remote_slots: dict[tuple[int, int], str] = {}
+        """The source line of the variable in each remote buffer and entry that has one."""
         if replication == "popdist":
             popdist.popart.configureSessionOptions(self._options)
         else:
@@ -74,7 +80,7 @@ class Ir:
 
     @property
     def instance_replication_factor(self) -> int:
-        return self._options.replicatedGraphCount if self._options.enableReplicatedGraphs else 1
+        return self._options._local_replicas
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
         """Groups of `group_size` replicas that lie `stride` apart, by default as large as the stride allows."""
@@ -107,6 +113,14 @@ class Ir:
 
     def get_all_d2h_streams(self) -> set[DeviceToHostStream]:
         return {DeviceToHostStream(stream) for stream in self._core.streams.values() if stream.direction == "out"}
+
+    def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:
+        """Draw the graphs as they are now in `<check>.dot`, unless POPART_DOT_CHECKS lists only other checks."""
+        wanted = [name.strip() for name in os.environ.get("POPART_DOT_CHECKS", "ALL").split(":")]
+        if "ALL" in wanted or check in wanted:
+            folder = Path(save_dir or self._options.logDir or ".")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{quote(check, safe='')}.dot").write_text(to_dot(self._core), encoding="utf-8")
 
     def _graph(self, graph: core.Graph) -> Graph:
         if graph not in self._graphs:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from collectives import Grouping
 from collectives.errors import GroupingError
+from popart import VariableRetrievalMode, VariableSettings
 from popart._internal import ir as _ir
 
 
@@ -59,6 +60,10 @@ class ReplicaGrouping:
     @property
     def _pb_replica_grouping(self) -> _ir.ReplicaGrouping:
         return _ir.ReplicaGrouping(self._core.replicas, self.stride, self.group_size)
+
+    def _to_variable_settings(self, retrieval_mode: str = "one_per_group") -> VariableSettings:
+        modes = {"one_per_group": VariableRetrievalMode.OnePerGroup, "all_replicas": VariableRetrievalMode.AllReplicas}
+        return VariableSettings(self.stride, self.group_size, modes[retrieval_mode])
 
     def __eq__(self, other: object, /) -> bool:
         return isinstance(other, ReplicaGrouping) and self._core == other._core

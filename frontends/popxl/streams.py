@@ -3,18 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal
 
 from ipusim import state
-from ipusim.types import TensorType
 from popxl import dtypes
-from popxl.context import gcg
+from popxl.context import gmg
+from popxl.tensor.spec import TensorSpec, tensor_type
 
 
-@dataclass(frozen=True)
 class Stream:
-    _core: state.Stream
+    """The shape is that of one transfer on one replica."""
+
+    def __init__(self, stream: state.Stream | None = None, /) -> None:
+        if not isinstance(stream, state.Stream):
+            raise RuntimeError("A stream cannot be constructed directly. Use `popxl.h2d_stream` or `popxl.d2h_stream`.")
+        self._core = stream
+
+    @property
+    def tensor_id(self) -> str:
+        return self._core.name
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec._of(self._core.type)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._core.type.shape
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self.spec.dtype
+
+    def __eq__(self, other: object, /) -> bool:
+        return isinstance(other, Stream) and self._core == other._core
+
+    def __hash__(self) -> int:
+        return hash(self.tensor_id)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self.tensor_id} {self.dtype} {self.shape}]"
+
+    __str__ = __repr__
 
 
 class HostToDeviceStream(Stream):
@@ -34,7 +64,7 @@ def d2h_stream(shape: Iterable[int], dtype: dtypes.dtype, name: str | None = Non
 
 
 def _add_stream(shape: Iterable[int], dtype: dtypes.dtype, name: str, direction: Literal["in", "out"]) -> state.Stream:
-    ir = gcg().ir._core
-    tensor = ir.main.add_tensor(name, TensorType(shape, dtype.as_numpy()))
-    ir.streams[tensor.id] = state.Stream(tensor.id, tensor.type, direction)
-    return ir.streams[tensor.id]
+    main = gmg()
+    tensor = main._core.add_tensor(main._create_tensor_id(name), tensor_type(shape, dtype))
+    stream = main._core.ir.streams[tensor.id] = state.Stream(tensor.id, tensor.type, direction)
+    return stream

@@ -5,21 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from popart._internal.ir import ExecutionContext, TileSet
 
-class ExecutionContext(Enum):
-    Normal = 0
-    AccumulateOuterFragment = 1
-    WeightsFromHostFragment = 2
-    WeightsToHostFragment = 3
-    OptimizerFromHostFragment = 4
-    Subgraph = 5
-
-
-class TileSet(Enum):
-    Compute = 0
-    IO = 1
-    Undefined = 2
-    N = 3
+__all__ = ["ExecutionContext", "ReplicatedTensorSharding", "TensorLocation", "TensorStorage", "TileSet"]
 
 
 class TensorStorage(Enum):

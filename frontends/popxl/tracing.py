@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from popxl.checks import check_in_graph
 from popxl.graph import Graph
-from popxl.tensor import Tensor, TensorByRef, TensorSpec, graph_input, graph_output
+from popxl.tensor import Tensor, TensorByRef, TensorSpec, graph_input
 
 _SYMBOLIC = (Tensor, TensorSpec)
 
@@ -28,8 +29,9 @@ def trace(graph: Graph, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: d
             else:
                 bound.arguments[name] = _with_inputs(value, name, by_ref)
         result = fn(*bound.args, **bound.kwargs)
-        for output in _outputs(result, graph):
-            graph_output(output)
+    outputs = _outputs(result, graph)
+    check_in_graph(graph, **{f"returned at position {index}": output for index, output in enumerate(outputs)})
+    graph._core.outputs += [output._core for output in outputs]
 
 
 def _is_by_ref(annotation: Any) -> bool:

@@ -1,52 +1,151 @@
-"""Calls and loops."""
+"""Calling a subgraph."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from ipusim.graph import Node
+from ipusim import graph as core
 from ipusim.op import Op
-from ipusim.ops.control import Call, Loop
-from popxl.building import build
+from ipusim.ops.control import Call
+from popart._internal import ir as _ir
+from popxl.building import adding_ops, as_tensor
+from popxl.checks import check_in_graph
 from popxl.context import gcg
 from popxl.graph import Graph
 from popxl.tensor import Tensor
 
+InputsDict = Mapping[Tensor, Any] | None
 
-@dataclass
+
 class CallSiteInfo:
-    called_graph: Graph
-    _node: Node
+    """One call of a graph: relates the graph's inputs and outputs to the caller's tensors."""
+
+    def __init__(self, node: core.Node, graph: Graph, /) -> None:
+        self._node = node
+        self._graph = graph
+
+    @property
+    def called_graph(self) -> Any:
+        return self._graph
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(map(Tensor, self._node.inputs))
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(map(Tensor, self._node.outputs))
 
+    def parent_input(self, idx: int) -> Tensor:
+        return Tensor(self._node.inputs[checked_index(idx, self._node.inputs, "input")])
+
+    def parent_output(self, idx: int) -> Tensor:
+        return Tensor(self._node.outputs[checked_index(idx, self._node.outputs, "output")])
+
+    def graph_to_parent_input_index(self, idx: int) -> int:
+        return checked_index(idx, self._node.inputs, "input")
+
+    def parent_to_graph_input_index(self, idx: int) -> int:
+        return checked_index(idx, self._node.inputs, "input")
+
+    def graph_to_parent_output_index(self, idx: int) -> int:
+        return checked_index(idx, self._node.outputs, "output")
+
+    def parent_to_graph_output_index(self, idx: int) -> int:
+        return checked_index(idx, self._node.outputs, "output")
+
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
-        graph, node = self.called_graph._core, self._node
-        return Tensor(dict(zip([*graph.outputs, *graph.inputs], [*node.outputs, *node.inputs]))[graph_tensor._core])
+        """The caller's tensor for an input or output of the graph."""
+        for inner, outer in self._pairs():
+            if inner is graph_tensor._core:
+                return Tensor(outer)
+        raise ValueError(f"{graph_tensor!r} is not an input or an output of the called graph, {self.called_graph}.")
+
+    def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
+        """The graph's tensor for an input or output of the call."""
+        for inner, outer in self._pairs():
+            if outer is parent_tensor._core:
+                return Tensor(inner)
+        raise ValueError(f"{parent_tensor!r} is not an input or an output of this call of {self.called_graph}.")
+
+    def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
+        """Let the graph's writes to this input reach `parent_tensor`. Only what is written changes."""
+        indices = {index for index, tensor in enumerate(self._node.inputs) if tensor is parent_tensor._core}
+        if not indices:
+            raise ValueError(f"{parent_tensor!r} is not an input of this call. Its inputs are {self.inputs}.")
+        self._node.modified |= indices
+
+    @property
+    def _op(self) -> _ir.Op:
+        return _ir.Op(self._node)
+
+    def _pairs(self) -> list[tuple[core.Tensor, core.Tensor]]:
+        graph = self._graph._core
+        return [*zip(graph.inputs, self._node.inputs), *zip(graph.outputs, self._node.outputs)]
 
 
-Given = Mapping[Tensor, Tensor] | None
-
-
-def call_with_info(graph: Graph, *inputs: Tensor, inputs_dict: Given = None) -> CallSiteInfo:
-    return _add_site(Call(graph._core), graph, inputs, inputs_dict)
-
-
-def call(graph: Graph, *inputs: Tensor, inputs_dict: Given = None) -> tuple[Tensor, ...]:
+def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict = None) -> tuple[Tensor, ...]:
+    """Call `graph`. `inputs` feed its first inputs, and `inputs_dict` maps any others to the caller's tensors."""
     return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs
 
 
-def repeat(graph: Graph, repeat_count: int, *inputs: Tensor, inputs_dict: Given = None) -> tuple[Tensor, ...]:
-    return _add_site(Loop(graph._core, repeat_count), graph, inputs, inputs_dict).outputs
+def call_with_info(
+    graph: Graph, *inputs: Any, inputs_dict: InputsDict = None, check_inputs: bool = True
+) -> CallSiteInfo:
+    """Like `call`, but return the call site. Inputs that do not fit are refused whatever `check_inputs` says."""
+    return CallSiteInfo(add_site(Call(graph._core), bind(graph, inputs, inputs_dict), graph), graph)
 
 
-def _add_site(op: Op, graph: Graph, inputs: tuple[Tensor, ...], inputs_dict: Given) -> CallSiteInfo:
-    parameters = list(map(Tensor, graph._core.inputs))
-    given = {**dict(zip(parameters, inputs)), **(inputs_dict or {})}
-    if missing := [parameter.id for parameter in parameters if parameter not in given]:
-        raise ValueError(f"Not enough inputs have been provided: {missing} have no value.")
-    node = build(lambda *arguments: gcg()._core.add(op, arguments), *(given[p]._core for p in parameters))
-    return CallSiteInfo(graph, node)
+def bind(graph: Graph, inputs: Iterable[Any], inputs_dict: InputsDict) -> list[core.Tensor]:
+    """Return the caller's tensor for each input of `graph`."""
+    caller, parameters = gcg(), graph.inputs
+    if graph.ir != caller.ir or graph in (caller, caller.main_graph):
+        raise ValueError(f"{caller!r} cannot call {graph!r}: only another subgraph of the same Ir can be called.")
+    positional = [item for value in inputs for item in (value if isinstance(value, list | tuple) else [value])]
+    if len(positional) > len(parameters):
+        raise ValueError(
+            f"Too many inputs have been provided: '{graph.name}' takes {len(parameters)}, but got {len(positional)}."
+        )
+    given = dict(zip(parameters, positional))
+    for parameter, value in (inputs_dict or {}).items():
+        if parameter in given:
+            raise ValueError(f"Graph input tensor is specified twice: {parameter!r}, by position and in `inputs_dict`.")
+        given[parameter] = value
+    if strangers := given.keys() - parameters:
+        raise ValueError(
+            f"The keys {sorted(strangers, key=repr)} of `inputs_dict` are not in the called graph's inputs. "
+            f"Take them from {parameters}."
+        )
+    if missing := [parameter.name for parameter in parameters if parameter not in given]:
+        raise ValueError(f"Not enough inputs have been provided: {missing} of '{graph.name}' have no value.")
+    return [_argument(parameter, given[parameter]) for parameter in parameters]
+
+
+def add_site(op: Op, arguments: Sequence[core.Tensor], graph: Graph) -> core.Node:
+    """Add an op that runs `graph`, and name its outputs after the graph's."""
+    with adding_ops() as caller:
+        node = caller.add(op, arguments)
+    for outer, inner in zip(node.outputs, graph.outputs):
+        caller.rename(outer, gcg()._create_tensor_id(inner.name))
+    return node
+
+
+def checked_index(index: int, items: Sequence[object], what: str) -> int:
+    if not 0 <= index < len(items):
+        raise IndexError(f"There is no {what} {index}: there are {len(items)}.")
+    return index
+
+
+def _argument(parameter: Tensor, value: Any) -> core.Tensor:
+    try:
+        tensor = as_tensor(value, parameter.dtype)
+    except ValueError as error:
+        raise TypeError(f"The value for {parameter!r} must be a Tensor or a number, but got {value!r}.") from error
+    check_in_graph(gcg(), **{f"for input '{parameter.name}'": tensor})
+    if (tensor.shape, tensor.dtype) != (parameter.shape, parameter.dtype):
+        raise ValueError(
+            f"The graph input {parameter!r} cannot take {tensor!r}: shape and dtype must be equal. "
+            "Reshape or cast the argument, or create another graph for it."
+        )
+    return tensor._core

@@ -6,6 +6,12 @@ import numpy as np
 
 from popxl.tensor.base import Constant, Tensor, TensorByRef, Variable
 from popxl.tensor.creation import constant, graph_input, graph_output, variable
+from popxl.tensor.remote import (
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+)
 from popxl.tensor.spec import TensorSpec
 
 ScalarType = int | float | bool

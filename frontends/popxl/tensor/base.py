@@ -6,8 +6,11 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+import numpy as np
+
 from ipusim import graph as core
 from ipusim import state
+from popart._internal import ir as _ir
 from popxl import dtypes
 from popxl.errors import UndefinedValue
 from popxl.placement import Place, place_of
@@ -16,7 +19,6 @@ from popxl.tensor.spec import TensorSpec
 from popxl.tensorlocation import ReplicatedTensorSharding, TensorLocation, TensorStorage
 
 if TYPE_CHECKING:
-    from popart._internal import ir as _ir
     from popxl.graph import Graph
     from popxl.ir import Ir
 
@@ -67,7 +69,7 @@ class Tensor:
 
     @property
     def ir(self) -> Ir:
-        return cast("_ir.Ir", self._core.graph.ir).owner
+        return cast(_ir.Ir, self._core.graph.ir).owner
 
     @property
     def dtype(self) -> dtypes.dtype:
@@ -203,6 +205,14 @@ class Tensor:
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.id} {self.dtype} {self.shape}]"
 
+    @classmethod
+    def _from_pb_tensor(cls, tensor: _ir.Tensor) -> Tensor:
+        return Tensor(tensor._core)
+
+    @property
+    def _pb_tensor(self) -> _ir.Tensor:
+        return _ir.Tensor(self._core)
+
     @property
     def _graph(self) -> Graph:
         return self.ir._graph(self._core.graph)
@@ -251,6 +261,11 @@ class Variable(Tensor):
 
     def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
         return super().copy_to_ipu(dst, src)
+
+    @property
+    def _memmap_arr(self) -> np.memmap | None:
+        array = self.ir._host_arrays[self.id]
+        return array if isinstance(array, np.memmap) else None
 
     @property
     def _variable(self) -> state.Variable:

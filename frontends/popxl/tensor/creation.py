@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from typing import Any, Literal, cast
 
 import numpy as np
 
+from collectives import Grouping
 from ipusim import state
-from ipusim.types import TensorType
+from ipusim.types import Shape, TensorType
+from poprep.autodiff import add_outputs
 from popxl import dtypes
 from popxl.checks import check_in_graph
 from popxl.context import gcg
 from popxl.replica_grouping import ReplicaGrouping, grouping_of
 from popxl.tensor.base import Constant, Tensor, Variable
 from popxl.tensor.spec import tensor_type
-from popxl.utils import core_view, to_numpy
+from popxl.utils import core_view, downcast_np_dtypes, to_numpy
 
 RetrievalMode = Literal["one_per_group", "all_replicas"]
 
@@ -48,7 +51,7 @@ def variable(
 
     `data` is copied, unless it is an `np.memmap`: then the file is the variable's host copy.
     """
-    array = host_copy(data, dtype, downcast, log2_scale, nan_on_overflow)
+    array = host_copy(data, dtype, downcast, replica_grouping, log2_scale, nan_on_overflow)
     return add_variable(describe_variable(array, name, replica_grouping, retrieval_mode), array)
 
 
@@ -65,19 +68,49 @@ def graph_input(
 
 
 def graph_output(t: Tensor) -> None:
-    """Append `t` to the outputs of the current graph."""
+    """Append `t` to the outputs of the current graph, and of the calls to it that exist."""
     graph = gcg()
     check_in_graph(graph, t=t)
-    graph._core.outputs.append(t._core)
+    add_outputs(graph._core, [t._core])
 
 
 def host_copy(
-    data: Any, dtype: dtypes.dtype | None, downcast: bool, log2_scale: int | None, nan_on_overflow: bool | None
+    data: Any,
+    dtype: dtypes.dtype | None,
+    downcast: bool,
+    group: ReplicaGrouping | None,
+    log2_scale: int | None,
+    nan_on_overflow: bool | None,
 ) -> np.ndarray:
     """The array that holds a new variable's value on the host."""
     if not isinstance(data, np.memmap):
         return to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+    when = "When passing a memory-mapped NumPy array,"
+    if dtype is not None and dtype != dtypes.dtype.as_dtype(data):
+        raise ValueError(f"{when} the `dtype` parameter, {dtype}, must be None or match the array's {data.dtype}.")
+    if data.dtype in downcast_np_dtypes:
+        raise ValueError(
+            f"{when} the dtype {dtype} is not supported, as it requires downcasting the array's {data.dtype}. "
+            f"Store the file as {downcast_np_dtypes[data.dtype]}."
+        )
+    if not data.flags.c_contiguous:
+        raise ValueError(f"{when} it must already be in C-ordered, contiguous form. Create it with order='C'.")
+    if group is not None and not group.is_const:
+        logging.getLogger("popart.popxl").warning(
+            "The data is copied, and its file will not be updated: you have passed np.memmap data and a non-const "
+            "replica grouping."
+        )
+        return np.array(data)
     return data
+
+
+def shape_on_replica(host_shape: Shape, grouping: Grouping) -> Shape:
+    if grouping.count > 1 and host_shape[:1] != (grouping.count,):
+        raise ValueError(
+            f"The replica grouping has {grouping.count} groups, so the data needs a first axis of {grouping.count}, "
+            f"with one value for each group, but its shape is {host_shape}."
+        )
+    return host_shape[grouping.count > 1 :]
 
 
 def describe_variable(
@@ -92,12 +125,7 @@ def describe_variable(
     if retrieval_mode not in (None, "one_per_group", "all_replicas"):
         raise ValueError(f"Invalid retrieval_mode {retrieval_mode!r}: use 'one_per_group' or 'all_replicas'.")
     grouping = grouping_of(group, graph.ir.replication_factor)
-    if grouping.count > 1 and array.shape[:1] != (grouping.count,):
-        raise ValueError(
-            f"The replica grouping has {grouping.count} groups, so the data needs a first axis of {grouping.count}, "
-            f"with one value for each group, but its shape is {array.shape}."
-        )
-    type = TensorType(array.shape[grouping.count > 1 :], core_view(array).dtype)
+    type = TensorType(shape_on_replica(array.shape, grouping), core_view(array).dtype)
     return state.Variable(graph._create_tensor_id(name), type, grouping, all_replicas=retrieval_mode == "all_replicas")
 
 

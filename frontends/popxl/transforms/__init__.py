@@ -1,3 +1,4 @@
 """Transforms of graphs."""
 
-from popxl.transforms.autodiff import GradGraphInfo, autodiff
+from popxl.transforms.autodiff import ExpectedConnection, ExpectedConnectionType, GradGraphInfo, autodiff
+from popxl.transforms.scheduling import decompose_sum, io_tile_exchange, merge_exchange

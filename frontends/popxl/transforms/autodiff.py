@@ -2,27 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from poprep.autodiff import Derivative, differentiate
+from ipusim import graph as core
+from ipusim.errors import popart_exception
+from ipusim.ops.control import subgraphs
+from popart._internal import ir as _ir
+from popart._internal.ir import ExpectedConnectionType
+from poprep.autodiff import Derivatives, differentiate
 from popxl.graph import Graph
-from popxl.ops.call import CallSiteInfo
 from popxl.tensor import Tensor
+from popxl.transforms.grad_info import ExpectedConnection, GradGraphInfo
 
-
-class GradGraphInfo:
-    def __init__(self, forward: Graph, derivative: Derivative) -> None:
-        self.graph = Graph(forward.ir, derivative.graph)
-        self._derivative = derivative
-
-    def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
-        derivative = self._derivative
-        stand_ins = derivative.graph.inputs[len(derivative.provided) :]
-        return {Tensor(x): fwd_call_info.graph_to_parent(Tensor(y)) for x, y in zip(stand_ins, derivative.saved)}
+__all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
 
 
 def autodiff(
-    graph: Graph, grads_provided: Iterable[Tensor] | None = None, grads_required: Iterable[Tensor] | None = None
-) -> GradGraphInfo:
-    provided, required = (None if ts is None else [t._core for t in ts] for ts in (grads_provided, grads_required))
-    return GradGraphInfo(graph, differentiate(graph._core, provided, required))
+    graph: Graph,
+    grads_provided: Iterable[Tensor] | None = None,
+    grads_required: Iterable[Tensor] | None = None,
+    called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
+    return_all_grad_graphs: bool = False,
+) -> Any:
+    """Build the gradient graph of `graph`, which gains the activations that this needs as further outputs.
+
+    By default the gradients of all outputs are provided, and those of all inputs that have one are returned. Called
+    graphs are differentiated too, unless `called_graphs_grad_info` has them. Returns a GradGraphInfo, or with
+    `return_all_grad_graphs` one for each forward graph.
+    """
+    provided = _among(graph.outputs if grads_provided is None else grads_provided, graph.outputs, "grads_provided")
+    required = None if grads_required is None else _among(grads_required, graph.inputs, "grads_required")
+    given = {forward: info for forward, info in (called_graphs_grad_info or {}).items() if forward != graph}
+    derivatives = {forward._core: info._to_derivative() for forward, info in given.items()}
+    _prepare(graph._core, derivatives)
+    differentiate(graph._core, provided, required, derivatives)
+    graph_of = graph.ir._graph
+    infos = {graph_of(forward): GradGraphInfo._from_derivative(graph_of, d) for forward, d in derivatives.items()}
+    return infos | given if return_all_grad_graphs else infos[graph]
+
+
+def _among(tensors: Iterable[Tensor], allowed: tuple[Tensor, ...], argument: str) -> list[core.Tensor]:
+    chosen = list(tensors)
+    if strangers := [tensor for tensor in chosen if tensor not in allowed]:
+        raise ValueError(f"`{argument}` has {strangers}, but takes only the graph's own {allowed}.")
+    return [tensor._core for tensor in chosen]
+
+
+def _prepare(graph: core.Graph, known: Derivatives) -> None:
+    """Leave no writes in `graph` and the graphs that it calls: they would clobber what the gradients need."""
+    schedule = graph.schedule()
+    position = {node: index for index, node in enumerate(schedule)}
+    for node in schedule:
+        if node.writes is not None:
+            if _is_observable(node.inputs[node.writes], position[node], position):
+                raise popart_exception(
+                    f"The graph {graph.name} contains a modifying op, {node}, so it has no gradient. "
+                    "Use the form of the op that returns a new tensor."
+                )
+            node.writes = None
+        for callee in subgraphs(node.op):
+            if callee in known:
+                continue
+            if not _ir.Graph(callee).canBeRecursivelyAutodiffed():
+                raise popart_exception(
+                    f"The graph {callee.name} has a gradient graph of its own, so it cannot be autodiffed "
+                    "recursively. Pass that in `called_graphs_grad_info`."
+                )
+            _prepare(callee, known)
+
+
+def _is_observable(target: core.Tensor, write: int, position: Mapping[core.Node, int]) -> bool:
+    """Tell whether a write to `target` can be seen other than through the op's own result."""
+    if target.producer is None or target.producer.is_view or target in target.graph.outputs:
+        return True
+    return any(node.is_view or position[node] > write for node in target.consumers)

@@ -1,33 +1,12 @@
-"""Collectives across replicas."""
+"""Collectives: across replicas, and across the IPUs of one replica."""
 
-from __future__ import annotations
-
-from collectives import Grouping, Operator
-from ipusim.ops.collective import AllReduce, ReduceScatter, gather_shards
-from popxl.building import build
-from popxl.context import gcg
-from popxl.replica_grouping import ReplicaGrouping
-from popxl.tensor import Tensor
-
-
-def replicated_all_reduce(t: Tensor, op: str = "add", group: ReplicaGrouping | None = None) -> Tensor:
-    return Tensor(build(AllReduce(_grouping(group), Operator(op)), t._core))
-
-
-def replicated_reduce_scatter(
-    t: Tensor,
-    op: str = "add",
-    group: ReplicaGrouping | None = None,
-    configure_output_for_replicated_tensor_sharding: bool = False,
-) -> Tensor:
-    scatter = ReduceScatter(_grouping(group), Operator(op), configure_output_for_replicated_tensor_sharding)
-    return Tensor(build(scatter, t._core))
-
-
-def replicated_all_gather(t: Tensor, *, group: ReplicaGrouping | None = None) -> Tensor:
-    """Put a sharded tensor together again."""
-    return Tensor(build(lambda shard: gather_shards(shard, _grouping(group), shard.type.meta_shape), t._core))
-
-
-def _grouping(group: ReplicaGrouping | None) -> Grouping:
-    return (group or gcg().ir.replica_grouping())._core
+from popart import CommGroup, CommGroupType
+from popxl.ops.collectives.across_ipus import all_reduce, all_reduce_identical_grad_inputs, all_reduce_identical_inputs
+from popxl.ops.collectives.replicated import (
+    replica_sharded_slice,
+    replicated_all_gather,
+    replicated_all_reduce,
+    replicated_all_reduce_,
+    replicated_reduce_scatter,
+    replicated_slice,
+)

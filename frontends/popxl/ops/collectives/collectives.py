@@ -1,0 +1,17 @@
+"""The operators of collectives."""
+
+from __future__ import annotations
+
+from typing import Literal, get_args
+
+from popart._internal.ir import CollectiveOperator
+
+CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
+
+
+def to_collective_op(op: CollectiveOps | CollectiveOperator) -> CollectiveOperator:
+    if isinstance(op, CollectiveOperator):
+        return op
+    if op not in get_args(CollectiveOps):
+        raise ValueError(f"Not a valid op: {op!r}. Choose one of {get_args(CollectiveOps)}.")
+    return next(member for member in CollectiveOperator if member._core.value == op)

@@ -1,0 +1,104 @@
+"""Branches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ipusim import graph as core
+from ipusim.ops.control import If
+from popxl import dtypes
+from popxl.checks import check_in_graph
+from popxl.context import gcg
+from popxl.graph import Graph
+from popxl.ops.call import CallSiteInfo, InputsDict, add_site, bind, checked_index
+from popxl.tensor import Tensor
+
+
+class ConditionalSiteInfo(CallSiteInfo):
+    """The inputs are the condition, those of the then branch, and those of the else branch."""
+
+    def __init__(self, node: core.Node, then_branch: Graph, else_branch: Graph, /) -> None:
+        super().__init__(node, then_branch)
+        self._else = else_branch
+
+    @property
+    def called_graph(self) -> tuple[Graph, Graph]:
+        return self._graph, self._else
+
+    def is_parent_index_in_then_branch(self, idx: int) -> bool:
+        if checked_index(idx, self._node.inputs, "input") == 0:
+            raise IndexError("Input 0 is the condition, which belongs to neither branch.")
+        return idx <= len(self._graph.inputs)
+
+    def graph_to_parent_input_index(self, idx: int, then_branch: bool = True) -> int:
+        branch = self._graph if then_branch else self._else
+        return self._first_input(then_branch) + checked_index(idx, branch.inputs, "input")
+
+    def parent_to_graph_input_index(self, idx: int) -> int:
+        return idx - self._first_input(self.is_parent_index_in_then_branch(idx))
+
+    def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
+        return super().graph_to_parent_output_index(idx)
+
+    def parent_to_graph_output_index(self, idx: int, then_branch: bool = True) -> int:
+        return super().parent_to_graph_output_index(idx)
+
+    def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = True) -> None:
+        raise NotImplementedError("A branch cannot modify its inputs. Return the new value as an output instead.")
+
+    def _first_input(self, then_branch: bool) -> int:
+        return 1 if then_branch else 1 + len(self._graph.inputs)
+
+    def _pairs(self) -> list[tuple[core.Tensor, core.Tensor]]:
+        then, otherwise, node = self._graph._core, self._else._core, self._node
+        inputs = zip([*then.inputs, *otherwise.inputs], node.inputs[1:])
+        return [*inputs, *zip(then.outputs, node.outputs), *zip(otherwise.outputs, node.outputs)]
+
+
+def conditional(
+    cond: Tensor,
+    then_branch: Graph,
+    else_branch: Graph,
+    then_inputs: Iterable[Any] | None = None,
+    else_inputs: Iterable[Any] | None = None,
+    then_inputs_dict: InputsDict = None,
+    else_inputs_dict: InputsDict = None,
+) -> tuple[Tensor, ...]:
+    """Call one of two graphs. Each replica follows its own `cond`."""
+    return conditional_with_info(
+        cond, then_branch, else_branch, then_inputs, else_inputs, then_inputs_dict, else_inputs_dict
+    ).outputs
+
+
+def conditional_with_info(
+    cond: Tensor,
+    then_branch: Graph,
+    else_branch: Graph,
+    then_inputs: Iterable[Any] | None = None,
+    else_inputs: Iterable[Any] | None = None,
+    then_inputs_dict: InputsDict = None,
+    else_inputs_dict: InputsDict = None,
+    check_inputs: bool = True,
+) -> ConditionalSiteInfo:
+    """Like `conditional`, but return the site. Inputs that do not fit are refused whatever `check_inputs` says."""
+    check_in_graph(gcg(), cond=cond)
+    if (cond.dtype, cond.nelms) != (dtypes.bool, 1):
+        raise ValueError(f"`cond` must be one boolean, but got {cond!r}. Reduce it, and cast it to popxl.bool.")
+    if by_ref := then_branch._by_ref_inputs | else_branch._by_ref_inputs:
+        raise NotImplementedError(
+            f"A branch cannot take inputs by reference, as {sorted(x.id for x in by_ref)} are. Return their new values."
+        )
+    results = [[(y.dtype.name, y.shape) for y in branch.outputs] for branch in (then_branch, else_branch)]
+    if results[0] != results[1]:
+        raise ValueError(
+            f"The branches must return the same number of outputs, of the same shapes and dtypes, but the then branch "
+            f"returns {results[0]} and the else branch {results[1]}."
+        )
+    arguments = [
+        cond._core,
+        *bind(then_branch, then_inputs or (), then_inputs_dict),
+        *bind(else_branch, else_inputs or (), else_inputs_dict),
+    ]
+    node = add_site(If(then_branch._core, else_branch._core), arguments, then_branch)
+    return ConditionalSiteInfo(node, then_branch, else_branch)
