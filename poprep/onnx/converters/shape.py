@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ipusim.errors import popart_exception
-from ipusim.ops.shape import Detach, Transpose, broadcast_to, tile
+from ipusim.ops.shape import Transpose, broadcast_to, tile
 from ipusim.types import Shape, broadcast_shape, check
 from ipusim.value import Value
 from poprep.onnx.operands import distinct_axes, integers
@@ -13,14 +13,9 @@ from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
 
 @converts("Identity")
-@converts("Nop", "TensorRemap", domain=GRAPHCORE)
+@converts("TensorRemap", domain=GRAPHCORE)
 def identity(node: OnnxNode, x: Value) -> Value:
     return x
-
-
-@converts("Detach", domain=GRAPHCORE)
-def detach(node: OnnxNode, x: Value) -> Value:
-    return Detach()(x)
 
 
 @converts("Reshape")
