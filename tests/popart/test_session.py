@@ -1,0 +1,196 @@
+import json
+
+import numpy as np
+import pytest
+
+import popart
+from tests.popart.sessions import floats, ipus, on_device, options, prepared, run, scaling, staged
+
+X = floats(10, 20)
+
+
+def training(**arguments):
+    builder, y, loss = scaling()
+    return prepared(builder, [y], loss=loss, **arguments)
+
+
+def test_weights_to_host_leaves_the_master_alone():
+    session = training()
+    run(session, x=X)
+    assert staged(session) == [0, 0]
+    assert on_device(session) == [-9, -18]
+    session.weightsFromHost()
+    assert on_device(session) == [1, 2]
+
+
+def test_without_variable_caching_nothing_rolls_back():
+    session = training(enableVariablesCaching=False)
+    assert staged(session) == [1, 2]
+    run(session, x=X)
+    session.weightsToHost()
+    session.weightsFromHost()
+    assert on_device(session) == [-9, -18]
+
+
+def test_written_weights_reach_the_device_when_they_are_sent():
+    session, new = training(), floats(3, 4)
+    session.writeWeights(popart.PyWeightsIO({"w": new, "unknown": X}))
+    new[:] = 0
+    assert on_device(session) == [1, 2]
+    session.weightsFromHost()
+    assert on_device(session) == [3, 4]
+
+
+def test_weights_of_the_wrong_shape_or_type_are_refused():
+    session = training()
+    for transfer in (session.writeWeights, session.readWeights):
+        with pytest.raises(popart.popart_exception, match=r"shape \[3\], but the weight needs \[2\]"):
+            transfer(popart.PyWeightsIO({"w": floats(1, 2, 3)}))
+        with pytest.raises(popart.popart_exception, match="Type discrepancy"):
+            transfer(popart.PyWeightsIO({"w": np.ones(2, np.int32)}))
+
+
+def test_a_reset_needs_a_new_transfer():
+    session = training()
+    session.resetHostWeights(scaling((5, 6))[0].getModelProto())
+    with pytest.raises(popart.popart_exception, match="Must call weightsFromHost before run"):
+        run(session, x=X)
+    session.weightsFromHost()
+    assert on_device(session) == [5, 6]
+
+
+def test_a_reset_that_fails_changes_nothing():
+    session, (extra, _, _), other = training(), scaling((5, 6)), popart.Builder()
+    extra.addInitializedInputTensor(X, "z")
+    other.addInitializedInputTensor(floats(1), "w")
+    with pytest.raises(popart.popart_exception, match="resetWeights, no tensor 'z'"):
+        session.resetHostWeights(extra.getModelProto())
+    with pytest.raises(popart.popart_exception, match="non matching tensor info"):
+        session.resetHostWeights(other.getModelProto())
+    session.weightsFromHost()
+    assert on_device(session) == [1, 2]
+    session.resetHostWeights(extra.getModelProto(), ignoreWeightsInModelWithoutCorrespondingHostWeight=True)
+    session.weightsFromHost()
+    assert on_device(session) == [5, 6]
+
+
+def test_constant_weights_cannot_change():
+    builder, y, _ = scaling()
+    session = prepared(builder, [y])
+    assert on_device(session) == [-7, -7]
+    with pytest.raises(popart.popart_exception, match="Cannot call writeWeights when constantWeights is set"):
+        session.writeWeights(popart.PyWeightsIO({"w": X}))
+    with pytest.raises(popart.popart_exception, match="Cannot call resetHostWeights when constantWeights is set"):
+        session.resetHostWeights(builder.getModelProto())
+
+
+def test_an_inference_session_needs_no_transfer_and_tracks_its_sync():
+    builder, y, _ = scaling()
+    flow, settings = popart.DataFlow(1, [y]), options(constantWeights=False)
+    session = popart.InferenceSession(builder.getModelProto(), flow, ipus(), userOptions=settings)
+    with pytest.raises(popart.popart_exception, match=r"prepare\(\) must be called before"):
+        run(session, x=X)
+    session.prepareDevice(False)
+    assert run(session, x=X)[y].tolist() == [10, 40]
+    assert not session.areHostWeightsInSync()
+    session.copyDeviceWeightsToHost()
+    assert session.areHostWeightsInSync()
+    session.markHostWeightsOutOfSync()
+    assert not session.areHostWeightsInSync()
+    session.markHostWeightsInSync()
+    assert session.areHostWeightsInSync()
+
+
+def test_a_new_optimizer_takes_effect_at_once():
+    session = training(optimizer=popart.SGD({"defaultLearningRate": (1.0, False)}))
+    run(session, x=X)
+    session.updateOptimizerFromHost(popart.SGD({"defaultLearningRate": (0.5, False)}))
+    run(session, x=X)
+    assert on_device(session) == [-14, -28]
+    with pytest.raises(popart.popart_exception, match="not a valid replacement"):
+        session.updateOptimizerFromHost(popart.ConstSGD(0.5))
+
+
+def test_sessions_share_a_device(caplog):
+    device = ipus()
+    first, second = training(device=device), training(device=device)
+    caplog.set_level("INFO", "popart")
+    for session in (first, first, second):
+        run(session, x=X)
+    assert caplog.text.count("Engine loaded") == 2
+    assert (on_device(first), on_device(second)) == ([-19, -38], [-9, -18])
+
+
+def test_a_session_keeps_its_own_copy_of_its_arguments():
+    builder, y, _ = scaling()
+    flow, settings = popart.DataFlow(3, [y]), options(2)
+    session = popart.InferenceSession(builder.getModelProto(), flow, ipus(2), userOptions=settings)
+    flow.setBatchesPerStep(5)
+    settings.replicatedGraphCount = 4
+    assert (session.dataFlow.batchesPerStep(), session.replicationFactor, session.accumulationFactor) == (3, 2, 1)
+
+
+def test_a_session_describes_its_tensors():
+    builder, y, loss = scaling()
+    session = prepared(builder, [loss], loss=loss)
+    assert {"x", "w", loss} <= session.getTensorIds()
+    assert session.getInfo("w") == popart.TensorInfo("FLOAT", [2])
+    assert session.getIr().variables["w"].whole_shape == (2,)
+    assert "Mul" in {
+        op["type"] for op in json.loads(session._serializeIr(popart.IrSerializationFormat.JSON))["maingraph"]
+    }
+    assert y in prepared(builder, [y]).getAllTensorIds()
+    with pytest.raises(popart.popart_exception, match="'nothing'"):
+        session.getInfo("nothing")
+
+
+def test_what_only_poplar_has_is_refused():
+    session = training(instrumentWithHardwareCycleCounter=True)
+    for method in (session.getReport, session.getSerializedGraph, session.getCycleCount):
+        with pytest.raises(popart.popart_exception, match="poprep does not simulate"):
+            method()
+    with pytest.raises(popart.popart_exception, match="Use PyStepIOCallback"):
+        session.connectStreamToCallback("h2d_x", print, 0)
+    with pytest.raises(popart.popart_exception, match=r"popxl\.Session"):
+        popart.InferenceSession.fromIr(None, ipus())
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"replicatedGraphCount": 2}, "enableReplicatedGraphs is false"),
+        ({"partialsTypeMatMuls": "double"}, "Bad partialsTypeMatMuls 'double'"),
+        ({"bufferingDepthMap": {"x": 0}}, "buffering depth of 0 for 'x'"),
+        ({"compileEngine": False}, "no compiled engine"),
+    ],
+)
+def test_contradictory_options_are_refused(fields, message):
+    with pytest.raises(popart.popart_exception, match=message):
+        training(**fields)
+
+
+def test_only_unknown_engine_options_are_refused():
+    assert on_device(training(engineOptions={"opt.internalExchangeOptimisationTarget": "memory"})) == [1, 2]
+    with pytest.raises(popart.poplar_exception, match=r"Unrecognised option 'optimise'$"):
+        training(engineOptions={"optimise": "yes"})
+
+
+def test_a_device_must_be_large_enough_and_online():
+    with pytest.raises(popart.popart_exception, match="2 IPUs, too few for 3 replicas"):
+        training(replicas=3, device=ipus(2))
+    with pytest.raises(popart.popart_exception, match="load an engine on an offline device"):
+        training(device=popart.DeviceManager().createOfflineIPUDevice({}))
+
+
+def test_a_session_must_compute_something():
+    with pytest.raises(popart.popart_exception, match="nothing to compute"):
+        prepared(scaling()[0], ["x"])
+
+
+def test_floating_point_checks_trap_on_an_ipu_only():
+    builder, y, _ = scaling()
+    huge = floats(1, 3e38)
+    with pytest.raises(popart.poplar_application_runtime_error):
+        run(prepared(builder, [y], enableFloatingPointChecks=True), x=huge)
+    cpu = popart.DeviceManager().createCpuDevice()
+    assert run(prepared(builder, [y], device=cpu, enableFloatingPointChecks=True), x=huge)[y].tolist() == [1, np.inf]
