@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 
+from ipusim.ops.float8 import set_scale_checks
 from ipusim.state import Numerics
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType
@@ -28,14 +29,15 @@ def resolve_numerics(options: SessionOptions, device: DeviceInfo) -> None:
         setattr(options, option, wanted and supported)
 
 
-def numerics_for(options: SessionOptions, rounding_state: str | None) -> Numerics:
-    trap = options.enableFloatingPointChecks
-    return Numerics("nan" if trap or _is_on(options, "debug.nanOverflowMode") else "clip", trap, rounding_state)
-
-
 def apply_numerics(model: Model, options: SessionOptions) -> None:
     state = model.seeds.add_rounding_state() if options.enableStochasticRounding else None
     model.ir.numerics = numerics_for(options, state)
+    set_scale_checks(model.ir, options.throwIfLog2ScaleTensorNotInRange)
+
+
+def numerics_for(options: SessionOptions, rounding_state: str | None) -> Numerics:
+    trap = options.enableFloatingPointChecks
+    return Numerics("nan" if trap or _is_on(options, "debug.nanOverflowMode") else "clip", trap, rounding_state)
 
 
 def _is_on(options: SessionOptions, engine_option: str) -> bool:

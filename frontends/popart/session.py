@@ -17,7 +17,7 @@ from ipusim.site import MAIN
 from ipusim.state import Role
 from popart.builder import InputShapeInfo
 from popart.checkpoint import Checkpoint
-from popart.compilation import compile_model
+from popart.compilation import compile_model, hyperparameter_values
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType, IrSerializationFormat, SyntheticDataMode
@@ -346,6 +346,14 @@ class TrainingSession(_Session):
 
     def getTensorIds(self) -> set[str]:
         return self._tensor_ids()
+
+    def updateOptimizerFromHost(self, optimizer: Optimizer, /) -> None:
+        assert self._optimizer is not None
+        self._optimizer._check_replacement(optimizer)
+        self._optimizer = copy.deepcopy(optimizer)
+        self._core.host.update(hyperparameter_values(self._core.program, optimizer, self._options))
+        if self._device._loaded is self._identity:
+            self._send_hyperparameters()
 
     def broadcastWeights(self, rootRank: int = 0) -> None:
         self._weights.broadcast(rootRank)

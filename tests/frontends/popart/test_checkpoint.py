@@ -5,7 +5,7 @@ import pytest
 import popart
 import poprep
 from poprep.testing import run_on_ranks
-from tests.popart.sessions import floats, on_device, prepared, run, scaling
+from tests.frontends.popart.sessions import floats, on_device, prepared, run, scaling
 
 X = floats(10, 20)
 

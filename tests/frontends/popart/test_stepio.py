@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import popart
-from tests.popart.sessions import floats, on_device, prepared, run, scaling
+from tests.frontends.popart.sessions import floats, on_device, prepared, run, scaling
 
 
 def identity(dtype, shape=(2,), **fields):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import popart
-from tests.popart.sessions import floats, ipus, on_device, options, prepared, run, scaling, staged
+from tests.frontends.popart.sessions import floats, ipus, on_device, options, prepared, run, scaling, staged
 
 X = floats(10, 20)
 

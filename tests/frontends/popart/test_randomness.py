@@ -4,7 +4,7 @@ import pytest
 from onnx import helper
 
 import popart
-from tests.popart.sessions import ipus, prepared, run, scaling
+from tests.frontends.popart.sessions import ipus, prepared, run, scaling
 
 
 def noise(count=1, **arguments):
