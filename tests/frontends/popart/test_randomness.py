@@ -25,9 +25,10 @@ def test_every_call_and_loop_iteration_has_its_own_numbers():
     callee.addOutputTensor(callee.aiOnnx.randomuniform([4]))
     calls = [builder.aiGraphcore.call([], 1, callee)[0] for _ in range(2)]
     body.addInputTensor("INT64", [])
-    body.addOutputTensor(body.aiOnnx.identity([body.addInputTensor("BOOL", [])]))
+    for dtype in ("BOOL", "FLOAT"):
+        body.addOutputTensor(body.aiOnnx.identity([body.addInputTensor(dtype, [])]))
     body.addOutputTensor(body.aiOnnx.randomuniform([4]))
-    (loop,) = builder.aiOnnx.loop([builder.aiOnnx.constant(np.array(value)) for value in (3, True)], 1, body)
+    _, loop = builder.aiOnnx.loop([builder.aiOnnx.constant(np.array(x)) for x in (3, True, np.float32(0))], 2, body)
     anchors = run(prepared(builder, [*calls, loop]))
     assert len({row.tobytes() for array in anchors.values() for row in array.reshape(-1, 4)}) == 5
 
