@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
+from poprep.onnx.marks import BUILDER
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:
@@ -50,9 +51,9 @@ def read(tensor: onnx.TensorProto, dtype: np.dtype, folder: Path = Path()) -> np
     return np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims)
 
 
-def save_initializers(graph: onnx.GraphProto, names: Iterable[str], filename: str | os.PathLike[str]) -> None:
-    """Append these initializers' data to the file, and leave references to it in the graph."""
-    file, initializers = Path(filename), {tensor.name: tensor for tensor in graph.initializer}
+def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: str | os.PathLike[str]) -> None:
+    """Append these initializers' data to the file, and leave references to it in the model."""
+    file, initializers = Path(filename), {tensor.name: tensor for tensor in model.graph.initializer}
     names = list(dict.fromkeys(names))
     for name in names:
         if name not in initializers:
@@ -71,3 +72,4 @@ def save_initializers(graph: onnx.GraphProto, names: Iterable[str], filename: st
         raise popart_exception(f"Cannot save initializers to '{file}': {error.strerror}.") from None
     for name, (offset, length) in zip(names, spans):
         point_to(initializers[name], os.fspath(filename), offset, length)
+    model.producer_name = BUILDER

@@ -9,12 +9,11 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
 from ipusim.errors import popart_exception
+from poprep.files import replacing
 from poprep.onnx import external
+from poprep.onnx.marks import BUILDER
 from poprep.onnx.structure import all_graphs, all_tensors, sorted_nodes
 from poprep.onnx.tensors import from_array, host_dtype
-
-BUILDER = "popart.Builder"
-"""The producer name of the models that a Builder makes."""
 
 ModelSource = bytes | str | os.PathLike[str] | onnx.ModelProto
 
@@ -53,19 +52,9 @@ def serialise(model: onnx.ModelProto) -> bytes:
 
 
 def write_model(model: onnx.ModelProto, filename: str | os.PathLike[str]) -> None:
-    """Replace the file in one step, so that a kill leaves either the old model or the new one."""
-    data, file = serialise(model), Path(filename).expanduser().resolve()
-    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
-    except OSError as error:
-        if partial.exists():
-            partial.unlink()
-        raise popart_exception(f"Failed to open file {os.fspath(filename)} for the model: {error.strerror}.") from None
+    data = serialise(model)
+    with replacing(filename) as temporary:
+        temporary.write_bytes(data)
 
 
 def _parse(data: bytes) -> onnx.ModelProto:

@@ -16,8 +16,10 @@ import poprep.onnx.converters  # noqa: F401  # Registers every converter.
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import as_tuple
+from ipusim.ops.random import DeriveSeed
 from ipusim.ops.shape import Identity
-from ipusim.types import TensorType, check
+from ipusim.site import Site
+from ipusim.types import INT32, TensorType, check
 from ipusim.value import Value
 from poprep.onnx.marks import notes_of, site_of
 from poprep.onnx.registry import CONVERTERS, ONNX, Converter, OnnxNode, add_note
@@ -51,6 +53,12 @@ class _Scope:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
     """Those of the calling node, which its callee's ops inherit."""
+    counter: Tensor | None = None
+
+    def chain(self) -> Iterator[_Scope]:
+        yield self
+        if self.parent:
+            yield from self.parent.chain()
 
 
 class Importer:
@@ -90,9 +98,7 @@ class Importer:
         self._named.add(tensor)
 
     def lookup(self, name: str) -> Tensor:
-        scope: _Scope | None = self._scope
-        while scope and name not in scope.tensors:
-            scope = scope.parent
+        scope = next((scope for scope in self._scope.chain() if name in scope.tensors), None)
         if scope is None:
             raise popart_exception(f"The tensor '{name}' is not an input, an initializer or the output of a node.")
         return self.capture(scope.tensors[name])
@@ -102,8 +108,16 @@ class Importer:
         return self._capture(cast(Tensor, tensor), self._scope)
 
     def new_seed(self) -> Value:
+        """A seed that differs between ops, call sites and the iterations of every loop around them."""
         with self._top.graph.building():
-            return self.capture(self.seeds.derive())
+            seed = self.seeds.derive()
+        counters = [self.capture(scope.counter) for scope in self._scope.chain() if scope.counter]
+        return DeriveSeed(0)(self.capture(seed), *counters) if counters else self.capture(seed)
+
+    def count_iterations(self) -> Tensor:
+        """Make the present subgraph a loop's body, by adding an input for the number of the iteration."""
+        self._scope.counter = self.graph.add_input(f"{self.graph.name}/iteration", TensorType((), INT32))
+        return self._scope.counter
 
     def convert(self, proto: onnx.NodeProto) -> None:
         """Add the node's ops, and bind its outputs."""
@@ -168,7 +182,8 @@ class Importer:
             inputs.pop()
         node = OnnxNode(proto, self.opsets.get(domain, 1), attributes, self, inputs, marks)
         notes = self._notes = self._scope.notes | notes_of(proto, marks)
-        with graph.building(site_of(proto, marks, graph.site)):
+        site = site_of(proto, marks, graph.site)
+        with graph.building(site):
             outputs = _run(CONVERTERS[domain, proto.op_type], node)
             for index, name in enumerate(proto.output):
                 if name and index < len(outputs) and (output := outputs[index]) is not None:
@@ -177,7 +192,8 @@ class Importer:
                     self.bind(name, cast(Tensor, Identity()(output)) if shared else output)
         added = _added_since(graph, start)
         for new in added:
-            new.notes = notes | new.notes
+            if new.site is site or new.site != Site():  # The ops that advance the seed belong to no node.
+                new.notes = notes | new.notes
         self.statics.fold(added)
 
 

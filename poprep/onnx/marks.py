@@ -16,6 +16,9 @@ from ipusim.errors import popart_exception
 from ipusim.site import Site
 from ipusim.types import Shape, check
 
+BUILDER = "popart.Builder"
+"""The producer name of a model that a Builder began, or whose data it moved to a file."""
+
 VIRTUAL_GRAPH = "__ipu_number"
 PIPELINE_STAGE = "__pipeline_stage"
 EXECUTION_PHASE = "__execution_phase"

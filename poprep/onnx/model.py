@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
@@ -14,9 +16,10 @@ from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
 from ipusim.types import TensorType, check
 from poprep.onnx.importer import Importer, ImportSettings
-from poprep.onnx.marks import BROADCAST_KEY, FROZEN_KEY, Sharing, metadata, sharings
+from poprep.onnx.marks import BROADCAST_KEY, BUILDER, FROZEN_KEY, Sharing, metadata, sharings
 from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
+from poprep.onnx.suspects import likely_constant
 from poprep.onnx.tensors import device_dtype, narrowed, static_type, to_array
 from poprep.training.model import Model
 
@@ -46,6 +49,8 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     # What turned out to be a shape or an axis is not computed again on the device.
     for graph in importer.ir.graphs.values():
         importer.statics.fold(list(graph.nodes))
+    if settings.training and proto.producer_name != BUILDER:
+        _warn_of_likely_constants(importer.tensors[name] for name in values)
     return Model(importer.ir, importer.graph, importer.tensors, importer.seeds, saved_state)
 
 
@@ -61,6 +66,10 @@ def opsets_of(proto: onnx.ModelProto) -> dict[str, int]:
 
 def _check_supported(proto: onnx.ModelProto) -> None:
     opsets = opsets_of(proto)
+    version = opsets.get(ONNX, OPSETS[0])
+    check(
+        version >= OPSETS[0], f"The model has ONNX opset {version}. Export it with opset {OPSETS[0]} to {OPSETS[-1]}."
+    )
     unknown = [node for node in all_nodes(proto.graph.node) if (node.domain or ONNX, node.op_type) not in CONVERTERS]
     if not unknown:
         return
@@ -69,6 +78,16 @@ def _check_supported(proto: onnx.ModelProto) -> None:
     if any(node.domain not in ("", ONNX, GRAPHCORE) for node in unknown):
         remedy += " A custom op needs a Python definition: see docs/custom-ops.md."
     raise popart_exception("\n".join(["Unsupported ops in the model:", *lines, remedy]))
+
+
+def _warn_of_likely_constants(initializers: Iterable[Tensor]) -> None:
+    if suspects := {tensor.id: looks for tensor in initializers if (looks := likely_constant(tensor))}:
+        logging.getLogger("popart.builder").warning(
+            "These initializers look like constants, but will be trained: %s. To keep them fixed, call "
+            "builder.freezeInitializers(%s) on popart.Builder(model).",
+            ", ".join(f"'{name}' ({looks})" for name, looks in suspects.items()),
+            list(suspects),
+        )
 
 
 def _slice_bounds(graph: onnx.GraphProto) -> set[str]:

@@ -1,7 +1,13 @@
 """Building and editing ONNX models."""
 
 from popart.builder.builder import Builder
-from popart.builder.debug import DebugContext, DebugInfo, SourceLocation
+from popart.builder.debug import (
+    DebugContext,
+    DebugInfo,
+    SourceLocation,
+    closePoplarDebugInfo,
+    initializePoplarDebugInfo,
+)
 from popart.builder.graphcore import AiGraphcoreOpset1
 from popart.builder.opsets import (
     AiOnnxOpset6,
@@ -14,7 +20,16 @@ from popart.builder.opsets import (
     defaultAiOnnxMlOpset,
     defaultAiOnnxOpset,
 )
+from popart.builder.scopes import AttributeContextManager, KeyValueContextManager, NameContextManager
 from popart.builder.settings import InputSettings, InputShapeInfo, VariableSettings
+from popart.builder.supported import (
+    OpDefinition,
+    OperatorIdentifier,
+    getSupportedOperations,
+    getSupportedOperationsDefinition,
+    getUnsupportedOperations,
+)
+from popart.builder.transformer import GraphTransformer
 from popart.tensorinfo import TensorInfo, getTensorInfo
 
 __all__ = [
@@ -25,16 +40,27 @@ __all__ = [
     "AiOnnxOpset9",
     "AiOnnxOpset10",
     "AiOnnxOpset11",
+    "AttributeContextManager",
     "Builder",
     "DebugContext",
     "DebugInfo",
+    "GraphTransformer",
     "InputSettings",
     "InputShapeInfo",
+    "KeyValueContextManager",
+    "NameContextManager",
+    "OpDefinition",
+    "OperatorIdentifier",
     "SourceLocation",
     "TensorInfo",
     "VariableSettings",
+    "closePoplarDebugInfo",
     "defaultAiGraphcoreOpset",
     "defaultAiOnnxMlOpset",
     "defaultAiOnnxOpset",
+    "getSupportedOperations",
+    "getSupportedOperationsDefinition",
     "getTensorInfo",
+    "getUnsupportedOperations",
+    "initializePoplarDebugInfo",
 ]

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ipusim.types import check
 from popart.builder.attributes import NodeAttributes, Outputs
 from popart.builder.methods import integer
+from popart.builder.scopes import AttributeContextManager, KeyValueContextManager, NameContextManager, Scopes
 from popart.enums import RecomputeType
 from poprep.onnx import marks
-
-Scope = AbstractContextManager[None]
 
 _SERIALISATION_MODES = ("none", "input_channels", "reducing_dim", "output_channels")
 
@@ -20,9 +18,7 @@ _SERIALISATION_MODES = ("none", "input_channels", "reducing_dim", "output_channe
 class Annotating(NodeAttributes):
     """Methods that take `(nodeOutputNames, value)` annotate that node. With `(value)` they are context managers."""
 
-    _scoped: dict[str, Any]
-    """The attributes that each new node gets."""
-    _name_scopes: list[str]
+    _scopes: Scopes
 
     def virtualGraph(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
         return self._annotate(marks.VIRTUAL_GRAPH, nodeOutputNames, value, integer, 0)
@@ -39,35 +35,30 @@ class Annotating(NodeAttributes):
     def outputTensorLocation(self, nodeOutputNames: Any = None, value: Any = None) -> Any:
         return self._annotate(marks.OUTPUT_LOCATION, nodeOutputNames, value, _location_numbers, None)
 
-    def commGroup(self, type: Any = 0, groupSize: int = 0) -> Scope:
-        return self._scope({marks.COMM_GROUP: [integer(type), integer(groupSize)]})
+    def commGroup(self, type: Any = 0, groupSize: int = 0) -> AttributeContextManager:
+        return AttributeContextManager(self._scopes, marks.COMM_GROUP, [integer(type), integer(groupSize)])
 
-    def schedulePriority(self, value: float) -> Scope:
-        return self._scope({marks.SCHEDULE_PRIORITY: float(value)})
+    def schedulePriority(self, value: float) -> AttributeContextManager:
+        return AttributeContextManager(self._scopes, marks.SCHEDULE_PRIORITY, float(value))
 
-    def outlineAttributes(self, attributes: Mapping[str, str], /) -> Scope:
+    def outlineAttributes(self, attributes: Mapping[str, str], /) -> KeyValueContextManager:
         pairs = [str(text) for pair in attributes.items() for text in pair]
-        return self._scope({"__outline_attribute": [*self._scoped.get("__outline_attribute", []), *pairs]})
+        return KeyValueContextManager(self._scopes, "__outline_attribute", pairs)
 
-    @contextmanager
-    def nameScope(self, name: str) -> Iterator[None]:
-        self._name_scopes.append(name)
-        try:
-            yield
-        finally:
-            self._name_scopes.pop()
+    def nameScope(self, name: str) -> NameContextManager:
+        return NameContextManager(self._scopes, name)
 
     def getNameScope(self, name: str = "") -> str:
-        return "/".join([*self._name_scopes, name])
+        return "/".join([*self._scopes.names, name])
 
     def hasVirtualGraph(self) -> bool:
-        return marks.VIRTUAL_GRAPH in self._scoped
+        return marks.VIRTUAL_GRAPH in self._scopes.attributes
 
     def hasPipelineStage(self) -> bool:
-        return marks.PIPELINE_STAGE in self._scoped
+        return marks.PIPELINE_STAGE in self._scopes.attributes
 
     def hasExecutionPhase(self) -> bool:
-        return marks.EXECUTION_PHASE in self._scoped
+        return marks.EXECUTION_PHASE in self._scopes.attributes
 
     def getVirtualGraph(self, nodeOutputNames: Outputs | None = None) -> int:
         if nodeOutputNames is not None:
@@ -130,23 +121,18 @@ class Annotating(NodeAttributes):
     def excludePatterns(self, nodeOutputName: str, patternNames: Iterable[str]) -> None:
         self._set("__exclude_patterns", list(patternNames), nodeOutputName)
 
-    def _annotate(self, name: str, outputs: Any, value: Any, encode: Any, default: Any) -> Scope | None:
+    def _annotate(
+        self, name: str, outputs: Any, value: Any, encode: Any, default: Any
+    ) -> AttributeContextManager | None:
         if isinstance(outputs, str | set | frozenset | list | tuple):
             self._set(name, encode(default if value is None else value), outputs)
             return None
-        return self._scope({name: encode(next((x for x in (outputs, value) if x is not None), default))})
-
-    @contextmanager
-    def _scope(self, attributes: Mapping[str, Any]) -> Iterator[None]:
-        outer, self._scoped = self._scoped, {**self._scoped, **attributes}
-        try:
-            yield
-        finally:
-            self._scoped = outer
+        given = next((x for x in (outputs, value) if x is not None), default)
+        return AttributeContextManager(self._scopes, name, encode(given))
 
     def _in_scope(self, name: str, what: str) -> int:
-        check(name in self._scoped, f"{what} not set in current scope.")
-        return self._scoped[name]
+        check(name in self._scopes.attributes, f"{what} not set in current scope.")
+        return self._scopes.attributes[name]
 
     def _check_op_type(self, output: str, method: str, *op_types: str) -> None:
         actual = self._node(output).op_type

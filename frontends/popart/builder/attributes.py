@@ -66,7 +66,9 @@ class NodeAttributes:
         names = {outputs} if isinstance(outputs, str) else set(outputs)
         node = self._producers.get(min(names, default=""))
         if node is None or not names <= set(node.output):
-            raise popart_exception(f"Could not find a node with outputs {', '.join(sorted(names))}.")
+            raise popart_exception(
+                f"Could not find a node with outputs {sorted(names)}. Give ids that one op returned."
+            )
         return node
 
     def _get(self, name: str, outputs: Outputs, type: int, description: str) -> Any:

@@ -15,64 +15,25 @@ from ipusim.errors import popart_exception
 from ipusim.types import check
 from popart.builder.annotating import Annotating
 from popart.builder.attributes import make_attribute
-from popart.builder.debug import DebugContext, as_context
+from popart.builder.debug import DebugContext, as_context, record
+from popart.builder.draft import Draft
 from popart.builder.graphcore import AiGraphcoreOpset1
 from popart.builder.methods import Request, strings
 from popart.builder.opsets import defaultAiGraphcoreOpset, defaultAiOnnxOpset, opset_class
+from popart.builder.scopes import AttributeContextManager, Scopes
 from popart.builder.settings import InputSettings, VariableSettings
 from popart.enums import ReplicatedStreamMode
 from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
 from poprep.onnx import external, marks
-from poprep.onnx.files import BUILDER, ModelSource, read_model, serialise, write_model
-from poprep.onnx.inference import TypeInference
-from poprep.onnx.model import OPSETS, opsets_of
+from poprep.onnx.files import ModelSource, serialise, write_model
 from poprep.onnx.registry import ONNX
-from poprep.onnx.structure import all_graphs, defined_names, sorted_nodes
+from poprep.onnx.structure import sorted_nodes
 from poprep.onnx.tensors import from_array
 
 Context = DebugContext | str
 
 _CHECKED_AT_ONCE = {"Conv", "MultiConv", "AveragePool", "MaxPool", "Pad"}
 """PopART refuses these ops' bad arguments when they are added, and those of all others when a session is made."""
-
-
-class _Model:
-    """What a Builder shares with those of its subgraphs."""
-
-    def __init__(self, proto: onnx.ModelProto, opsets: Mapping[str, int]) -> None:
-        self.proto = proto
-        self.opsets = dict(opsets)
-        self.inference = TypeInference(self.opsets)
-        self.names = set().union(*map(defined_names, all_graphs(proto.graph)))
-        self.serials = itertools.count(1)
-        self._suffixes: dict[str, int] = {}
-
-    def new_name(self, base: str) -> str:
-        name = base
-        while name in self.names:
-            self._suffixes[base] = self._suffixes.get(base, 0) + 1
-            name = f"{base}/{self._suffixes[base]}"
-        self.names.add(name)
-        return name
-
-    def use_opset(self, domain: str, version: int) -> None:
-        if domain == ONNX and domain not in self.opsets and version not in OPSETS:
-            raise ValueError(f"Unsupported opset {version} of {ONNX}. Use one from {OPSETS[0]} to {OPSETS[-1]}.")
-        if self.opsets.setdefault(domain, version) != version:
-            raise RuntimeError(
-                f"Invalid opset 'aiOnnxOpset{version}' selected. Opset for domain {domain} already defined as "
-                f"{self.opsets[domain]}."
-            )
-
-    def finished(self) -> onnx.ModelProto:
-        declared = opsets_of(self.proto)
-        for domain, version in {ONNX: defaultAiOnnxOpset, **self.opsets}.items():
-            if domain not in declared:
-                self.proto.opset_import.add(domain="" if domain == ONNX else domain)
-            for entry in self.proto.opset_import:
-                if (entry.domain or ONNX) == domain:
-                    entry.version = version
-        return self.proto
 
 
 def _fixed_opset(version: int) -> property:
@@ -92,16 +53,16 @@ class Builder(Annotating):
     ) -> None:
         """Start an empty model or continue one. With `builderCore`, start a subgraph of that Builder."""
         self._parent = builderCore
-        self._producers, self._scoped, self._name_scopes = {}, {}, []
+        self._producers, self._scopes = {}, Scopes()
         self._initializers: set[str] = set()
         self._values: dict[str, onnx.ValueInfoProto] = {}
         self._onnx_ops: Any = None
         if builderCore:
-            self._model: _Model = builderCore._model
+            self._model: Draft = builderCore._model
             self._graph = onnx.GraphProto(name=f"subgraph_{next(self._model.serials)}")
         else:
-            proto = _empty_model() if modelProtoOrFilename is None else read_model(modelProtoOrFilename)
-            self._model, self._graph = _Model(proto, opsets_of(proto)), proto.graph
+            self._model = Draft(modelProtoOrFilename)
+            self._graph = self._model.proto.graph
             self._adopt_graph()
         for domain, version in (opsets or {}).items():
             self._model.use_opset(domain or ONNX, version)
@@ -130,7 +91,7 @@ class Builder(Annotating):
     def embedReplicationFactor(self, replicationFactor: int) -> None:
         """Say how many replicas will run the model, so that shapes that depend on their number are known."""
         self._model.inference.replicas = replicationFactor
-        self._set_metadata(marks.REPLICAS_KEY, str(replicationFactor))
+        self._model.metadata[marks.REPLICAS_KEY] = str(replicationFactor)
 
     def addInputTensor(self, *arguments: Any, **keywords: Any) -> str:
         """Takes `(tensorInfo, [settings], [debugContext])` or `(dataType, shape, [settings], [debugContext])`."""
@@ -148,7 +109,7 @@ class Builder(Annotating):
         self._add_input(name, helper.make_tensor_type_proto(onnx_type(info.dataType()), info.shape()))
         self._model.inference.declare(name, self._values[name].type)
         if settings and settings.replicatedStreamMode() is ReplicatedStreamMode.Broadcast:
-            self._set_metadata(marks.BROADCAST_KEY + name, "1")
+            self._model.metadata[marks.BROADCAST_KEY + name] = "1"
         return name
 
     def addInitializedInputTensor(
@@ -165,7 +126,7 @@ class Builder(Annotating):
         name = tensor.name = self._new_input_name("init_input", debugContext)
         sharing = variableSettings._sharing()
         if sharing != marks.Sharing():
-            self._set_metadata(marks.SHARING_KEY + name, sharing.dumps())
+            self._model.metadata[marks.SHARING_KEY + name] = sharing.dumps()
         self._graph.initializer.append(tensor)
         self._add_input(name, helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
         self._declare_initializer(tensor, sharing)
@@ -208,7 +169,7 @@ class Builder(Annotating):
 
     def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
         """Return copies that are kept for the backward pass, where recomputation would make them again."""
-        with self._scope({marks.CHECKPOINT: 1}):
+        with AttributeContextManager(self._scopes, marks.CHECKPOINT, 1):
             return [self.aiGraphcore.nop([name]) for name in strings(nodeOutputNames)]
 
     def getInputTensorIds(self) -> list[str]:
@@ -221,18 +182,18 @@ class Builder(Annotating):
         return list(self._producers)
 
     def getTrainableTensorIds(self) -> list[str]:
-        frozen = marks.metadata(self._model.proto, marks.FROZEN_KEY)
-        return [tensor.name for tensor in self._graph.initializer if tensor.name not in frozen]
+        return [x.name for x in self._graph.initializer if marks.FROZEN_KEY + x.name not in self._model.metadata]
 
     def isInitializer(self, id: str) -> bool:
         return id in self._initializers
 
     def freezeInitializers(self, ids: Iterable[str]) -> None:
         """Keep these initializers constant in every session. This method is poprep's own."""
-        for name in strings(ids):
+        names = strings(ids)
+        for name in names:
             check(self.isInitializer(name), f"'{name}' is not an initializer: getTrainableTensorIds() lists them.")
-        for name in ids:
-            self._set_metadata(marks.FROZEN_KEY + name, "1")
+        for name in names:
+            self._model.metadata[marks.FROZEN_KEY + name] = "1"
 
     def getTensorShape(self, id: str) -> list[int]:
         """A length that is not known yet, such as a symbolic batch size, is 0."""
@@ -253,8 +214,7 @@ class Builder(Annotating):
         write_model(self._finished(), filename)
 
     def saveInitializersExternally(self, ids: Sequence[str], filename: str | os.PathLike[str]) -> None:
-        external.save_initializers(self._graph, strings(ids), filename)
-        self._model.proto.producer_name = BUILDER
+        external.save_initializers(self._model.proto, strings(ids), filename)
 
     def _add_node(self, request: Request) -> list[str]:
         for name in filter(None, request.inputs):
@@ -263,7 +223,7 @@ class Builder(Annotating):
         model.opsets.setdefault(
             request.domain, defaultAiOnnxOpset if request.domain == ONNX else defaultAiGraphcoreOpset
         )
-        attributes = {**self._scoped, **request.attributes, marks.DEBUG_ID: next(model.serials)}
+        attributes = {**self._scopes.attributes, **request.attributes, marks.DEBUG_ID: next(model.serials)}
         outputs = [model.new_name(self.getNameScope(f"{request.op_type}:{i}")) for i in range(request.output_count)]
         node = onnx.NodeProto(
             op_type=request.op_type,
@@ -278,6 +238,7 @@ class Builder(Annotating):
         if refusal and request.op_type in _CHECKED_AT_ONCE:
             raise refusal
         self._graph.node.append(node)
+        record(context, "popart_builder", api=request.op_type, inputs=request.inputs, outputs=outputs)
         self._producers.update(dict.fromkeys(outputs, self._graph.node[-1]))
         for name in outputs:
             if name in model.inference.types:
@@ -296,7 +257,7 @@ class Builder(Annotating):
     def _adopt_graph(self) -> None:
         """Learn the names and types of the model that this Builder continues."""
         proto, graph, inference = self._model.proto, self._graph, self._model.inference
-        replicas = marks.metadata(proto, marks.REPLICAS_KEY).get("")
+        replicas = self._model.metadata.get(marks.REPLICAS_KEY)
         inference.replicas, sharings = int(replicas) if replicas else None, marks.sharings(proto)
         for tensor in graph.initializer:
             self._declare_initializer(tensor, sharings.get(tensor.name, marks.Sharing()))
@@ -324,10 +285,6 @@ class Builder(Annotating):
     def _add_input(self, name: str, type: onnx.TypeProto | None) -> None:
         self._values[name] = self._graph.input.add(name=name, type=type)
 
-    def _set_metadata(self, key: str, value: str) -> None:
-        entries = self._model.proto.metadata_props
-        (next((entry for entry in entries if entry.key == key), None) or entries.add(key=key)).value = value
-
     def _knows(self, name: str) -> bool:
         here = name in self._producers or name in self._values or name in self._initializers
         return here or (self._parent is not None and self._parent._knows(name))
@@ -343,8 +300,3 @@ class Builder(Annotating):
             name, "It depends on an untyped input or an op without a definition."
         )
         return popart_exception(f"The {what} of '{name}' is not known. {cause}")
-
-
-def _empty_model() -> onnx.ModelProto:
-    graph = onnx.GraphProto(name="BuilderGraph")
-    return onnx.ModelProto(ir_version=onnx.IR_VERSION_2019_9_19, producer_name=BUILDER, graph=graph)

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import json
+import os
+from pathlib import Path
 from typing import Any
 
 from ipusim.site import user_source
+from ipusim.types import check
+from poprep.files import replacing
+
+_ids = itertools.count(1)
+_logs: dict[Path, list[dict[str, Any]]] = {}
+"""The contexts that each open debug file has collected."""
 
 
 class SourceLocation:
@@ -34,15 +43,12 @@ class DebugContext:
 
 
 class DebugInfo:
-    _ids = itertools.count(1)
-
     def __init__(self, debugContext: DebugContext | str, layer: str) -> None:
         self._context = as_context(debugContext)
-        self._values: dict[str, Any] = {"layer": layer}
-        self._id = next(self._ids)
+        self._values = record(self._context, layer)
 
     def getId(self) -> int:
-        return self._id
+        return self._values["id"]
 
     def setValue(self, name: str, value: Any) -> bool:
         """Return whether the name was new. A value that is set already stays."""
@@ -53,3 +59,23 @@ class DebugInfo:
 
 def as_context(context: DebugContext | DebugInfo | str) -> DebugContext:
     return context if isinstance(context, DebugContext) else DebugContext(context)
+
+
+def record(context: DebugContext, layer: str, **values: Any) -> dict[str, Any]:
+    entry = {"id": next(_ids), "layer": layer, "name": context._name, "location": context._source, **values}
+    for entries in _logs.values():
+        entries.append(entry)
+    return entry
+
+
+def initializePoplarDebugInfo(filename: str | os.PathLike[str], format: str = "json") -> None:
+    """Collect each DebugInfo, and each node that a Builder adds, until `closePoplarDebugInfo` writes the file."""
+    check(format == "json", f"Debug information can be written as 'json', but not as {format!r}.")
+    _logs[Path(filename).absolute()] = []
+
+
+def closePoplarDebugInfo() -> None:
+    while _logs:
+        file, entries = _logs.popitem()
+        with replacing(file) as temporary:
+            temporary.write_text(json.dumps({"contexts": entries}, default=str))

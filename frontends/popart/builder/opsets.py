@@ -37,6 +37,7 @@ _PYTHON_KEYWORDS = {"And", "Or", "Not", "Xor", "If"}
 _UNBOUNDED = 2**31 - 1
 
 
+@functools.cache
 def schemas(version: int) -> dict[str, OpSchema]:
     """Each op's schema in an opset, by op type."""
     history = sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version)

@@ -1,0 +1,96 @@
+"""Edits to a finished ONNX model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import onnx
+from onnx import TensorProto
+
+from ipusim.types import check
+from popart.builder.methods import strings
+from poprep.onnx import external
+from poprep.onnx.files import ModelSource, read_model, serialise
+from poprep.onnx.model import opsets_of
+from poprep.onnx.registry import ONNX
+from poprep.onnx.retyping import retype
+from poprep.onnx.structure import all_nodes, used_names
+from poprep.onnx.tensors import host_dtype
+
+
+def _conversion(old: int, new: int) -> Callable[[GraphTransformer], None]:
+    def convert(self: GraphTransformer) -> None:
+        retype(self._model.graph, old, new)
+
+    return convert
+
+
+class GraphTransformer:
+    def __init__(self, modelProtoOrFilename: ModelSource) -> None:
+        self._model = read_model(modelProtoOrFilename)
+
+    def getModelProto(self) -> bytes:
+        return serialise(self._model)
+
+    convertFloatsToHalfs = _conversion(TensorProto.FLOAT, TensorProto.FLOAT16)
+    convertDoublesToFloats = _conversion(TensorProto.DOUBLE, TensorProto.FLOAT)
+    convertDoublesToHalfs = _conversion(TensorProto.DOUBLE, TensorProto.FLOAT16)
+    convertBFloats16ToFloat32 = _conversion(TensorProto.BFLOAT16, TensorProto.FLOAT)
+    convertINT8ToINT32 = _conversion(TensorProto.INT8, TensorProto.INT32)
+    convertINT16ToINT32 = _conversion(TensorProto.INT16, TensorProto.INT32)
+    convertUINT8ToINT32 = _conversion(TensorProto.UINT8, TensorProto.INT32)
+    convertUINT16ToINT32 = _conversion(TensorProto.UINT16, TensorProto.INT32)
+
+    def convertINT64ToINT32(self, clip: bool = False) -> None:
+        edited = onnx.GraphProto()  # A value that does not fit must leave the model as it was.
+        edited.CopyFrom(self._model.graph)
+        retype(edited, TensorProto.INT64, TensorProto.INT32, clip)
+        self._model.graph.CopyFrom(edited)
+
+    def convertInitializersToConstants(self, ids: Sequence[str]) -> None:
+        graph, names = self._model.graph, dict.fromkeys(strings(ids))
+        initializers = {tensor.name: tensor for tensor in graph.initializer}
+        for name in names:
+            check(name in initializers, f"TensorId {name} not in the model initalizers")  # PopART's spelling.
+        nodes = [
+            *(onnx.helper.make_node("Constant", [], [name], value=initializers[name]) for name in names),
+            *graph.node,
+        ]
+        del graph.node[:]
+        graph.node.extend(nodes)
+        self._drop_inputs(names)
+
+    def convertAllFixedPointInitializersToConstants(self) -> None:
+        tensors = self._model.graph.initializer
+        self.convertInitializersToConstants([t.name for t in tensors if host_dtype(t.data_type).kind in "iub"])
+
+    def removeUnusedInputs(self) -> None:
+        graph = self._model.graph
+        used = {value.name for value in graph.output}.union(*map(used_names, graph.node))
+        self._drop_inputs({x.name for x in (*graph.input, *graph.initializer)} - used)
+
+    def prepareNodesForTraining(self) -> None:
+        """Make each BatchNormalization use the statistics of its batch, and update its running ones."""
+        has_flag = opsets_of(self._model).get(ONNX, 0) >= 14
+        statistics = ["running_mean", "running_var", *([] if has_flag else ["saved_mean", "saved_var"])]
+        for node in all_nodes(self._model.graph.node):
+            if node.op_type == "BatchNormalization" and len(node.output) == 1:
+                node.output.extend(f"{node.output[0]}/{name}" for name in statistics)
+                _remove(node.attribute, {"training_mode", "is_test"})
+                if has_flag and not node.domain:
+                    node.attribute.append(onnx.helper.make_attribute("training_mode", 1))
+
+    def saveInitializersExternally(self, ids: Sequence[str], filename: str | os.PathLike[str]) -> None:
+        external.save_initializers(self._model, strings(ids), filename)
+
+    def _drop_inputs(self, names: Collection[str]) -> None:
+        _remove(self._model.graph.input, names)
+        _remove(self._model.graph.initializer, names)
+
+
+def _remove(entries: Any, names: Collection[str]) -> None:
+    for index in reversed(range(len(entries))):
+        if entries[index].name in names:
+            del entries[index]

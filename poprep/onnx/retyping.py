@@ -1,0 +1,41 @@
+"""Changing one element type into another throughout a model."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+
+from poprep.onnx.structure import all_graphs, all_nodes
+from poprep.onnx.tensors import from_array, host_dtype, narrowed, to_array
+
+
+def retype(graph: onnx.GraphProto, old: int, new: int, clip: bool = False) -> None:
+    """Convert values, declarations and the ops that name the type. Floats too large for `new` become its largest."""
+    for inner in all_graphs(graph):
+        for value in (*inner.input, *inner.output, *inner.value_info):
+            if value.type.tensor_type.elem_type == old:
+                value.type.tensor_type.elem_type = new
+        for tensor in inner.initializer:
+            if tensor.data_type == old:
+                tensor.CopyFrom(from_array(_converted(tensor, new, clip), tensor.name))
+    for node in all_nodes(graph.node):
+        for attribute in node.attribute:
+            if attribute.name in ("to", "dtype") and attribute.i == old:
+                attribute.i = new
+            elif attribute.HasField("t") and attribute.t.data_type == old:
+                data, name = _converted(attribute.t, new, clip), attribute.t.name
+                # Programs read these from the typed fields, where PopART puts them. float16 has none of its own.
+                raw = new == onnx.TensorProto.FLOAT16
+                attribute.t.CopyFrom(
+                    onnx.helper.make_tensor(name, new, data.shape, data.tobytes() if raw else data, raw)
+                )
+
+
+def _converted(tensor: onnx.TensorProto, new: int, clip: bool) -> np.ndarray:
+    data, dtype = to_array(tensor), host_dtype(new)
+    if dtype.kind != "f":
+        return narrowed(data, tensor.name, saturate=clip).astype(dtype)
+    if data.itemsize > dtype.itemsize:
+        largest = float(np.finfo(dtype).max)
+        data = np.where(np.isfinite(data), np.clip(data, -largest, largest), data)
+    return data.astype(dtype)
