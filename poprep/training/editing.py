@@ -8,14 +8,21 @@ from typing import cast
 from ipusim.graph import Graph, Node, Tensor
 from ipusim.op import current_emitter
 from ipusim.ops.control import subgraphs
-from ipusim.ops.shape import Assign
+from ipusim.ops.shape import Assign, Identity
 from ipusim.ops.transfer import HostLoad
-from ipusim.value import Value
+from ipusim.value import Value, zeros_like
 
 
 def assign(target: Value, value: Value) -> None:
     """Write `value` into `target`, in the graph that is being built."""
     cast(Graph, current_emitter()).add(Assign(), [cast(Tensor, target), cast(Tensor, value)], writes=0)
+
+
+def drain(accumulator: Value) -> Value:
+    """Return the accumulator's value, and zero it. Zeros that do not depend on the old value are shared by replicas."""
+    total = Identity()(accumulator)
+    assign(accumulator, zeros_like(accumulator))
+    return total
 
 
 def rewire(graph: Graph, replacement: Callable[[Node, Tensor], Value]) -> None:

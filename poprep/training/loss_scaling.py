@@ -19,9 +19,9 @@ from ipusim.ops.slicing import Concat, trim
 from ipusim.site import Site
 from ipusim.state import Role, Variable
 from ipusim.types import FLOAT16, FLOAT32, INT32, TensorType
-from ipusim.value import Value, full, zeros_like
+from ipusim.value import Value, full
 from poprep.optimizers.hyper import Hyper
-from poprep.training.editing import assign, downstream, onnx_type, user_ops
+from poprep.training.editing import assign, downstream, drain, onnx_type, user_ops
 from poprep.training.hyperparameters import host_value, hyperparameter, loss_scale_name
 from poprep.training.model import Model
 from poprep.training.run import Run
@@ -144,8 +144,8 @@ class AutomaticLossScale(LossScale):
     def adjust(self, site: Site) -> None:
         with self.run.batch.building(site):
             everyone = Grouping.strided(self.run.ir.replicas)
-            counts = AllReduce(everyone)(self.counts) if everyone.size > 1 else self.counts
-            assign(self.counts, zeros_like(self.counts))
+            counts = drain(self.counts)
+            counts = AllReduce(everyone)(counts) if everyone.size > 1 else counts
             large = trim(counts, 0, 1, 2).reshape(())
             factor = where(large > reduce_sum(counts) * self.scaling.threshold, self.factor / 2, self._raised())
             factor = where(factor < 1 / _LARGEST_FACTOR, self.factor, factor)

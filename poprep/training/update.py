@@ -11,14 +11,14 @@ import numpy as np
 from collectives import Grouping, Operator
 from ipusim.graph import Tensor
 from ipusim.ops.collective import AllReduce, ReduceScatter, gather_shards
-from ipusim.ops.shape import reduce_sum
+from ipusim.ops.shape import Identity, reduce_sum
 from ipusim.site import Site
 from ipusim.state import Variable
 from ipusim.types import FLOAT32, TensorType
-from ipusim.value import Value, zeros_like
+from ipusim.value import Value
 from poprep.optimizers.base import WEIGHT, State
 from poprep.optimizers.hyper import Scalar, plus
-from poprep.training.editing import assign
+from poprep.training.editing import assign, drain
 from poprep.training.hyperparameters import hyperparameter, hyperparameter_name
 from poprep.training.loss_scaling import LossScale
 from poprep.training.model import Model
@@ -63,12 +63,12 @@ class WeightUpdate:
             if not setting.const
         }
         self.gradient = cache(self._reduced_gradient)
-        self._unreduced: Value | None = None
+        self._local_gradient: Value | None = None
         self._values: dict[str, Value] = {}
 
     def accumulate(self, gradient: Value, running_share: Value | None) -> None:
         """Take a micro-batch's gradient. For a running mean, `running_share` is its share in the mean so far."""
-        self._unreduced = self.accumulator or gradient
+        self._local_gradient = gradient
         if (total := self.accumulator) and running_share and not self.rule.ignores_grouping:
             mean = total.astype(FLOAT32) * (1 - running_share) + gradient.astype(FLOAT32) * running_share
             assign(total, mean.astype(total.dtype))
@@ -82,7 +82,7 @@ class WeightUpdate:
 
     def read(self, name: str) -> Value:
         if name not in self._values:
-            self._values[name] = self._load(name).astype(FLOAT32)
+            self._values[name] = Identity()(self._load(name)).astype(FLOAT32)  # It must not see later writes.
         return self._values[name]
 
     def write(self, name: str, value: Value) -> Value:
@@ -103,12 +103,10 @@ class WeightUpdate:
         return reduce_sum(x * x)
 
     def _reduced_gradient(self) -> Value:
-        assert self._unreduced
+        assert self._local_gradient
         is_mean = self.settings.batching.reduction == "running_mean" and not self.rule.ignores_grouping
-        reduced = self._reduce(self._unreduced, Operator.MEAN if is_mean else Operator.ADD)
-        if self.accumulator:  # Zeros that do not depend on the old value are shared by all replicas.
-            assign(self.accumulator, zeros_like(self.accumulator))
-        return reduced.astype(FLOAT32)
+        local = drain(self.accumulator) if self.accumulator else self._local_gradient
+        return self._reduce(local, Operator.MEAN if is_mean else Operator.ADD).astype(FLOAT32)
 
     def _reduce(self, x: Value, operator: Operator) -> Value:
         """`x` goes straight into the collective, so the engine can fold it as soon as a replica has made it."""
