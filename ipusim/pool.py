@@ -13,7 +13,6 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
-import scipy.special  # noqa: F401  # Loaded first, so that the controller finds SciPy's BLAS as well as NumPy's.
 from threadpoolctl import ThreadpoolController
 
 from collectives.launcher import current_launch

@@ -29,6 +29,7 @@ class Link(NamedTuple):
     operands: tuple[int, ...]
     carrier: np.dtype
     rounds_to: np.dtype | None
+    ufunc: np.ufunc | None
     reusable: int | None
     """An operand that an earlier link allocated, which this one may overwrite."""
 
@@ -39,28 +40,40 @@ class Chain(Op):
     links: tuple[Link, ...]
     shape: Shape
     overflow: Overflow
+    overwrites = 0
     exact = True  # The links do their own rounding.
 
     def run(self, *inputs: np.ndarray) -> np.ndarray:
-        arrays = aligned(inputs)
         shape = (max(map(len, inputs)), *self.shape)
         if math.prod(shape) <= _CACHED_ELEMENTS:
-            return self._compute(arrays)
-        result = np.empty(shape, self.links[-1].carrier)
+            return self._compute(aligned(inputs), None)
+        return self._fill(np.empty(shape, self.links[-1].carrier), inputs)
+
+    def run_in_place(self, *inputs: np.ndarray) -> np.ndarray:
+        return self.run(*inputs) if inputs[0].size <= _CACHED_ELEMENTS else self._fill(inputs[0], inputs)
+
+    def _fill(self, result: np.ndarray, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
+        arrays = aligned(inputs)
 
         def compute(pieces: Sequence[tuple[slice, ...]]) -> None:
             for piece in pieces:
                 parts = [x[tuple(s if n > 1 else slice(None) for s, n in zip(piece, x.shape))] for x in arrays]
-                result[piece] = self._compute(parts)
+                out = result[piece]
+                if (computed := self._compute(parts, out)) is not out:
+                    out[...] = computed
 
-        map_shares(compute, _pieces(shape))
+        map_shares(compute, _pieces(result.shape))
         return result
 
-    def _compute(self, values: list[np.ndarray]) -> np.ndarray:
-        for op, operands, dtype, rounds_to, reusable in self.links:
+    def _compute(self, values: list[np.ndarray], out: np.ndarray | None) -> np.ndarray:
+        """Append each link's result to `values`. The last goes straight into `out` if its op allows."""
+        for link in self.links:
+            op, operands, dtype, rounds_to, ufunc, reusable = link
             arguments = [values[index] for index in operands]
-            if reusable is not None and all(len(x) <= len(values[reusable]) for x in arguments):
-                result = op.ufunc(*arguments, out=values[reusable], casting="unsafe")  # type: ignore[attr-defined]
+            if ufunc and out is not None and link is self.links[-1]:
+                result = ufunc(*arguments, out=out, casting="unsafe")
+            elif ufunc and reusable is not None and all(len(x) <= len(values[reusable]) for x in arguments):
+                result = ufunc(*arguments, out=values[reusable], casting="unsafe")
             else:
                 result = np.asarray(op.compute(*arguments), dtype, order="C")
             values.append(result if rounds_to is None else round_to(result, rounds_to, self.overflow))
@@ -100,21 +113,26 @@ def _is_fusable(instruction: Instruction) -> bool:
 
 def _chain(members: list[Instruction], overflow: Overflow) -> Instruction:
     last = members[-1]
-    if len(members) == 1:  # On its own an op can overwrite its input, which a chain cannot.
+    shape = last.outputs[0].shape
+    if len(members) == 1 and math.prod(shape) <= _CACHED_ELEMENTS:
         return last
     made = {member.outputs[0]: member for member in members}
-    inputs = tuple(dict.fromkeys(x for member in members for x in member.inputs if x not in made))
+    read = dict.fromkeys(x for member in members for x in member.inputs if x not in made)
+    inputs = tuple(sorted(read, key=lambda x: x.shape != shape))  # The first is the one that may be overwritten.
     index = {slot: number for number, slot in enumerate([*inputs, *made])}
     links = []
     for result, member in made.items():
         op, dtype = member.op, carrier(result.dtype)
         assert isinstance(op, Elementwise)
         # Only a ufunc is sure to return new memory; a cast, say, may return its input.
-        fresh = (x for x in member.inputs if x in made and isinstance(made[x].op, Ufunc) and carrier(x.dtype) == dtype)
-        reusable = next((index[x] for x in fresh), None) if type(op).compute is Ufunc.compute else None
+        fresh = (index[x] for x in member.inputs if x in made and _ufunc(made[x].op) and carrier(x.dtype) == dtype)
         rounds_to = result.dtype if dtype != result.dtype and not op.exact else None
-        links.append(Link(op, tuple(index[x] for x in member.inputs), dtype, rounds_to, reusable))
-    return replace(last, op=Chain(tuple(links), last.outputs[0].shape, overflow), inputs=inputs)
+        links.append(Link(op, tuple(index[x] for x in member.inputs), dtype, rounds_to, _ufunc(op), next(fresh, None)))
+    return replace(last, op=Chain(tuple(links), shape, overflow), inputs=inputs)
+
+
+def _ufunc(op: Op) -> np.ufunc | None:
+    return op.ufunc if isinstance(op, Ufunc) and type(op).compute is Ufunc.compute else None
 
 
 def _pieces(shape: Shape) -> list[tuple[slice, ...]]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.op import Op
+from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Cast, Elementwise
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.shape import ReduceSum, Reshape, Transpose
@@ -63,6 +64,9 @@ class _Rewriter:
                 moved = [self.transpose(self.reshape(x, (1,) * (rank - x.rank) + x.shape), inverse) for x in inputs]
                 (result,) = self.add(op, moved, [_permuted(types[0], inverse)])
                 return [self.transpose(result, permutation)]
+            case AllReduce():  # One transpose of the sum, rather than one on each replica.
+                source, permutation = self.untransposed(inputs[0])
+                return [self.transpose(self.add(op, [source], [source.type])[0], permutation)]
             case ReduceSum():
                 source, permutation = self.untransposed(inputs[0])
                 kept = [axis for position, axis in enumerate(permutation) if position not in op.axes]
