@@ -57,7 +57,7 @@ class Checkpoint:
             weight = tensors.get(name.partition("___")[2].removesuffix("_nesterovGrad"))
             if name not in tensors and weight is not None and external.is_external(weight):
                 self.proto.graph.initializer.append(from_array(value, name))
-                external.save_initializers(self.proto.graph, [name], external.location(weight)[0])
+                external.save_initializers(self.proto, [name], external.location(weight)[0])
 
     def move_data(self, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
         """Copy a data file, and refer to the copy from now on."""
