@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
 
 from ipusim.ops.activation import Activation
 from ipusim.ops.elementwise import Exp, multiply_into
@@ -28,7 +27,7 @@ _CUBIC = (math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi))
 
 class Erf(Activation):
     def compute(self, x: np.ndarray) -> np.ndarray:
-        return _tanh_of_odd(_ERF, x, x * x) if x.dtype == np.float32 else special.erf(x)
+        return _tanh_of_odd(_ERF, x, x * x) if x.dtype == np.float32 else _exact_erf(x)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (dy * (2 / math.sqrt(math.pi) * Exp()(-x * x)),)
@@ -80,7 +79,13 @@ class GeluErfGrad(Activation):
 
 
 def _normal_cdf(x: np.ndarray, square: np.ndarray) -> np.ndarray:
-    return _to_unit_range(_tanh_of_odd(_NORMAL, x, square)) if x.dtype == np.float32 else special.ndtr(x)
+    return _to_unit_range(_tanh_of_odd(_NORMAL, x, square) if x.dtype == np.float32 else _exact_erf(x / math.sqrt(2)))
+
+
+def _exact_erf(x: np.ndarray) -> np.ndarray:
+    from scipy.special import erf  # Only float64 needs it, and importing it would slow every rank's start.
+
+    return erf(x)
 
 
 def _tanh_of_odd(coefficients: Sequence[float], x: np.ndarray, square: np.ndarray) -> np.ndarray:

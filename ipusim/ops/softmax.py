@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from ipusim.graph import Tensor
 from ipusim.op import Op
 from ipusim.ops.elementwise import multiply_into
 from ipusim.ops.loss import NegativeLogLikelihoodGrad, SoftmaxLossGrad
+from ipusim.ops.shape import with_rows
+from ipusim.pool import map_shares
 from ipusim.types import TensorType, check_axis, check_float
 from ipusim.value import Value
 
 _SHORT_AXIS = 16
+_PIECE_ELEMENTS = 1 << 16
+_CACHED_ELEMENTS = 1 << 18
 
 
 class AlongAxis(Op, abstract=True):
@@ -24,10 +31,28 @@ class AlongAxis(Op, abstract=True):
         check_axis(self.axis, x)
         return x
 
+    def compute(self, *axis_and_inputs: Any, **_: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def run(self, *inputs: np.ndarray) -> np.ndarray:
+        """A large input is cut into runs of lines that fit in cache. A line's bits do not depend on the cut."""
+        axis, largest = self.axis + 1, max(inputs, key=len)
+        if largest.size <= _CACHED_ELEMENTS or axis != largest.ndim - 1:
+            return self.compute(axis, *inputs)
+        length, result = largest.shape[axis], np.empty_like(largest)
+        target, *sources = (with_rows(x, len(result)).reshape(-1, length) for x in (result, *inputs))
+        step = max(_PIECE_ELEMENTS // length, 1)
+
+        def fill(starts: Sequence[int]) -> None:
+            for start in starts:
+                target[start : start + step] = self.compute(1, *(x[start : start + step] for x in sources))
+
+        map_shares(fill, range(0, len(target), step))
+        return result
+
 
 class Softmax(AlongAxis):
-    def run(self, x: np.ndarray) -> np.ndarray:
-        axis = self.axis + 1
+    def compute(self, axis: int, x: np.ndarray) -> np.ndarray:
         e = x - _peak(x, axis)
         np.exp(e, out=e)
         e /= e.sum(axis, keepdims=True)
@@ -46,14 +71,13 @@ class Softmax(AlongAxis):
 
 
 class SoftmaxGrad(AlongAxis):
-    def run(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def compute(self, axis: int, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
         dx = dy * y
-        return multiply_into(np.subtract(dy, dx.sum(self.axis + 1, keepdims=True), out=dx), y)
+        return multiply_into(np.subtract(dy, dx.sum(axis, keepdims=True), out=dx), y)
 
 
 class LogSoftmax(AlongAxis):
-    def run(self, x: np.ndarray) -> np.ndarray:
-        axis = self.axis + 1
+    def compute(self, axis: int, x: np.ndarray) -> np.ndarray:
         shifted = x - _peak(x, axis)
         shifted -= np.log(np.exp(shifted).sum(axis, keepdims=True))
         return shifted
@@ -63,8 +87,8 @@ class LogSoftmax(AlongAxis):
 
 
 class LogSoftmaxGrad(AlongAxis):
-    def run(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
-        spread = np.exp(y) * dy.sum(self.axis + 1, keepdims=True)
+    def compute(self, axis: int, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
+        spread = np.exp(y) * dy.sum(axis, keepdims=True)
         return np.subtract(dy, spread, out=spread)
 
 

@@ -7,12 +7,12 @@ from scipy import special
 from ipusim.errors import poplar_application_runtime_error
 from ipusim.op import current_emitter
 from ipusim.ops import activation, arithmetic, elementwise, float8, gelu, loss, reduction
-from ipusim.ops.softmax import LogSoftmax, Softmax
+from ipusim.ops.softmax import LogSoftmax, LogSoftmaxGrad, Softmax, SoftmaxGrad
 from ipusim.ops.trigonometry import Atan2
 from ipusim.types import FLOAT8_143, FLOAT8_152, FLOAT16, FLOAT32
 from ipusim.value import full
 from poprep.autodiff import backpropagate
-from tests.running import run
+from tests.running import assert_same_bits, run
 
 
 def value(function, *inputs):
@@ -54,6 +54,14 @@ def test_exponentials_do_not_overflow():
     np.testing.assert_allclose(value(LogSoftmax(0), x), [-np.log(2), -np.log(2), -np.inf])
     np.testing.assert_allclose(value(reduction.ReduceLogSumExp((0,)), x), 1000 + np.log(2))
     assert value(reduction.ReduceLogSumExp((0,)), x[2:]) == -np.inf
+
+
+@pytest.mark.parametrize("length", [7, 1001])
+@pytest.mark.parametrize("op", [Softmax(1), LogSoftmax(1), SoftmaxGrad(1), LogSoftmaxGrad(1)], ids=str)
+def test_cutting_a_large_softmax_changes_no_bit(op, length, rng):
+    x = rng.standard_normal((3, 100_000 // length, length), np.float32)
+    inputs = [x[:1], x] if op.name.endswith("Grad") else [x]
+    assert_same_bits(op.run(*inputs), op.compute(2, *inputs))
 
 
 def test_gradients_at_singular_points():
