@@ -1,18 +1,14 @@
-"""Convolution and its two gradients. Images are channels-last, and filters are `[*kernel, inputs / groups, outputs]`.
-
-Windows are unfolded into the rows of a matrix, a piece at a time so that it stays in cache, and multiplied by BLAS.
-How a replica is cut into pieces depends on its shapes alone, so neither its neighbours nor threads change its bits.
-"""
+"""Convolution and its gradients. Images are channels-last, and filters are `[*kernel, inputs / groups, outputs]`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
-from ipusim.ops.shape import Transpose, with_rows
+from ipusim.ops import unfolding, winograd
+from ipusim.ops.shape import Transpose, move_axis
 from ipusim.ops.windows import (
     Sliding,
     Window,
@@ -23,70 +19,63 @@ from ipusim.ops.windows import (
     in_space,
     spatial_shape,
 )
-from ipusim.pool import map_shares
 from ipusim.types import Shape, TensorType, check, check_same_dtype
 from ipusim.value import Value
-
-T = TypeVar("T")
-Piece = tuple[slice, slice]
-"""Some images, and a range of window positions along their first spatial axis."""
-
-_PIECE_ELEMENTS = 2**17
-_FEWEST_WINDOWS = 512  # BLAS repacks the filters in every call, which a shorter matrix would not repay.
-_PIECES_PER_SUM = 4
-_MOST_SUMS = 8
-_THREADED_PRODUCTS = 2**23
 
 
 class _Convolution(Windowed, abstract=True):
     groups: int = 1
 
-    def _flops(self, y: TensorType, w: TensorType) -> int:
-        return 2 * y.size * math.prod(w.shape[:-1])
+    def _check_filters(self, x: TensorType, w: TensorType) -> None:
+        check_same_dtype(x, w)
+        expected = (*self.window.kernel, x.shape[-1] // self.groups)
+        check(w.shape[:-1] == expected, f"Expected filters whose shape starts with {list(expected)}.")
+
+    def _flops(self, batch: int, w: TensorType) -> int:
+        return 2 * batch * math.prod(self.window.positions) * w.size
 
 
 class Conv(_Convolution):
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
-        check_same_dtype(x, w)
-        expected = (*self.window.kernel, x.shape[-1] // self.groups)
-        check(w.shape[:-1] == expected, f"Expected filters whose shape starts with {list(expected)}.")
+        self._check_filters(x, w)
         return self.resized(x, self.window.size, self.window.positions, w.shape[-1])
 
     def run(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        return _correlate(x, w, self.window, self.groups)
+        y = np.empty((max(len(x), len(w)), x.shape[1], *self.window.positions, w.shape[-1]), x.dtype)
+        _correlate(x, w, self.window, self.groups, y)
+        return y
 
     def grad(self, dy: Value, x: Value, w: Value, y: Value) -> tuple[Value, Value]:
-        return ConvTranspose(self.geometry, self.groups)(dy, w), ConvFilterGrad(self.geometry, self.groups)(x, dy)
+        dx = ConvTranspose(self.geometry, self.groups)(dy, _exchange_channels(w, self.groups))
+        return dx, ConvFilterGrad(self.geometry, self.groups)(x, dy)
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
-        return self._flops(outputs[0], inputs[1])
+        return self._flops(inputs[0].shape[0], inputs[1])
 
 
 class ConvTranspose(_Convolution):
-    """The transpose of the `Conv` that has the same window and filters, and so the gradient of its images."""
+    """The transpose of the `Conv` that has the same window, and these filters with their channels exchanged."""
 
     def infer(self, y: TensorType, w: TensorType) -> TensorType:
-        check_same_dtype(y, w)
-        check(w.shape[-1] == y.shape[-1], f"Expected filters whose last axis has length {y.shape[-1]}.")
-        return self.resized(y, self.window.positions, self.window.size, w.shape[-2] * self.groups)
+        self._check_filters(y, w)
+        return self.resized(y, self.window.positions, self.window.size, w.shape[-1])
 
     def run(self, y: np.ndarray, w: np.ndarray) -> np.ndarray:
-        window, groups = self.window, self.groups
-        swapped = w.reshape(*w.shape[:-1], groups, w.shape[-1] // groups).swapaxes(-1, -3)
-        swapped = swapped.reshape(*swapped.shape[:-2], groups * w.shape[-2])
-        x = np.empty((max(len(y), len(w)), y.shape[1], *window.size, swapped.shape[-1]), y.dtype)
+        window = self.window
+        x = np.empty((max(len(y), len(w)), y.shape[1], *window.size, w.shape[-1]), y.dtype)
         # Pixels that are a stride apart meet the same taps, so each such phase is a convolution of stride 1.
         for phase in np.ndindex(window.strides):
             pixels = x[in_space(slice(first, None, s) for first, s in zip(phase, window.strides))]
             taps, reverse = _phase_window(window, phase)
-            _correlate(y, swapped[(slice(None), *taps)], reverse, groups, pixels)
+            _correlate(y, w[(slice(None), *taps)], reverse, self.groups, pixels)
         return x
 
     def grad(self, dx: Value, y: Value, w: Value, x: Value) -> tuple[Value, Value]:
-        return Conv(self.geometry, self.groups)(dx, w), ConvFilterGrad(self.geometry, self.groups)(dx, y)
+        dy = Conv(self.geometry, self.groups)(dx, _exchange_channels(w, self.groups))
+        return dy, _exchange_channels(ConvFilterGrad(self.geometry, self.groups)(dx, y), self.groups)
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
-        return self._flops(*inputs)
+        return self._flops(inputs[0].shape[0], inputs[1])
 
 
 class ConvFilterGrad(_Convolution):
@@ -95,42 +84,23 @@ class ConvFilterGrad(_Convolution):
         return x.with_shape((*self.window.kernel, x.shape[-1] // self.groups, dy.shape[-1]))
 
     def run(self, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
-        window, groups, rows = self.window, self.groups, max(len(x), len(dy))
-        shape = (*window.kernel, x.shape[-1] // groups, dy.shape[-1])
-        if not x.size or not dy.size:
-            return np.zeros((rows, *shape), x.dtype)
-        padded, dy = with_rows(window.pad(x), rows), with_rows(dy, rows)
-        if groups == x.shape[-1] == dy.shape[-1] > 1:
-            sums = [(tap * dy).reshape(rows, -1, groups).sum(1) for tap in window.taps(padded)]
-            return np.stack(sums, 1).reshape(rows, *shape)
-        pieces = _pieces(x.shape[1], window, x.shape[-1])
-        count = min(-(-len(pieces) // _PIECES_PER_SUM), _MOST_SUMS)  # Separate sums, for separate threads.
-        totals = np.empty((count, rows, groups, math.prod(shape[:-1]), shape[-1] // groups), x.dtype)
-
-        def add_up(row: int, index: int) -> None:
-            patches, total = window.patches(padded[row]), totals[index, row]
-            for number, piece in enumerate(pieces[index::count]):
-                factors = _unfold(patches[piece], len(window.size), groups).mT, _by_group(dy[row][piece], groups)
-                if number:
-                    total += np.matmul(*factors)
-                else:
-                    np.matmul(*factors, out=total)
-
-        _for_each(add_up, rows, range(count), dy.size * totals.shape[-2])
-        for other in totals[1:]:
-            totals[0] += other
-        return totals[0].swapaxes(1, 2).copy().reshape(rows, *shape)
+        if not (x.size and dy.size):
+            return np.zeros((1, *self.window.kernel, x.shape[-1] // self.groups, dy.shape[-1]), x.dtype)
+        if winograd.pays(self.window, self.groups, x.shape[1], x.shape[-1], dy.shape[-1]):
+            return winograd.filter_gradient(x, dy, self.window)
+        return unfolding.filter_gradient(x, dy, self.window, self.groups)
 
     def grad(self, dw: Value, x: Value, dy: Value, w: Value) -> tuple[Value, Value]:
-        return ConvTranspose(self.geometry, self.groups)(dy, dw), Conv(self.geometry, self.groups)(x, dw)
+        dx = ConvTranspose(self.geometry, self.groups)(dy, _exchange_channels(dw, self.groups))
+        return dx, Conv(self.geometry, self.groups)(x, dw)
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
-        return self._flops(inputs[1], outputs[0])
+        return self._flops(inputs[0].shape[0], outputs[0])
 
 
 def conv(x: Value, w: Value, bias: Value | None, sliding: Sliding, groups: int = 1) -> Value:
     """Convolve channels-first images with filters `[outputs, inputs / groups, *kernel]`."""
-    _check_filters(x, w, groups)
+    _check_groups(x, w, groups)
     check(
         x.shape[1] == w.shape[1] * groups,
         f"Invalid value for group ({groups}): the number of input channels ({x.shape[1]}) must equal the group count "
@@ -155,7 +125,7 @@ def conv_transpose(
     `output_shape` replaces the padding. If it leaves an odd amount to crop, ONNX takes the extra pixel from the front
     unless `auto_pad` is SAME_UPPER; `popart_rounding` does the opposite.
     """
-    _check_filters(x, w, groups)
+    _check_groups(x, w, groups)
     check(x.shape[1] == w.shape[0], f"The input has {x.shape[1]} channels, but axis 0 of the weights has {w.shape[0]}.")
     positions, rank = x.shape[2:], x.rank - 2
     kernel, strides, dilations, pads = sliding.checked(w.shape[2:], rank)
@@ -170,10 +140,11 @@ def conv_transpose(
         odd_in_front = (sliding.auto_pad == "SAME_UPPER") == (popart_rounding and len(output_shape) > 0)
         window = window._replace(before=tuple((max(a - b, 0) + odd_in_front) // 2 for a, b in zip(whole, size)))
     check_output_size(size)
-    return _finish(ConvTranspose(window._replace(size=tuple(size)), groups)(channels_last(x), _kernel_first(w)), bias)
+    op = ConvTranspose(window._replace(size=tuple(size)), groups)
+    return _finish(op(channels_last(x), _exchange_channels(_kernel_first(w), groups)), bias)
 
 
-def _check_filters(x: Value, w: Value, groups: int) -> None:
+def _check_groups(x: Value, w: Value, groups: int) -> None:
     spatial_shape(x)
     check(w.rank == x.rank, f"The input, {x.type}, and the weights, {w.type}, must have the same rank.")
     check(groups > 0, f"Invalid value for group ({groups}): it must be at least 1.")
@@ -197,29 +168,22 @@ def _finish(y: Value, bias: Value | None) -> Value:
     return channels_first(y)
 
 
-def _correlate(x: np.ndarray, w: np.ndarray, window: Window, groups: int, out: np.ndarray | None = None) -> np.ndarray:
-    rows = max(len(x), len(w))
-    y = np.empty((rows, x.shape[1], *window.positions, w.shape[-1]), x.dtype) if out is None else out
+def _exchange_channels(w: Value, groups: int) -> Value:
+    """Swap each group's inputs and outputs. It is an op of its own so that replicas with equal filters share it."""
+    *kernel, inputs, outputs = w.shape
+    if groups == 1:
+        return move_axis(w, w.rank - 1, w.rank - 2)
+    exchanged = Transpose((0, 3, 2, 1))(w.reshape((math.prod(kernel), inputs, groups, outputs // groups)))
+    return exchanged.reshape((*kernel, outputs // groups, groups * inputs))
+
+
+def _correlate(x: np.ndarray, w: np.ndarray, window: Window, groups: int, y: np.ndarray) -> None:
     if not (x.size and w.size and y.size):
         y.fill(0)
-        return y
-    padded = with_rows(window.pad(x), rows)
-    if groups == x.shape[-1] == w.shape[-1] > 1:  # One channel a group makes matrices too thin for BLAS.
-        y.fill(0)
-        for tap, weight in zip(window.taps(padded), w.reshape(len(w), -1, groups).swapaxes(0, 1)):
-            y += tap * weight.reshape(len(w), *(1,) * (y.ndim - 2), groups)
-        return y
-    filters = np.ascontiguousarray(w.reshape(len(w), -1, groups, w.shape[-1] // groups).swapaxes(1, 2))
-
-    def multiply(row: int, piece: Piece) -> None:
-        unfolded, result = _unfold(window.patches(padded[row])[piece], len(window.size), groups), y[row][piece]
-        if groups == 1 and result.flags.c_contiguous:
-            np.matmul(unfolded, filters[row % len(w)], out=_by_group(result, 1))
-        else:
-            result[...] = np.matmul(unfolded, filters[row % len(w)]).swapaxes(0, 1).reshape(result.shape)
-
-    _for_each(multiply, rows, _pieces(x.shape[1], window, x.shape[-1]), y.size * filters.shape[-2])
-    return y
+    elif winograd.pays(window, groups, x.shape[1], *w.shape[-2:]):
+        winograd.correlate(x, w, window, y)
+    else:
+        unfolding.correlate(x, w, window, groups, y)
 
 
 def _phase_window(window: Window, phase: Shape) -> tuple[tuple[slice, ...], Window]:
@@ -232,37 +196,3 @@ def _phase_window(window: Window, phase: Shape) -> tuple[tuple[slice, ...], Wind
         padding = (last * dilation - first - before) // stride
         axes.append((len(range(first, size, stride)), len(reaching), 1, dilation // common, padding))
     return tuple(taps), Window(window.positions, *zip(*axes))
-
-
-def _pieces(batch: int, window: Window, channels: int) -> list[Piece]:
-    windows = max(_PIECE_ELEMENTS // (math.prod(window.kernel) * channels), _FEWEST_WINDOWS)
-    if images := windows // math.prod(window.positions):
-        return [(slice(first, first + images), slice(None)) for first in range(0, batch, images)]
-    lines = max(windows // math.prod(window.positions[1:]), 1)
-    bands = [slice(first, first + lines) for first in range(0, window.positions[0], lines)]
-    return [(slice(image, image + 1), band) for image in range(batch) for band in bands]
-
-
-def _unfold(patches: np.ndarray, rank: int, groups: int) -> np.ndarray:
-    """Copy patches into one matrix per group, with a row for each window."""
-    grouped = patches.reshape(*patches.shape[:-1], groups, -1)
-    grouped = grouped.transpose(-2, *range(patches.ndim - 1), -1)
-    return grouped.copy().reshape(groups, math.prod(patches.shape[: rank + 1]), -1)
-
-
-def _by_group(y: np.ndarray, groups: int) -> np.ndarray:
-    return np.ascontiguousarray(y.reshape(-1, groups, y.shape[-1] // groups).swapaxes(0, 1))
-
-
-def _for_each(work: Callable[[int, T], None], rows: int, parts: Sequence[T], products: int) -> None:
-    """Call `work(row, part)` on every pair, on several threads if there are enough products to repay waking them."""
-
-    def run(tasks: Sequence[tuple[int, T]]) -> None:
-        for task in tasks:
-            work(*task)
-
-    tasks = [(row, part) for row in range(rows) for part in parts]
-    if products < _THREADED_PRODUCTS:
-        run(tasks)
-    else:
-        map_shares(run, tasks)

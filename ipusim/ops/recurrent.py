@@ -25,7 +25,8 @@ ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], Callable[..., np.ndarray
     "Sigmoid": (lambda x, a, b: expit(x), lambda x, y, a, b: y * (1 - y)),
     "Softplus": (lambda x, a, b: np.logaddexp(x, 0), lambda x, y, a, b: expit(x)),
     "Softsign": (lambda x, a, b: x / (1 + np.abs(x)), lambda x, y, a, b: (1 - np.abs(y)) ** 2),
-    "Tanh": (lambda x, a, b: np.tanh(x), lambda x, y, a, b: 1 - y * y),
+    # Near saturation the slope hangs on the last bit of y, which NumPy's float32 tanh often gets wrong.
+    "Tanh": (lambda x, a, b: np.tanh(x, dtype=np.float64).astype(x.dtype), lambda x, y, a, b: 1 - y * y),
     "ThresholdedRelu": (lambda x, a, b: np.where(x > a, x, 0), lambda x, y, a, b: x > a),
 }
 """Each function, and its slope at the input x that gave y."""

@@ -34,6 +34,10 @@ CASES = [
     convolution("same lower", [(1, 2, 6, 5), (4, 1, 2, 4)], 2, auto_pad="SAME_LOWER"),
     convolution("pieces of whole images", [(11, 32, 15, 15), (5, 32, 3, 3)], pads=[1] * 4),
     convolution("pieces of bands", [(2, 29, 41, 37), (7, 29, 3, 3)], pads=[1] * 4),
+    convolution("Winograd", [(3, 33, 13, 17), (35, 33, 3, 3)], pads=[1] * 4),
+    convolution("Winograd, strided across", [(3, 32, 18, 23), (32, 32, 3, 2)], strides=[1, 2], pads=[0, 1, 0, 0]),
+    convolution("Winograd in 1D", [(5, 32, 103), (32, 32, 3)], pads=[2, 0]),
+    transposed("Winograd in each phase", [(4, 32, 12, 12), (32, 32, 6, 2)], strides=[2, 2]),
     transposed("1D with bias", [(2, 3, 4), (3, 2, 3), (2,)], strides=[4]),
     transposed(
         "uneven groups",
