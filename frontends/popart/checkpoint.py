@@ -14,9 +14,11 @@ import onnx
 from ipusim.errors import popart_runtime_error
 from poprep.files import replacing
 from poprep.onnx import external
-from poprep.onnx.files import ModelSource, read_model, write_model
+from poprep.onnx.files import BUILDER, ModelSource, read_model, write_model
 from poprep.onnx.structure import all_graphs
 from poprep.onnx.tensors import from_array, host_dtype, to_array
+
+_FLOAT_DATA_TAG = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
 
 
 class Checkpoint:
@@ -31,18 +33,25 @@ class Checkpoint:
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
         tensors = _initializers(model)
+        for tensor in filter(external.is_external, tensors.values()):
+            if not os.path.isfile(file := external.location(tensor)[0]):
+                raise popart_runtime_error(
+                    f"Unrecognised file name '{file}': the data of '{tensor.name}' is no longer there, as seen from "
+                    f"{Path.cwd()}. To save it elsewhere, call updateExternallySavedTensorLocations."
+                )
+        encode = _in_typed_field if model.producer_name == BUILDER else from_array
         patches: defaultdict[str, dict[int, np.ndarray]] = defaultdict(dict)
         for name, value in values.items():
             tensor = tensors.get(name)
             if tensor is None:
-                model.graph.initializer.append(from_array(value, name))
+                model.graph.initializer.append(encode(value, name))
                 continue
             value = value.astype(host_dtype(tensor.data_type), copy=False)  # Integers are widened to 64 bits again.
             if external.is_external(tensor):
                 file, offset = external.location(tensor)
                 patches[os.path.realpath(file)][offset] = value
             else:
-                tensor.CopyFrom(from_array(value.reshape(tensor.dims), name))
+                tensor.CopyFrom(encode(value.reshape(tensor.dims), name))
         write_model(model, path)  # First, so that a path that cannot be written leaves the data files alone.
         for file, by_offset in patches.items():
             with replacing(file) as temporary, shutil.copyfile(file, temporary).open("r+b") as stream:
@@ -84,3 +93,17 @@ class Checkpoint:
 def _initializers(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     graphs = reversed(all_graphs(model.graph))  # The main graph's names win.
     return {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+
+
+def _in_typed_field(array: np.ndarray, name: str) -> onnx.TensorProto:
+    """Programs read the checkpoints of a Builder's models through `float_data` and `int32_data`."""
+    tensor = from_array(array, name)
+    if array.size and array.dtype == np.float32:
+        # Packed floats are raw bytes under another tag. A list of Python floats would take eight times the memory.
+        packed = _FLOAT_DATA_TAG + onnx.TensorProto(raw_data=tensor.raw_data).SerializeToString()[1:]
+        tensor.ClearField("raw_data")
+        tensor.MergeFromString(packed)
+    elif array.dtype == np.int32:
+        tensor.ClearField("raw_data")
+        tensor.int32_data.extend(array.reshape(-1).tolist())
+    return tensor

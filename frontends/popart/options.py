@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, fields
 
 from popart.enums import (
     Instrumentation,
@@ -25,6 +26,8 @@ from popart.settings import (
     ExperimentalSettings,
     ReplicatedCollectivesSettings,
 )
+
+_OWN_TO_A_RANK = re.compile("globalReplicaOffset|enableEngineCaching|^export|^dot|Dot")
 
 
 def _cache_from_environment() -> str:
@@ -155,3 +158,8 @@ class SessionOptions(Record):
     @property
     def _accumulation(self) -> int:
         return self.accumulationFactor if self.enableGradientAccumulation else 1
+
+    def _shared(self) -> dict[str, object]:
+        """The options that all ranks must set alike. Texts and collections may hold paths, so they are left out."""
+        values = {f.name: getattr(self, f.name) for f in fields(self) if not _OWN_TO_A_RANK.search(f.name)}
+        return {name: value for name, value in values.items() if not isinstance(value, str | list | set | dict)}

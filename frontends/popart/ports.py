@@ -17,6 +17,7 @@ from popart.enums import AnchorReturnTypeId
 from popart.host_arrays import host_dtype
 from popart.options import SessionOptions
 from poprep.session import SessionCore
+from poprep.session.capacity import check_fits
 from poprep.training.anchors import anchor_stream
 
 _log = logging.getLogger("popart.devicex")
@@ -47,6 +48,7 @@ class Port:
         return (self.batches * self.micro_batches, self.replicas, *self.type.shape)
 
     def new_array(self) -> np.ndarray:
+        check_fits(f"The anchor '{self.name}'", self.type, self.slices)
         leading = [length for length in (self.batches, self.micro_batches, self.replicas) if length > 1]
         return np.zeros((*leading, *self.type.shape), host_dtype(self.type.dtype))
 

@@ -86,7 +86,8 @@ class _Session:
     def _adopt(self, program: Program, host: dict[str, np.ndarray]) -> None:
         """Make this the session's Program, with these initial values of its variables."""
         options, graph = self._options, self._checkpoint.proto.graph
-        self._core = core = SessionCore(program, host, self._distribution)
+        shared = {**options._shared(), "batchesPerStep": self._flow.batchesPerStep()}
+        self._core = core = SessionCore(program, host, self._distribution, shared)
         self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
         self._randomness = Randomness(core, self._device)
         prefetch = options.enablePrefetchDatastreams and self._device.type is DeviceType.Ipu

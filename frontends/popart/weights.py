@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from collectives.launcher import current_launch
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.state import Variable
 from popart.host_arrays import check_writable, in_place, typed
 from poprep.onnx.tensors import device_dtype, narrowed
-from poprep.session import SessionCore, distribute
+from poprep.session import SessionCore
 from poprep.session.agreement import agree
-from poprep.session.distribution import translated_errors
+from poprep.session.distribution import job_distribution, translated_errors
 
 _TRANSFERRED = ("weight", "optimizer_state", "accumulator", "loss_scale")
 
@@ -95,15 +94,14 @@ class Weights:
 
     def broadcast(self, root: int) -> None:
         """Give every rank the master of rank `root`, whether or not this session spans the ranks."""
-        launch = current_launch()
-        if not 0 <= root < launch.size:
-            raise popart_exception(f"The root rank is {root}, but this job has ranks 0 to {launch.size - 1}.")
-        job, host = distribute(launch.size, 1, launch.rank), self.core.host
+        job, host = job_distribution(), self.core.host
+        if root not in job.ranks:
+            raise popart_exception(f"The root rank is {root}, but the ranks that take part are {list(job.ranks)}.")
         types = {f"variable '{name}'": f"{host[name].dtype}{list(host[name].shape)}" for name in sorted(self.variables)}
         agree(job, f"broadcastWeights({root})", types, "Every instance must build the same model.")
         with translated_errors():
             for name in sorted(self.variables):
-                own = host[name][None][: int(launch.rank == root)]
+                own = host[name][None][: int(job.layout.rank == root)]
                 host[name] = job.collect(own, np.array([root]), f"broadcasting '{name}'")[0, ...]
 
     def _host_value(self, name: str, array: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ def test_training_resumes_from_the_file(tmp_path):
     run(session, x=X)
     session.modelToHost(path)
     assert initializers(path) == {"w": [-9, -18], "Accl___w": [5, 10]}
+    assert onnx.load(path).graph.initializer[0].float_data == [-9, -18]
     session.weightsFromHost()
     for resumed in (session, momentum(model=path)):
         run(resumed, x=X)
@@ -53,6 +54,16 @@ def test_external_weights_are_rewritten_in_place(tmp_path):
     assert on_device(momentum(model=tmp_path / "model.onnx"), "Accl___w") == [7.5, 15]
 
 
+def test_nothing_is_saved_if_a_data_file_has_gone(tmp_path):
+    builder = scaling()[0]
+    builder.saveInitializersExternally(["w"], str(tmp_path / "data.bin"))
+    session = momentum(builder)
+    (tmp_path / "data.bin").unlink()
+    with pytest.raises(popart.popart_exception, match="Unrecognised file name"):
+        session.modelToHost(tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_spread_job_saves_once_and_fails_together(tmp_path):
     def job():
         session = momentum(replicas=2)
@@ -60,6 +71,8 @@ def test_a_spread_job_saves_once_and_fails_together(tmp_path):
         session.modelToHost(tmp_path / "model.onnx")
         with pytest.raises(popart.popart_exception, match="No such file or directory"):
             session.modelToHost(tmp_path / "missing" / "model.onnx")
+        with pytest.raises(popart.popart_exception, match="the option outlineThreshold differs"):
+            momentum(replicas=2, outlineThreshold=poprep.rank())
         builder, y, loss = scaling((poprep.rank(), 5))
         local = prepared(builder, [y], loss=loss)
         local.broadcastWeights(1)

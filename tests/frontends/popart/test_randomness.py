@@ -19,6 +19,20 @@ def test_every_op_batch_replica_and_run_has_its_own_numbers():
     assert len({row.tobytes() for anchors in runs for id in ids for row in anchors[id].reshape(6, 4)}) == 24
 
 
+def test_every_call_and_loop_iteration_has_its_own_numbers():
+    builder = popart.Builder()
+    callee, body = builder.createSubgraphBuilder(), builder.createSubgraphBuilder()
+    callee.addOutputTensor(callee.aiOnnx.randomuniform([4]))
+    calls = [builder.aiGraphcore.call([], 1, callee)[0] for _ in range(2)]
+    body.addInputTensor("INT64", [])
+    for dtype in ("BOOL", "FLOAT"):
+        body.addOutputTensor(body.aiOnnx.identity([body.addInputTensor(dtype, [])]))
+    body.addOutputTensor(body.aiOnnx.randomuniform([4]))
+    _, loop = builder.aiOnnx.loop([builder.aiOnnx.constant(np.array(x)) for x in (3, True, np.float32(0))], 2, body)
+    anchors = run(prepared(builder, [*calls, loop]))
+    assert len({row.tobytes() for array in anchors.values() for row in array.reshape(-1, 4)}) == 5
+
+
 def test_a_seed_replays_and_resumes():
     session, (id,) = noise(batches=3, replicas=2)
     session.setRandomSeed(2**40 + 7)
