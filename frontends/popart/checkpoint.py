@@ -33,10 +33,10 @@ class Checkpoint:
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
         tensors = _initializers(model)
-        for tensor in filter(external.is_external, tensors.values()):
-            if not os.path.isfile(file := external.location(tensor)[0]):
+        for stored in filter(external.is_external, tensors.values()):
+            if not os.path.isfile(file := external.location(stored)[0]):
                 raise popart_runtime_error(
-                    f"Unrecognised file name '{file}': the data of '{tensor.name}' is no longer there, as seen from "
+                    f"Unrecognised file name '{file}': the data of '{stored.name}' is no longer there, as seen from "
                     f"{Path.cwd()}. To save it elsewhere, call updateExternallySavedTensorLocations."
                 )
         encode = _in_typed_field if model.producer_name == BUILDER else from_array
