@@ -56,8 +56,8 @@ def _find(run: Run, name: str) -> Tensor:
     if name not in known:
         close = difflib.get_close_matches(name, known)
         raise popart_exception(
-            f"Anchor tensor `{name}' is not a tensor of the session. A gradient exists only when training, for a float "
-            "tensor that leads to the loss, and a hyper-parameter only if it is not const."
+            f"Anchor tensor `{name}' not in Ir Tensors. A gradient exists only when training, for a tensor "
+            "that leads to the loss, and a hyper-parameter only if it is not const."
             + (f" Did you mean {' or '.join(map(repr, close))}?" if close else "")
         )
     return known[name]

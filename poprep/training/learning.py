@@ -8,6 +8,7 @@ from dataclasses import replace
 from collectives import Grouping
 from ipusim.errors import popart_exception
 from ipusim.graph import Tensor
+from ipusim.ops.normalization import FrozenBatchNorm
 from ipusim.program import Execution
 from ipusim.site import Site
 from ipusim.state import Variable
@@ -82,7 +83,9 @@ def _add_backward_pass(
     graph = run.micro_batch
     named = {name: run.gathered.get(x, x) for name, x in run.tensors.items()}
     anchored = [x for name, x in named.items() if GRADIENT_PREFIX + name in settings.anchors]
-    wanted = dict.fromkeys([*weights, *anchored, *loss_scale.watched(weights)])
+    # PopART differentiates every op before the loss, so it refuses these even where no weight needs their gradient.
+    frozen = [node.inputs[0] for node in graph.nodes if isinstance(node.op, FrozenBatchNorm)]
+    wanted = dict.fromkeys([*weights, *anchored, *frozen, *loss_scale.watched(weights)])
     if settings.has_stale_weights:
         stash_matmul_weights(graph)
     forward = graph.schedule()
