@@ -62,10 +62,10 @@ class Checkpoint:
     def append_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Store each external weight's new optimizer state at the end of that weight's data file."""
         tensors = _initializers(self.proto)
-        for name, value in state.items():
+        for name in sorted(state):
             weight = tensors.get(name.partition("___")[2].removesuffix("_nesterovGrad"))
             if name not in tensors and weight is not None and external.is_external(weight):
-                self.proto.graph.initializer.append(from_array(value, name))
+                self.proto.graph.initializer.append(from_array(state[name], name))
                 external.save_initializers(self.proto, [name], external.location(weight)[0])
 
     def move_data(self, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:

@@ -35,6 +35,8 @@ def check_options(options: SessionOptions) -> None:
 
 
 def check_engine_options(options: SessionOptions) -> None:
+    if "prng.seed" in options.engineOptions:
+        raise poplar_exception("The engine option 'prng.seed' is not implemented. Call setRandomSeed instead.")
     for name in options.engineOptions:
         family, _, rest = name.partition(".")
         if family not in _ENGINE_OPTION_FAMILIES or not rest:
@@ -49,9 +51,7 @@ def _check_replication(options: SessionOptions) -> None:
             f"enableReplicatedGraphs is false, but replicatedGraphCount > 1 (it is {count}). "
             "Either enable replicated graphs, or set the replicated graph count to 1"
         )
-    if not options.enableDistributedReplicatedGraphs:
-        return
-    if options.enableReplicatedGraphs and count == 1 and total > 1:
+    if options.enableDistributedReplicatedGraphs and options.enableReplicatedGraphs and count == 1 and total > 1:
         raise popart_exception(
             "Local replicated graphs enabled but replication factor is 1. "
             "Set enableReplicatedGraphs to False for one replica in each instance."

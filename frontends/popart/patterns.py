@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import onnx
+
 from ipusim.errors import popart_exception
 from popart.enums import PatternsLevel
+from poprep.onnx.structure import all_nodes
 
 _MANDATORY = frozenset(
     str.split("""
@@ -30,6 +33,7 @@ _ALL = _DEFAULT | frozenset(
     LSTMOp Slice2SliceSubsample SplitGather TiedGather TiedGatherAccumulate UpdateInplacePrioritiesForIpu
     """)
 )
+_CHOICES = f"The patterns are {', '.join(sorted(_ALL))}."
 _LEVELS: dict[PatternsLevel, frozenset[str]] = {
     PatternsLevel.NoPatterns: frozenset(),
     PatternsLevel.Minimal: _MANDATORY,
@@ -83,14 +87,18 @@ class Patterns:
     def __repr__(self) -> str:
         return " ".join(sorted(self._enabled))
 
-    def _check(self) -> None:
+    def _check(self, model: onnx.ModelProto) -> None:
         if self._runtime_asserts and (missing := _MANDATORY - self._enabled):
             raise _mandatory(min(missing))
+        marks = [mark for node in all_nodes(model.graph.node) for mark in node.attribute]
+        for name in (name.decode() for mark in marks if mark.name == "__exclude_patterns" for name in mark.strings):
+            if name not in _ALL:
+                raise popart_exception(f"Invalid pattern name '{name}' in excludePatterns. {_CHOICES}")
 
 
 def _known(name: str) -> str:
     if name not in _ALL:
-        raise popart_exception(f"Unknown pattern {name}. The patterns are {', '.join(sorted(_ALL))}.")
+        raise popart_exception(f"Unknown pattern {name}. {_CHOICES}")
     return name
 
 

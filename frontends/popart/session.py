@@ -64,11 +64,11 @@ class _Session:
         self._flow, self._optimizer = copy.deepcopy(flow), copy.deepcopy(optimizer)
         self._options = options = copy.deepcopy(options or SessionOptions())
         self._patterns = copy.deepcopy(patterns or Patterns())
-        self._patterns._check()
         check_options(options)
         resolve_numerics(options, device)
         self._distribution = distribution_for(options)
         self._checkpoint = Checkpoint(model)
+        self._patterns._check(self._checkpoint.proto)
         self._prepared = self._has_run = False
         self._adopt(*self._compile())
 

@@ -169,10 +169,19 @@ def test_contradictory_options_are_refused(fields, message):
         training(**fields)
 
 
-def test_only_unknown_engine_options_are_refused():
+def test_engine_options_are_accepted_if_they_only_tune():
     assert on_device(training(engineOptions={"opt.internalExchangeOptimisationTarget": "memory"})) == [1, 2]
     with pytest.raises(popart.poplar_exception, match=r"Unrecognised option 'optimise'$"):
         training(engineOptions={"optimise": "yes"})
+    with pytest.raises(popart.poplar_exception, match="not implemented"):
+        training(engineOptions={"prng.seed": "1"})
+
+
+def test_excluded_patterns_must_exist():
+    builder, y, _ = scaling()
+    builder.excludePatterns(y, ["InPlace", "OutOfPlace"])
+    with pytest.raises(popart.popart_exception, match="Invalid pattern name 'OutOfPlace'"):
+        prepared(builder, [y])
 
 
 def test_a_device_must_be_large_enough_and_online():

@@ -70,6 +70,11 @@ def test_arrays_are_used_in_place():
     assert anchors[y].tolist() == [2, 3]
 
 
+def test_an_anchor_too_large_for_the_host_is_refused():
+    with pytest.raises(popart.popart_exception, match="GiB of memory"):
+        identity("FLOAT", [1000, 1000], batches=10**9)[0].initAnchorArrays()
+
+
 def test_without_asserts_arrays_are_rings():
     session, y = identity("FLOAT", [], batches=2)
     out = np.zeros(5, np.float32)
