@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.ops.transfer import HostLoad
 from ipusim.program import Program
+from poprep.session.capacity import check_fits
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from popxl.tensor import HostScalarTensor
 from popxl.utils import core_view, downcast_np_dtypes, is_torch_tensor, to_numpy
@@ -35,6 +37,8 @@ class Transfers:
         return (*(length for length in self._leading if length > 1), *shape)
 
     def new_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
+        for stream in self.outputs:
+            check_fits(f"Output '{stream.tensor_id}'", stream._core.type, math.prod(self._leading))
         return {stream: np.zeros(self.full_shape(stream.shape), stream.dtype.as_numpy()) for stream in self.outputs}
 
     def view_inputs(self, inputs: h2dStreamBufferMaps, downcast: bool) -> dict[str, np.ndarray]:

@@ -59,7 +59,7 @@ class HostVariables:
         """Nothing is written unless every value is right."""
         arrays = {tensor.id: self._checked(tensor, data) for tensor, data in values.items()}
         for name, array in arrays.items():
-            self._store(name, core_view(array))
+            self._store(name, core_view(array).reshape(self._core.host[name].shape))
         if send:
             self._core.weights_from_host(arrays)
         self._stale.difference_update(arrays)

@@ -221,6 +221,8 @@ class Tensor:
         """Turn a number or an array into a constant, of this tensor's dtype by default."""
         from popxl.building import as_tensor
 
+        if isinstance(value, list) and not value:
+            raise ValueError(f"Cannot combine an empty list with {self!r}. To add it to a list, use `append`.")
         return as_tensor(value, dtype or self.dtype)
 
     def _place(self, what: str) -> Place:
@@ -257,7 +259,7 @@ class Variable(Tensor):
 
     @property
     def shape_on_host(self) -> tuple[int, ...]:
-        return self._variable.host_shape
+        return self.ir._host_arrays[self.id].shape
 
     def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
         return super().copy_to_ipu(dst, src)

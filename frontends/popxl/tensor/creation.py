@@ -132,4 +132,6 @@ def describe_variable(
 def add_variable(description: state.Variable, array: np.ndarray) -> Variable:
     graph = gcg()
     graph.ir._host_arrays[description.name] = array
-    return cast(Variable, Tensor(graph._core.add_variable(description, core_view(array))))
+    return cast(
+        Variable, Tensor(graph._core.add_variable(description, core_view(array).reshape(description.host_shape)))
+    )

@@ -39,7 +39,10 @@ def remote_variable(
 ) -> Variable:
     """A variable in one slot of `remote_buffer`. Programs reach it with `ops.remote_load` and `ops.remote_store`."""
     array = host_copy(data, dtype, downcast, replica_grouping, log2_scale, nan_on_overflow)
-    return _add_remote(describe_variable(array, name, replica_grouping, retrieval_mode), array, remote_buffer, offset)
+    variable = describe_variable(array, name, replica_grouping, retrieval_mode)
+    if variable.type.size == remote_buffer._type.size:  # Such as data that has an axis for its single group.
+        variable = replace(variable, type=variable.type.with_shape(remote_buffer.tensor_shape))
+    return _add_remote(variable, array, remote_buffer, offset)
 
 
 def remote_replica_sharded_variable(
