@@ -34,7 +34,7 @@ class Log2Scale(Elementwise):
 
 
 class ScaledCast(Elementwise):
-    """Multiplies by a power of two and rounds once. Too large a value becomes the largest float8, as for float16."""
+    """Multiplies by a power of two and rounds once. A value too large for float8 becomes NaN."""
 
     dtype: np.dtype
 
@@ -43,7 +43,7 @@ class ScaledCast(Elementwise):
 
     def compute(self, x: np.ndarray, log2_scale: np.ndarray) -> np.ndarray:
         if self.dtype in FLOAT8S:
-            return to_float8(x, self.dtype, log2_scale, nan_on_overflow=False).astype(x.dtype)
+            return to_float8(x, self.dtype, log2_scale, nan_on_overflow=True).astype(x.dtype)
         return np.ldexp(x, log2_scale)
 
 

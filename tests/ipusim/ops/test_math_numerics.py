@@ -113,8 +113,10 @@ def test_a_mean_counts_only_the_labels_that_are_not_ignored():
 
 
 @pytest.mark.parametrize(("dtype", "largest", "rounded"), [(FLOAT8_143, 240, 2.25), (FLOAT8_152, 57344, 2.0)])
-def test_float8_casts_scale_round_and_saturate(dtype, largest, rounded):
-    narrow = value(lambda x, s: float8.scale_to_float8(x, s, dtype), np.float32([1.1, -1e9, np.inf]), np.int32(1))
+def test_float8_casts_scale_round_and_overflow_to_nan(dtype, largest, rounded):
+    narrow = value(
+        lambda x, s: float8.scale_to_float8(x, s, dtype), np.float32([1.1, -largest / 2, largest]), np.int32(1)
+    )
     np.testing.assert_array_equal(narrow.astype(float), [rounded, -largest, np.nan])
     wide = value(lambda x, s: float8.scale_from_float8(x, s, FLOAT16), narrow[:2], np.int32(-2))
     assert wide.tolist() == [rounded / 4, -largest / 4]
