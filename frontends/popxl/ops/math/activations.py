@@ -6,7 +6,7 @@ from ipusim.ops.activation import Relu, Swish, Tanh
 from ipusim.ops.gelu import Gelu, GeluErf
 from ipusim.ops.softmax import Softmax
 from popxl.building import apply
-from popxl.ops.math.rules import overwrite
+from popxl.ops.math.rules import overwrite, through_floats
 from popxl.ops.utils import handle_negative_axis
 from popxl.tensor import Tensor
 
@@ -23,33 +23,33 @@ def relu_(t: Tensor) -> Tensor:
 
 def gelu(t: Tensor) -> Tensor:
     """The tanh approximation. `geluerf` is the exact form."""
-    return apply(Gelu(), t=t)
+    return apply(through_floats(Gelu()), t=t)
 
 
 def gelu_(t: Tensor) -> Tensor:
-    return overwrite(Gelu(), t)
+    return overwrite(through_floats(Gelu()), t)
 
 
 def geluerf(t: Tensor) -> Tensor:
-    return apply(GeluErf(), t=t)
+    return apply(through_floats(GeluErf()), t=t)
 
 
 def geluerf_(t: Tensor) -> Tensor:
-    return overwrite(GeluErf(), t)
+    return overwrite(through_floats(GeluErf()), t)
 
 
 def swish(t: Tensor) -> Tensor:
     """`t * sigmoid(t)`."""
-    return apply(Swish(), t=t)
+    return apply(through_floats(Swish()), t=t)
 
 
 def swish_(t: Tensor) -> Tensor:
-    return overwrite(Swish(), t)
+    return overwrite(through_floats(Swish()), t)
 
 
 def tanh(t: Tensor) -> Tensor:
-    return apply(Tanh(), t=t)
+    return apply(through_floats(Tanh()), t=t)
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:
-    return apply(Softmax(handle_negative_axis(t, axis)), t=t)
+    return apply(through_floats(Softmax(handle_negative_axis(t, axis))), t=t)

@@ -7,7 +7,7 @@ import math
 
 from ipusim.ops import arithmetic, elementwise, trigonometry
 from popxl.building import apply, apply_in_place, operands
-from popxl.ops.math.rules import apply_binary, overwrite, with_factors
+from popxl.ops.math.rules import apply_binary, overwrite, through_floats, with_factors
 from popxl.tensor import Tensor
 
 __all__ = [
@@ -119,36 +119,36 @@ def sign(t: Tensor) -> Tensor:
 
 
 def ceil(t: Tensor) -> Tensor:
-    return apply(arithmetic.Ceil(), t=t)
+    return apply(through_floats(arithmetic.Ceil()), t=t)
 
 
 def floor(t: Tensor) -> Tensor:
-    return apply(arithmetic.Floor(), t=t)
+    return apply(through_floats(arithmetic.Floor()), t=t)
 
 
 def sqrt(t: Tensor) -> Tensor:
-    return apply(elementwise.Sqrt(), t=t)
+    return apply(through_floats(elementwise.Sqrt()), t=t)
 
 
 def exp(t: Tensor) -> Tensor:
-    return apply(elementwise.Exp(), t=t)
+    return apply(through_floats(elementwise.Exp()), t=t)
 
 
 def exp_(t: Tensor) -> Tensor:
-    return overwrite(elementwise.Exp(), t)
+    return overwrite(through_floats(elementwise.Exp()), t)
 
 
 def log(t: Tensor) -> Tensor:
-    return apply(elementwise.Log(), t=t)
+    return apply(through_floats(elementwise.Log()), t=t)
 
 
 def log2(t: Tensor) -> Tensor:
-    return apply(arithmetic.Log2(), t=t)
+    return apply(through_floats(arithmetic.Log2()), t=t)
 
 
 def sin(t: Tensor) -> Tensor:
-    return apply(trigonometry.Sin(), t=t)
+    return apply(through_floats(trigonometry.Sin()), t=t)
 
 
 def cos(t: Tensor) -> Tensor:
-    return apply(trigonometry.Cos(), t=t)
+    return apply(through_floats(trigonometry.Cos()), t=t)

@@ -36,6 +36,7 @@ RESULTS = {
     "ceil": (lambda t: ops.ceil(t / 5), np.ceil(X / 5)),
     "floor": (lambda t: ops.floor(t / 5), X // 5),
     "sqrt": (ops.sqrt, X**0.5),
+    "sqrt of integers": (lambda t: ops.sqrt(ints([8, 9])), [2, 3]),
     "exp": (ops.exp, np.exp(X)),
     "log": (lambda t: ops.log(t + 1), np.log1p(X)),
     "log2": (lambda t: ops.log2(2**t), X),
