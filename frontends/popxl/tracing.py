@@ -19,7 +19,7 @@ def trace(graph: Graph, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise ValueError(f"The arguments do not fit {graph.name}{signature}: {error}.") from None
+        raise ValueError(f"The arguments do not match the signature of {graph.name}{signature}: {error}.") from None
     with graph:
         for name, value in bound.arguments.items():
             parameter = signature.parameters[name]

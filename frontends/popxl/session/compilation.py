@@ -18,6 +18,7 @@ from ipusim.program import Program
 from ipusim.state import Variable
 from popart import DeviceInfo
 from popart.numerics import numerics_for, resolve_numerics
+from popart.option_checks import check_engine_options
 from poprep.training.seeds import ROUNDING_STATE_NAME
 from popxl.ir import Ir
 
@@ -26,6 +27,7 @@ def compile_ir(ir: Ir, device: DeviceInfo) -> Program:
     """Lower the Ir as it is now. It is left as it was, so it can be extended for another session."""
     graphs, options = ir._core, copy.copy(ir._options)
     graphs.replicas = ir.replication_factor
+    check_engine_options(options)
     _check_remote_variables(ir)
     _check_graphs(graphs)
     set_scale_checks(graphs, options.throwIfLog2ScaleTensorNotInRange)

@@ -34,7 +34,8 @@ class Session:
         own = {
             name: np.zeros(v.host_shape, v.type.dtype) for name, v in program.variables.items() if name not in initial
         }
-        self._core = SessionCore(program, initial | own, distribution)
+        shared = {**ir._options._shared(), "num_host_transfers": ir.num_host_transfers}
+        self._core = SessionCore(program, initial | own, distribution, shared)
         self._variables = HostVariables(ir, self._core)
         self._transfers = Transfers(program, ir.num_host_transfers, len(distribution.visible))
         self._was_attached_stack: list[bool] = []

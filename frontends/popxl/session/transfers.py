@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -62,12 +63,12 @@ class Transfers:
         expected, given = self.full_shape(stream.shape), array.shape
         if transfers > 1 and array.ndim:
             array = array[:transfers]  # A longer buffer is allowed.
-        if array.shape + (1,) * (len(expected) - array.ndim) != expected:
+        if any(a != b for a, b in zip_longest(array.shape, expected, fillvalue=1)):  # Trailing 1s are free.
             raise ValueError(
                 f"The array for {stream} has shape {given}, but needs {expected}: num_host_transfers ({transfers}), "
                 f"then this instance's replicas ({replicas}), each left out if 1, then the stream's shape."
             )
-        # Only axes of length 1 are added, so this is a view whatever the strides.
+        # Only axes of length 1 come or go, so this is a view whatever the strides.
         return core_view(array).reshape((transfers, replicas, *stream.shape))
 
 

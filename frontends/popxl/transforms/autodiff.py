@@ -66,8 +66,8 @@ def _prepare(graph: core.Graph, known: Derivatives) -> None:
                 continue
             if not _ir.Graph(callee).canBeRecursivelyAutodiffed():
                 raise popart_exception(
-                    f"The graph {callee.name} has a gradient graph of its own, so it cannot be autodiffed "
-                    "recursively. Pass that in `called_graphs_grad_info`."
+                    f"The graph {callee.name} is marked as unsafe to autodiff recursively, as it has a gradient graph "
+                    "of its own. Pass that in `called_graphs_grad_info`."
                 )
             _prepare(callee, known)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from ipusim.ops.control import Loop
+from ipusim.ops.matmul import MatMul
 from ipusim.ops.transfer import IpuCopy
 from popart._internal import ir as _ir
 from popart._internal.ir.node import Op, op_class
@@ -83,6 +84,10 @@ class _PlannedOp(Op):
 
 
 class MatMulOp(_PlannedOp):
+    def getInputTensors(self) -> list[_ir.Tensor]:
+        op = cast(MatMul, self._node.op)
+        return list(map(_ir.Tensor, self._node.inputs, (op.transpose_a, op.transpose_b)))
+
     def useFullyConnectedPass(self) -> bool:
         return self._node.notes.get("use_fully_connected_pass", False)
 

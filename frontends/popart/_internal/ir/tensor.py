@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ipusim import graph as core
 from ipusim.errors import popart_exception
@@ -25,6 +25,8 @@ class Consumers:
 @dataclass(frozen=True)
 class Tensor:
     _core: core.Tensor
+    _transposed: bool = field(default=False, compare=False)
+    """As an operand of a product that swaps its last two axes, which upstream would do with an op of its own."""
 
     @property
     def id(self) -> str:
@@ -32,7 +34,8 @@ class Tensor:
 
     @property
     def info(self) -> TensorInfo:
-        return TensorInfo._of(self._core.type)
+        type, shape = self._core.type, self._core.shape
+        return TensorInfo._of(type.with_shape((*shape[:-2], *shape[:-3:-1])) if self._transposed else type)
 
     @property
     def consumers(self) -> Consumers:
