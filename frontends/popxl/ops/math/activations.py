@@ -5,8 +5,8 @@ from __future__ import annotations
 from ipusim.ops.activation import Relu, Swish, Tanh
 from ipusim.ops.gelu import Gelu, GeluErf
 from ipusim.ops.softmax import Softmax
-from popxl.building import apply
-from popxl.ops.math.rules import overwrite, through_floats
+from popxl.building import apply, apply_in_place
+from popxl.ops.math.rules import through_floats
 from popxl.ops.utils import handle_negative_axis
 from popxl.tensor import Tensor
 
@@ -18,7 +18,7 @@ def relu(t: Tensor) -> Tensor:
 
 
 def relu_(t: Tensor) -> Tensor:
-    return overwrite(Relu(), t)
+    return apply_in_place(Relu(), t=t)
 
 
 def gelu(t: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def gelu(t: Tensor) -> Tensor:
 
 
 def gelu_(t: Tensor) -> Tensor:
-    return overwrite(through_floats(Gelu()), t)
+    return apply_in_place(through_floats(Gelu()), t=t)
 
 
 def geluerf(t: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def geluerf(t: Tensor) -> Tensor:
 
 
 def geluerf_(t: Tensor) -> Tensor:
-    return overwrite(through_floats(GeluErf()), t)
+    return apply_in_place(through_floats(GeluErf()), t=t)
 
 
 def swish(t: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def swish(t: Tensor) -> Tensor:
 
 
 def swish_(t: Tensor) -> Tensor:
-    return overwrite(through_floats(Swish()), t)
+    return apply_in_place(through_floats(Swish()), t=t)
 
 
 def tanh(t: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import math
 
 from ipusim.ops import arithmetic, elementwise, trigonometry
 from popxl.building import apply, apply_in_place, operands
-from popxl.ops.math.rules import apply_binary, overwrite, through_floats, with_factors
+from popxl.ops.math.rules import apply_binary, through_floats, with_factors
 from popxl.tensor import Tensor
 
 __all__ = [
@@ -135,7 +135,7 @@ def exp(t: Tensor) -> Tensor:
 
 
 def exp_(t: Tensor) -> Tensor:
-    return overwrite(through_floats(elementwise.Exp()), t)
+    return apply_in_place(through_floats(elementwise.Exp()), t=t)
 
 
 def log(t: Tensor) -> Tensor:

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ipusim.op import Op
-from ipusim.ops.shape import Identity
 from ipusim.types import FLOAT32
 from ipusim.value import Value
-from popxl.building import Rule, apply, apply_in_place, operands
+from popxl.building import Rule, apply, operands
 from popxl.tensor import Tensor
 
 
@@ -22,11 +21,6 @@ def apply_binary(rule: Rule, lhs: Any, rhs: Any) -> Tensor:
 def through_floats(op: Op) -> Rule:
     """PopXL lets a function of real numbers take integers. They are computed in float32, and truncated."""
     return lambda x: op(x.astype(FLOAT32)).astype(x.dtype) if x.dtype.kind in "iu" else op(x)
-
-
-def overwrite(rule: Rule, t: Tensor) -> Tensor:
-    """Apply `rule` in place. It reads a copy, which costs nothing to make, so its gradient finds the old value."""
-    return apply_in_place(lambda x: rule(Identity()(x)), t=t)
 
 
 def with_factors(apply_rule: Callable[..., Tensor], rule: Rule, /, **arguments: Any) -> Tensor:

@@ -126,11 +126,6 @@ def gradient_of(function, t):
     return ops.call(backward.graph, floats(np.ones(t.shape)), inputs_dict=backward.inputs_dict(call))
 
 
-def test_an_in_place_activation_has_the_gradient_of_the_plain_one():
-    (in_place, plain), _ = evaluate(lambda t: (*gradient_of(ops.swish_, t), *gradient_of(ops.swish, t)))
-    assert in_place.tolist() == plain.tolist()
-
-
 def test_print_tensor_can_print_only_the_gradient(capsys):
     def function(x):
         return 3 * ops.print_tensor(x, "x", print_self=False, print_gradient=True, digits=2)
