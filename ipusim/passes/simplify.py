@@ -7,6 +7,7 @@ a matrix product.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ from ipusim.op import Op
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Cast, Elementwise
 from ipusim.ops.matmul import MatMul
-from ipusim.ops.shape import ReduceSum, Reshape, Transpose
+from ipusim.ops.reduction import Reduce
+from ipusim.ops.shape import BroadcastTo, ReduceSum, Reshape, Transpose
 from ipusim.passes.rewriting import use_counts
 from ipusim.program import Instruction, Region, Slot
 from ipusim.site import Site
-from ipusim.types import Shape, TensorType
+from ipusim.types import Shape, TensorType, broadcast_shape
 
 
 def simplify(region: Region) -> Region:
@@ -59,19 +61,16 @@ class _Rewriter:
                 return [self.matmul(op, *inputs, type=types[0])]
             case Cast() if inputs[0].dtype == op.dtype == types[0].dtype:
                 return inputs
-            case Elementwise() if not op.effect and (permutation := self.common_permutation(inputs, types[0])):
-                inverse, rank = _inverse(permutation), len(permutation)
-                moved = [self.transpose(self.reshape(x, (1,) * (rank - x.rank) + x.shape), inverse) for x in inputs]
-                (result,) = self.add(op, moved, [_permuted(types[0], inverse)])
-                return [self.transpose(result, permutation)]
+            case Elementwise() if not op.effect:
+                return self.elementwise(op, inputs, types[0])
             case AllReduce():  # One transpose of the sum, rather than one on each replica.
                 source, permutation = self.untransposed(inputs[0])
                 return [self.transpose(self.add(op, [source], [source.type])[0], permutation)]
-            case ReduceSum():
+            case ReduceSum() | Reduce():
                 source, permutation = self.untransposed(inputs[0])
                 kept = [axis for position, axis in enumerate(permutation) if position not in op.axes]
                 if kept == sorted(kept):
-                    return self.add(ReduceSum(tuple(sorted(permutation[axis] for axis in op.axes))), [source], types)
+                    return self.add(replace(op, axes=tuple(sorted(permutation[i] for i in op.axes))), [source], types)
         return self.add(op, inputs, types)
 
     def add(self, op: Op, inputs: Sequence[Slot], types: Sequence[TensorType]) -> tuple[Slot, ...]:
@@ -97,6 +96,16 @@ class _Rewriter:
         if moving == sorted(moving):
             return self.reshape(x, type.shape)
         return self.add(Transpose(permutation), [x], [type])[0]
+
+    def elementwise(self, op: Elementwise, inputs: list[Slot], type: TensorType) -> Sequence[Slot]:
+        compact = [p.inputs[0] if (p := self.producers.get(x)) and isinstance(p.op, BroadcastTo) else x for x in inputs]
+        if broadcast_shape(*(x.shape for x in compact)) == type.shape:
+            inputs = compact
+        if not (permutation := self.common_permutation(inputs, type)):
+            return self.add(op, inputs, [type])
+        inverse = _inverse(permutation)
+        moved = [self.transpose(self.reshape(x, (1,) * (type.rank - x.rank) + x.shape), inverse) for x in inputs]
+        return [self.transpose(self.add(op, moved, [_permuted(type, inverse)])[0], permutation)]
 
     def matmul(self, op: MatMul, *operands: Slot, type: TensorType) -> Slot:
         inputs, flags = list(operands), [op.transpose_a, op.transpose_b]
