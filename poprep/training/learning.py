@@ -20,6 +20,7 @@ from poprep.training.clipping import clip, clip_members
 from poprep.training.editing import assign
 from poprep.training.loss_scaling import AutomaticLossScale, LossScale
 from poprep.training.model import Model
+from poprep.training.pipeline import check_single_restore
 from poprep.training.placement import Extent
 from poprep.training.run import Run
 from poprep.training.settings import StepSettings
@@ -42,8 +43,8 @@ def find_loss(model: Model, name: str | None) -> Tensor:
         raise popart_exception(f"Could not find loss tensor '{name}' in the model. Pass the id of an op's output.")
     if loss.type.size != 1:
         raise popart_exception(
-            f"Loss tensor, '{name}', must be a scalar tensor, but it is {loss.type}. Reduce it with a "
-            "loss op such as identityloss."
+            f"The loss is {loss.type}: reduce it with a loss op such as identityloss. Loss tensor, '{name}', must be "
+            "a scalar tensor"
         )
     return loss
 
@@ -93,6 +94,8 @@ def _add_backward_pass(
         seed = loss_scale.seed()
     recomputer = Recomputer(graph, enabled=settings.has_stale_weights)
     gradients = backpropagate(forward, {loss_scale.loss: seed}, wanted, graph, forward_value=recomputer.value)
+    if settings.placement.pipelining == "implicit":
+        check_single_restore(graph, recomputer.is_needed)
     recomputer.finish()
     for node in graph.nodes:
         if node.site.part == "backward":

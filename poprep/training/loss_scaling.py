@@ -12,7 +12,7 @@ from ipusim.errors import popart_exception
 from ipusim.formats import HALF_MAX
 from ipusim.graph import Graph, Tensor
 from ipusim.ops.collective import AllReduce
-from ipusim.ops.elementwise import Abs, Equal, where
+from ipusim.ops.elementwise import Abs, Equal, Maximum, where
 from ipusim.ops.scaling import AsHalf
 from ipusim.ops.shape import reduce_sum
 from ipusim.ops.slicing import Concat, trim
@@ -29,8 +29,9 @@ from poprep.training.settings import AutomaticScaling, StepSettings
 from poprep.training.storage import add_state
 
 _PREFIX = "[AutomaticLossScale transform]"
-# Gradients that are all zero would otherwise double the factor until it is infinite.
-_LARGEST_FACTOR = 2.0**60
+# Beyond this scale even float16's smallest number overflows. Gradients of zero would double the scale for ever.
+_LARGEST_SCALE = 2.0**40
+_SMALLEST_FACTOR = 2.0**-100
 
 _PRODUCTS = {"Conv", "ConvTranspose", "MultiConv", "MatMul", "Gemm", "Call"}
 _VIEWS = {"Identity", "Nop", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat"}
@@ -105,7 +106,7 @@ class AutomaticLossScale(LossScale):
 
     def __init__(self, model: Model, run: Run, settings: StepSettings, loss: Tensor) -> None:
         assert settings.optimizer and settings.automatic_scaling
-        super().__init__(run, settings.optimizer.loss_scale, loss, settings.float32_loss_scale)
+        super().__init__(run, settings.optimizer.loss_scale, loss, keep_float32=True)
         self.model = model
         self.scaling: AutomaticScaling = settings.automatic_scaling
         self.factor = self._add("lossScaleUpdateFactor", TensorType((), FLOAT32), 1)
@@ -147,22 +148,15 @@ class AutomaticLossScale(LossScale):
             counts = drain(self.counts)
             counts = AllReduce(everyone)(counts) if everyone.size > 1 else counts
             large = trim(counts, 0, 1, 2).reshape(())
-            factor = where(large > reduce_sum(counts) * self.scaling.threshold, self.factor / 2, self._raised())
-            factor = where(factor < 1 / _LARGEST_FACTOR, self.factor, factor)
+            halved = Maximum()(self.factor / 2, self.factor.lift(_SMALLEST_FACTOR))
+            raised = where(Abs()(self._given(FLOAT32) * self.factor) < _LARGEST_SCALE, self.factor * 2, halved)
+            factor = where(large > reduce_sum(counts) * self.scaling.threshold, halved, raised)
             assign(self.factor, factor if self.scaling.period == 1 else where(self._is_due(), factor, self.factor))
 
     def _scale(self) -> Value:
         scale = self._given(FLOAT32) * self.factor
         self.run.tensors["finalLossScale"] = cast(Tensor, scale)
         return scale
-
-    def _raised(self) -> Value:
-        """Double the factor, unless the gradient of the loss could not hold the scale."""
-        doubled = where(self.factor < _LARGEST_FACTOR, self.factor * 2, self.factor)
-        if self.keep_float32:
-            return doubled
-        scale = Abs()(self._given(FLOAT32) * self.factor)
-        return where(scale > HALF_MAX, self.factor / 2, where(scale > HALF_MAX / 2, self.factor, doubled))
 
     def _is_due(self) -> Value:
         """True for the first update, and for every `period`-th after it."""

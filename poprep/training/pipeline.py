@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ipusim.errors import popart_exception
-from ipusim.graph import Graph, Node
+from ipusim.graph import Graph, Node, Tensor
 from ipusim.ops.control import Call
 from poprep.training.editing import onnx_type, walk
 from poprep.training.settings import StepSettings
@@ -99,6 +99,19 @@ def check_pipeline(graph: Graph, forward_stages: int, settings: StepSettings) ->
         )
     if any(anchor.period for anchor in settings.anchors.values()):
         raise popart_exception("AnchorReturnType::EVERYN is not valid for pipelined models. Use All, Final or Sum.")
+
+
+def check_single_restore(graph: Graph, backward_needs: Callable[[Tensor], bool]) -> None:
+    """An implicit pipeline can make a tensor again for one later stage only."""
+    for node in (node for node in graph.nodes if node.site.recompute):
+        for y in filter(backward_needs, node.outputs):
+            for site in (reader.site for reader in y.consumers if reader.site.part == "forward"):
+                if site.ipu == node.site.ipu and site.stage != node.site.stage:
+                    raise popart_exception(
+                        f"Tensor '{y.id}' would have to be recomputed both for pipeline stage {site.stage} and for "
+                        "the backward pass, but recomputation on more than 1 PipelineStage is not supported. Keep it "
+                        "with builder.checkpointOutput, or use explicit pipelining."
+                    )
 
 
 def total_stages(forward: int, settings: StepSettings) -> int:

@@ -82,6 +82,10 @@ class Recomputer:
             self.copies.update(zip(node.outputs, clone.outputs))
         return self.copies[tensor]
 
+    def is_needed(self, tensor: Tensor) -> bool:
+        """Tell whether the backward pass reads the forward tensor, or what stands for it."""
+        return any(node.site.part == "backward" for node in self.copies.get(tensor, tensor).consumers)
+
     def finish(self) -> None:
         """The backward pass now holds the recomputation itself, so reports must not add it."""
         if self.enabled:

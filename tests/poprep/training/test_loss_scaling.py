@@ -46,9 +46,9 @@ def test_named_gradients_are_counted_over_the_micro_batches():
     )
 
 
-def test_the_scale_stops_where_a_float16_loss_could_not_hold_it():
-    trainer = Trainer(linear(), sgd(2**14), automatic(), 3, [SCALE])
-    np.testing.assert_array_equal(trainer.run({"x": np.zeros((3, 4), np.float16)})[SCALE], [2**14, 2**15, 2**15])
+def test_gradients_of_zero_do_not_make_the_scale_infinite():
+    trainer = Trainer(linear(), sgd(2**39), automatic(), 3, [SCALE])
+    np.testing.assert_array_equal(trainer.run({"x": np.zeros((3, 4), np.float16)})[SCALE], [2**39, 2**40, 2**39])
 
 
 def test_a_checkpoint_keeps_the_factor_and_its_place_in_the_period(tmp_path):

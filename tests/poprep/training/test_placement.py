@@ -125,6 +125,17 @@ def test_manual_recomputation_is_marked_and_excludes_the_other_kinds():
         Trainer(model, SGD, pipelined(), 5, ipus=3)
 
 
+def test_an_implicit_pipeline_cannot_recompute_a_tensor_for_two_stages():
+    model = chain((0, 1), (0, 1))
+    with model.builder.virtualGraph(0), model.builder.pipelineStage(2):
+        model.loss = model.builder.aiGraphcore.identityloss([model.builder.aiOnnx.add(model.layers)])
+    settings = pipelined(1, 5, autoRecomputation=RecomputationType.Pipeline)
+    with pytest.raises(popart.popart_exception, match="recomputed both for pipeline stage 2 and for the backward pass"):
+        Trainer(model, SGD, settings, ipus=2)
+    settings.enableExplicitIR(True)
+    assert "h0" in recomputed(Trainer(model, SGD, settings, ipus=2))
+
+
 def shared_weight():
     model = chain((0, 1))
     with model.builder.virtualGraph(1):
