@@ -17,7 +17,6 @@ Overflow = Literal["clip", "nan"]
 
 HALF_MAX = 65504.0
 _EXPONENT = np.uint32(0x7F800000)
-_SIGN = np.uint32(0x80000000)
 _SMALLEST_NORMAL = np.float32(2.0**-14).view(np.uint32)
 _TOP_BINADE = np.float32(2.0**15).view(np.uint32)
 
@@ -50,20 +49,9 @@ def half_spacing(x: np.ndarray) -> np.ndarray:
 
 
 def _round_to_half(x: np.ndarray, overflow: Overflow) -> np.ndarray:
-    bits = x.view(np.uint32)
-    binade = bits & _EXPONENT
-    near_overflow = binade.max(initial=0) >= _TOP_BINADE
-    if near_overflow:
-        np.minimum(binade, _TOP_BINADE, out=binade)
-    np.maximum(binade, _SMALLEST_NORMAL, out=binade)
-    # Adding 1.5 * 2**13 times the binade leaves float16's 10 bits of mantissa, so float32's own rounding does the work.
-    shift = binade.view(FLOAT32)
-    shift *= np.float32(1.5 * 2**13)
-    rounded = x + shift
-    rounded -= shift
-    rounded_bits = rounded.view(np.uint32)
-    rounded_bits |= np.bitwise_and(bits, _SIGN, out=binade)  # A result of zero keeps its sign.
-    if near_overflow:
-        beyond = (np.abs(rounded) > HALF_MAX) & np.isfinite(x)
-        rounded[beyond] = np.copysign(HALF_MAX, x[beyond]) if overflow == "clip" else np.nan
+    from ipusim.half_rounding import compiled_rounding  # Only programs that use float16 pay for loading LLVM.
+
+    x = np.asarray(x, FLOAT32, order="C")
+    rounded = np.empty_like(x)
+    compiled_rounding()(x.ctypes.data, rounded.ctypes.data, x.size, HALF_MAX if overflow == "clip" else np.nan)
     return rounded
