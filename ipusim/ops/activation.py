@@ -17,7 +17,8 @@ class Relu(Elementwise):
     exact = True
 
     def compute(self, x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, x.dtype.type(0))
+        # Against one number, clip has a vector loop and maximum has none.
+        return x.clip(0, np.inf) if x.dtype.kind == "f" else np.maximum(x, x.dtype.type(0))
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (ReluGrad()(dy, y),)
