@@ -101,7 +101,8 @@ class _Recurrent(Op, abstract=True):
         return [(h - new.y) * update + new.y], back
 
     def _lstm(self, x: np.ndarray, weights: np.ndarray, peepholes: np.ndarray, h: np.ndarray, c: np.ndarray) -> _Step:
-        to_input, to_output, to_forget, to_new = (x + h @ weights).reshape(len(h), 4, h.shape[1]).swapaxes(0, 1)
+        gates = (x + h @ weights).astype(np.float64)  # The terms of the cell cancel, so it is rounded once a step.
+        to_input, to_output, to_forget, to_new = gates.reshape(len(h), 4, h.shape[1]).swapaxes(0, 1)
         peep_input, peep_output, peep_forget = peepholes
         admit, forget = self._gate(0, to_input + peep_input * c), self._gate(0, to_forget + peep_forget * c)
         new, kept = self._gate(1, to_new), 1 - admit.y if self.input_forget else forget.y
@@ -113,7 +114,7 @@ class _Recurrent(Op, abstract=True):
             dcell = dcell + squashed.back(dh * output.y) + doutput * peep_output
             dadmit = admit.back(dcell * (new.y - c if self.input_forget else new.y))
             dforget = np.zeros_like(c) if self.input_forget else forget.back(dcell * c)
-            dx = np.hstack([dadmit, doutput, dforget, new.back(dcell * admit.y)])
+            dx = np.hstack([dadmit, doutput, dforget, new.back(dcell * admit.y)]).astype(x.dtype)
             dpeepholes = np.stack([dadmit * c, doutput * cell, dforget * c]).sum(1)
             return (
                 dx,
@@ -173,7 +174,7 @@ class RecurrenceGrad(_Recurrent):
             dx[t], step_dweights, step_dextra, dprevious = back(*np.where(running, dstate, 0))
             dweights += step_dweights
             dextra += step_dextra
-            dstate = np.where(running, dprevious, dstate)
+            np.copyto(dstate, dprevious, where=running)
         return dx, dweights, dextra, dstate
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
