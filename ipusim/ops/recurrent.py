@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple
 
 import numpy as np
-from scipy.special import expit
+import scipy  # It loads `special` at first use, which spares every rank's start.
 
 from ipusim.op import Op
 from ipusim.types import TensorType, check, check_float, check_same_dtype
@@ -22,8 +22,8 @@ ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], Callable[..., np.ndarray
     "LeakyRelu": (lambda x, a, b: np.where(x < 0, a * x, x), lambda x, y, a, b: np.where(x < 0, a, 1)),
     "Relu": (lambda x, a, b: np.maximum(x, 0), lambda x, y, a, b: x > 0),
     "ScaledTanh": (lambda x, a, b: a * np.tanh(b * x), lambda x, y, a, b: a * b / np.cosh(b * x) ** 2),
-    "Sigmoid": (lambda x, a, b: expit(x), lambda x, y, a, b: y * (1 - y)),
-    "Softplus": (lambda x, a, b: np.logaddexp(x, 0), lambda x, y, a, b: expit(x)),
+    "Sigmoid": (lambda x, a, b: scipy.special.expit(x), lambda x, y, a, b: y * (1 - y)),
+    "Softplus": (lambda x, a, b: np.logaddexp(x, 0), lambda x, y, a, b: scipy.special.expit(x)),
     "Softsign": (lambda x, a, b: x / (1 + np.abs(x)), lambda x, y, a, b: (1 - np.abs(y)) ** 2),
     # Near saturation the slope hangs on the last bit of y, which NumPy's float32 tanh often gets wrong.
     "Tanh": (lambda x, a, b: np.tanh(x, dtype=np.float64).astype(x.dtype), lambda x, y, a, b: 1 - y * y),

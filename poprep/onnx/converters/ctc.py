@@ -7,7 +7,7 @@ from ipusim.ops.elementwise import Maximum, widened
 from ipusim.ops.loss import reduce_loss
 from ipusim.types import FLOAT16, FLOAT32, check
 from ipusim.value import Value
-from poprep.onnx.converters.loss import _reduction
+from poprep.onnx.converters.loss import reduction_of
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
 
@@ -16,7 +16,7 @@ def ctc_loss(node: OnnxNode, x: Value, targets: Value, lengths: Value, target_le
     """A mean first divides each loss by the length of its target, as in PyTorch."""
     dtypes, name = {"UNDEFINED": x.dtype, "FLOAT": FLOAT32, "FLOAT16": FLOAT16}, node.get("outDataType", "UNDEFINED")
     check(name in dtypes, f"The outDataType of a CTC loss is {name}. Use one of {', '.join(dtypes)}.")
-    op, reduction = CtcLoss(node.get("blank", 0), bool(node.get("zeroInfinity"))), _reduction(node)
+    op, reduction = CtcLoss(node.get("blank", 0), bool(node.get("zeroInfinity"))), reduction_of(node)
     losses = op(widened(x), targets, lengths, target_lengths)
     if reduction == "mean":
         losses = losses / Maximum()(target_lengths.astype(losses.dtype), losses.lift(1))
