@@ -12,7 +12,6 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from ipusim.op import Op
 from ipusim.ops.elementwise import Equal, where
@@ -107,6 +106,8 @@ class ScatterSum(Addressed):
         return Scatter(**self.addressing).infer(updates.with_shape(self.shape), indices, updates)
 
     def run(self, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+        import scipy.sparse  # Here, because it would be a third of every rank's start-up.
+
         shape = (max(len(indices), len(updates)), *self.shape)
         lines, values = self.writes(shape, indices, updates)
         # A product with a sparse matrix that has a single 1 in each column is one pass of vector additions, with no
