@@ -11,7 +11,7 @@ from launch.errors import LaunchError
 # People also paste the lines of a shell command, with their dashes, quotes and final backslash.
 _SETTING = re.compile(
     r"""(?:--)? (?P<name> [A-Za-z][\w-]*)
-        (?: (?: \s*[=:]\s* | \s+) (?: "(?P<double>.*?)" | '(?P<single>.*?)' | (?P<plain>(?!\#).*?) ) )??
+        (?: (?: \s*[=:]\s* | \s+) (?: "(?P<double>(?:[^"\\]|\\.)*)" | '(?P<single>[^']*)' | (?P<plain>(?!\#).*?) ) )??
         (?: \s*\\ | \s+\#.* )?""",
     re.VERBOSE,
 )
@@ -32,7 +32,8 @@ def read_config(name: str) -> Iterator[tuple[str, str]]:
         place = f"{name}, line {number}"
         if not (match := _SETTING.fullmatch(line)):
             raise LaunchError(f"{place}: {line[:80]!r} is not of the form option = value.")
-        value = next((text for text in match.group("double", "single", "plain") if text is not None), "yes")
+        double = match["double"] and re.sub(r'\\(["\\])', r"\1", match["double"])
+        value = next((text for text in (double, match["single"], match["plain"]) if text is not None), "yes")
         yield place, f"--{match['name'].lower().replace('_', '-')}={value}"
 
 
@@ -42,8 +43,9 @@ def write_config(name: str, settings: Iterable[str]) -> None:
     for setting in settings:
         option, _, value = setting.removeprefix("--").partition("=")
         value = " ".join(value.replace("\\\n", " ").splitlines())
-        quote = "" if re.fullmatch(r"[\w.,:/\[\]-]+", value) else "'" if '"' in value else '"'
-        lines.append(f"{option} = {quote}{value}{quote}\n")
+        if not re.fullmatch(r"[\w.,:/\[\]-]+", value):
+            value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+        lines.append(f"{option} = {value}\n")
     try:
         Path(name).expanduser().write_text("".join(lines), encoding="utf-8")
     except OSError as error:

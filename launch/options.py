@@ -23,6 +23,13 @@ _HARDWARE_VALUES = (
 )
 _SWITCHES = ("--print-topology", "--tag-output", *_HARDWARE_SWITCHES)
 _FLAGS = ("-h", "--help", "--version", "-v", "-vv", "-vvv", "--verbose", "--vv", "--vvv")
+_REPEATABLE = (
+    "--host",
+    "--mpi-global-args",
+    "--mpi-local-args",
+    "--instance-mpi-local-args",
+    "--only-output-from-instance",
+)
 _CONFIG_OPTIONS = ("--import-config", "--export-config")
 
 
@@ -41,11 +48,11 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
             _check_setting(place, setting)
             settings.append(setting)
         # Options that may repeat would otherwise add to the file's values rather than override them.
-        overridden = {name for word in given for name in _names(word)}
-        settings = [setting for setting in settings if not overridden & _names(setting)]
+        overridden = set(map(_name, given))
+        settings = [setting for setting in settings if _name(setting) not in overridden]
         options = _parse([*settings, *given])
     if options.export_config:
-        values = [word for word in (*settings, *given) if "=" in word and not word.startswith(_CONFIG_OPTIONS)]
+        values = [word for word in (*settings, *given) if "=" in word and _name(word) not in _CONFIG_OPTIONS]
         write_config(options.export_config, values)
     options.command = command
     return options
@@ -73,15 +80,15 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return _parser().parse_args([word for word in words if not word.startswith("--vipu-")])
 
 
-def _names(word: str) -> set[str]:
-    """The settings that one option changes, however it is abbreviated."""
-    defaults = vars(_parse([]))
-    return {name for name, value in vars(_parse([word])).items() if value != defaults[name]}
+def _name(word: str) -> str:
+    """The option's name, spelt out if it is one that config files treat specially."""
+    start = word.partition("=")[0]
+    return next((name for name in (*_REPEATABLE, *_CONFIG_OPTIONS) if name.startswith(start)), start)
 
 
 def _check_setting(place: str, setting: str) -> None:
     try:
-        if setting.startswith(_CONFIG_OPTIONS):
+        if _name(setting) in _CONFIG_OPTIONS:
             raise LaunchError("a config file cannot import or export another.")
         _parse([setting])
     except LaunchError as error:

@@ -40,7 +40,9 @@ def assert_replicas_in_sync(session: Any, ignore: Iterable[Any] = ()) -> None:
 
 
 def _core_of(session: Any) -> SessionCore:
-    if (core := getattr(session, "_core", None)) is None:
+    from poprep.session import SessionCore  # Late, because pytest loads this package for its plugin on every start.
+
+    if not isinstance(core := getattr(session, "_core", None), SessionCore):
         raise TypeError(f"Expected a PopXL session, or a PopART session after prepareDevice(), but got {session!r}.")
     return core
 
