@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from collectives.errors import CollectiveError
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from psutil import Process
 
 _POLL_SECONDS = 1.0
+_LAUNCHER_PROCESSES = ("hydra_pmi_proxy", "mpiexec", "mpirun", "orte", "prte")
 # Its stdin closes when MPI has started. That is nearly always soon, so until then it imports nothing.
 _WATCH = f"""import select
 if not select.select([0], [], [], {_POLL_SECONDS})[0]:
@@ -69,16 +70,16 @@ def watch_parent() -> None:
 
 
 def _local_ranks(own: Process) -> dict[int, bool]:
-    """Map each living rank that shares `own`'s launcher process to whether it has begun to start MPI."""
+    """Map each living rank on this host to whether it has begun to start MPI. Give nothing rather than a guess."""
     import psutil
 
     variable = LAUNCHER_VARIABLES[current_launch().launcher].rank
-    ranks: dict[int, bool] = {}
-    with suppress(psutil.Error):
-        launcher = next((parent for parent in own.parents() if variable not in parent.environ()), None)
-        for process in launcher.children(recursive=True) if launcher else ():
-            with suppress(psutil.NoSuchProcess, KeyError):
-                rank = int(process.environ()[variable])
-                ranks[rank] = ranks.get(rank, False) or _WATCH in process.cmdline()
-        return ranks
-    return {}
+    try:
+        launcher = next(parent for parent in own.parents() if parent.name().startswith(_LAUNCHER_PROCESSES))
+        return {
+            int(child.environ()[variable]): any(_WATCH in below.cmdline() for below in child.children(recursive=True))
+            for child in launcher.children()
+            if child.status() != psutil.STATUS_ZOMBIE
+        }
+    except (psutil.Error, KeyError, StopIteration):
+        return {}

@@ -102,7 +102,7 @@ def test_the_sync_check_names_the_run(monkeypatch):
 
 def test_an_unknown_check_is_refused(monkeypatch):
     monkeypatch.setenv("POPREP_CHECK", "nan")
-    with pytest.raises(popart.popart_exception, match="POPREP_CHECK is 'nan'. Set it to sync, finite"):
+    with pytest.raises(popart.popart_exception, match=r"POPREP_CHECK is 'nan'\. Set it to sync, finite"):
         drifting()
 
 
