@@ -69,6 +69,8 @@ class Importer:
         self.statics = Statics()
         self.slice_bounds: Collection[str] = ()
         """Tensors that only bound slices, so that a value too large for 32 bits may be clipped."""
+        self.sequences: dict[Value, list[Value]] = {}
+        """The tensors of each ONNX sequence, by the constant that stands for it."""
         self._top = self._scope = _Scope(self.ir.add_graph("micro_batch"))
         self.seeds = Seeds(self.graph)
         self._named: set[Tensor] = set()

@@ -63,6 +63,9 @@ class TypeInference:
                 refusal = error
                 self.failures.update(dict.fromkeys(node.output, error))
         converted = {name: tensors[name].type for name in node.output if name in tensors}
+        if any(tensors[name] in self._importer.sequences for name in converted):
+            self.types.update(self._by_schema(node))
+            return None
         # Converters compute 64-bit integers in 32 bits, but the model keeps ONNX's types.
         certain = len(converted) == len(node.output) and all(t.dtype not in (INT32, UINT32) for t in converted.values())
         inferred = {} if certain else self._by_schema(node)

@@ -11,7 +11,8 @@ import onnx
 import onnx.inliner
 
 from ipusim.errors import popart_exception
-from ipusim.graph import Tensor
+from ipusim.graph import Graph, Tensor
+from ipusim.ops.shape import Identity
 from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
 from ipusim.types import TensorType, check
@@ -39,13 +40,17 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
         name: values.pop(name) for name in list(values) if name.startswith(_SAVED_STATE) and name not in used
     }
     frozen, shared, broadcast = metadata(proto, FROZEN_KEY), sharings(proto), metadata(proto, BROADCAST_KEY)
+    updated = {name for node in source.node if node.op_type == "CopyVarUpdate" for name in node.input[:1]}
     for name, data in values.items():
-        _add_initializer(importer, name, data, shared.get(name, Sharing()), name in frozen)
+        fixed = name in frozen or (settings.constant_weights and name not in updated)
+        _add_initializer(importer, name, data, shared.get(name, Sharing()), fixed)
     for value in source.input:
         if value.name not in values and value.name not in saved_state:
             _add_stream(importer, value, value.name in broadcast)
     for node in sorted_nodes(source.node):
         importer.convert(node)
+    for name in sorted(updated & values.keys()):
+        _read_before_update(importer.graph, importer.tensors[name])
     # What turned out to be a shape or an axis is not computed again on the device.
     for graph in importer.ir.graphs.values():
         importer.statics.fold(list(graph.nodes))
@@ -98,19 +103,33 @@ def _slice_bounds(graph: onnx.GraphProto) -> set[str]:
     return {name for name, count in bounds.items() if count == uses[name]}
 
 
-def _add_initializer(importer: Importer, name: str, data: np.ndarray, sharing: Sharing, frozen: bool) -> None:
+def _add_initializer(importer: Importer, name: str, data: np.ndarray, sharing: Sharing, fixed: bool) -> None:
     ir = importer.ir
     grouping, shape = sharing.grouping(ir.replicas), sharing.shape_on_replica(data.shape, ir.replicas, name)
     one_copy = grouping.count == 1 and not (sharing.all_replicas and ir.replicas > 1)
-    check(one_copy or not frozen, f"'{name}' cannot be frozen, because it has a value for each group of replicas.")
     tensor: Tensor
-    if one_copy and (frozen or importer.settings.constant_weights):
+    if one_copy and fixed:
         tensor = ir.main.constant(data, name)
     else:
         variable = Variable(name, TensorType(shape, data.dtype), grouping, all_replicas=sharing.all_replicas)
         tensor = ir.main.add_variable(variable, data if data.flags.owndata else data.copy())
     importer.statics.weights.add(tensor)
     importer.bind(name, tensor)
+
+
+def _read_before_update(graph: Graph, variable: Tensor) -> None:
+    """In ONNX a name has one value, so every reader, and the backward pass, gets the variable as it was."""
+    users = [node for node in dict.fromkeys(variable.consumers) if node.graph is graph]
+    writers = [node for node in users if node.writes is not None and node.inputs[node.writes] is variable]
+    readers = [node for node in users if node not in writers]
+    if readers and writers:
+        copy = graph.add(Identity(), [variable], readers[0].site)
+        copy.notes = dict(readers[0].notes)
+        for node in writers:
+            node.after.append(copy)
+        for node in readers:
+            for index in [i for i, x in enumerate(node.inputs) if x is variable]:
+                node.connect(index, copy.outputs[0])
 
 
 def _add_stream(importer: Importer, value: onnx.ValueInfoProto, broadcast: bool) -> None:

@@ -61,12 +61,17 @@ class Statics:
 
     def known(self, value: Value) -> np.ndarray | None:
         """The value of a tensor that is a constant of the model. Unlike `value`, this freezes nothing."""
-        tensor = cast(Tensor, value)
-        while tensor in self.outer:
-            tensor = self.outer[tensor]
+        tensor = self.origin(value)
         if tensor.variable or (tensor in self.weights and tensor not in self.needed):
             return None
         return self._values.get(tensor, tensor.data)
+
+    def origin(self, value: Value) -> Tensor:
+        """The tensor itself or, if a subgraph has captured it, the one that it stands for."""
+        tensor = cast(Tensor, value)
+        while tensor in self.outer:
+            tensor = self.outer[tensor]
+        return tensor
 
     def fold(self, nodes: Iterable[Node]) -> None:
         """Turn the outputs of these nodes into constants, where they are small or have been computed already."""

@@ -192,6 +192,10 @@ class Builder(Annotating):
         names = strings(ids)
         for name in names:
             check(self.isInitializer(name), f"'{name}' is not an initializer: getTrainableTensorIds() lists them.")
+            check(
+                marks.SHARING_KEY + name not in self._model.metadata,
+                f"'{name}' has VariableSettings: it cannot be frozen.",
+            )
         for name in names:
             self._model.metadata[marks.FROZEN_KEY + name] = "1"
 
