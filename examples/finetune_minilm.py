@@ -9,7 +9,7 @@ import argparse
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import popart
 import poprep
@@ -51,9 +51,8 @@ def build_classifier(path):
 
 def encode(sentences):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(LENGTH)
-    tokenizer.enable_padding(length=LENGTH)
-    encodings = tokenizer.encode_batch(sentences)
+    tokenizer.truncation, tokenizer.padding = Truncation(max_length=LENGTH), Padding(length=LENGTH)
+    encodings = tokenizer.compile().encode_batch(sentences)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {name: np.array([getattr(e, field) for e in encodings], np.int32) for name, field in fields.items()}
 

@@ -16,9 +16,7 @@ from poprep.files import replacing
 from poprep.onnx import external
 from poprep.onnx.files import BUILDER, ModelSource, read_model, write_model
 from poprep.onnx.structure import all_graphs
-from poprep.onnx.tensors import from_array, host_dtype, to_array
-
-_FLOAT_DATA_TAG = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
+from poprep.onnx.tensors import from_array, host_dtype, in_typed_field, to_array
 
 
 class Checkpoint:
@@ -39,7 +37,7 @@ class Checkpoint:
                     f"Unrecognised file name '{file}': the data of '{stored.name}' is no longer there, as seen from "
                     f"{Path.cwd()}. To save it elsewhere, call updateExternallySavedTensorLocations."
                 )
-        encode = _in_typed_field if model.producer_name == BUILDER else from_array
+        encode = in_typed_field if model.producer_name == BUILDER else from_array
         patches: defaultdict[str, dict[int, np.ndarray]] = defaultdict(dict)
         for name, value in values.items():
             tensor = tensors.get(name)
@@ -93,17 +91,3 @@ class Checkpoint:
 def _initializers(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     graphs = reversed(all_graphs(model.graph))  # The main graph's names win.
     return {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-
-
-def _in_typed_field(array: np.ndarray, name: str) -> onnx.TensorProto:
-    """Programs read the checkpoints of a Builder's models through `float_data` and `int32_data`."""
-    tensor = from_array(array, name)
-    if array.size and array.dtype == np.float32:
-        # Packed floats are raw bytes under another tag. A list of Python floats would take eight times the memory.
-        packed = _FLOAT_DATA_TAG + onnx.TensorProto(raw_data=tensor.raw_data).SerializeToString()[1:]
-        tensor.ClearField("raw_data")
-        tensor.MergeFromString(packed)
-    elif array.dtype == np.int32:
-        tensor.ClearField("raw_data")
-        tensor.int32_data.extend(array.reshape(-1).tolist())
-    return tensor

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from poprep.onnx.structure import all_graphs, all_nodes
-from poprep.onnx.tensors import from_array, host_dtype, narrowed, to_array
+from poprep.onnx.tensors import host_dtype, in_typed_field, narrowed, to_array
 
 
 def retype(graph: onnx.GraphProto, old: int, new: int, clip: bool = False) -> None:
@@ -17,18 +17,13 @@ def retype(graph: onnx.GraphProto, old: int, new: int, clip: bool = False) -> No
                 value.type.tensor_type.elem_type = new
         for tensor in inner.initializer:
             if tensor.data_type == old:
-                tensor.CopyFrom(from_array(_converted(tensor, new, clip), tensor.name))
+                tensor.CopyFrom(in_typed_field(_converted(tensor, new, clip), tensor.name))
     for node in all_nodes(graph.node):
         for attribute in node.attribute:
             if attribute.name in ("to", "dtype") and attribute.i == old:
                 attribute.i = new
             elif attribute.HasField("t") and attribute.t.data_type == old:
-                data, name = _converted(attribute.t, new, clip), attribute.t.name
-                # Programs read these from the typed fields, where PopART puts them. float16 has none of its own.
-                raw = new == onnx.TensorProto.FLOAT16
-                attribute.t.CopyFrom(
-                    onnx.helper.make_tensor(name, new, data.shape, data.tobytes() if raw else data, raw)
-                )
+                attribute.t.CopyFrom(in_typed_field(_converted(attribute.t, new, clip), attribute.t.name))
 
 
 def _converted(tensor: onnx.TensorProto, new: int, clip: bool) -> np.ndarray:

@@ -13,6 +13,7 @@ from poprep.onnx import external
 
 _NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
 _FLOAT8_FIELDS: dict[Any, np.dtype] = {("float8_143",): FLOAT8_143, ("float8_152",): FLOAT8_152}
+_FLOAT_DATA_TAG = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
 _SENTINEL = 2**62
 """Exporters write "to the end" as the largest or smallest 64-bit integer, give or take one."""
 
@@ -65,6 +66,20 @@ def to_array(tensor: onnx.TensorProto) -> np.ndarray:
 def from_array(array: np.ndarray, name: str = "") -> onnx.TensorProto:
     dtype = host_dtype(element_type(array.dtype))
     return onnx.numpy_helper.from_array(array.view(dtype) if array.dtype.names else array.astype(dtype), name)
+
+
+def in_typed_field(array: np.ndarray, name: str = "") -> onnx.TensorProto:
+    """Like `from_array`, for programs that read `float_data` and `int32_data`, where PopART puts these types."""
+    tensor = from_array(array, name)
+    if array.size and array.dtype == np.float32:
+        # Packed floats are raw bytes under another tag. A list of Python floats would take eight times the memory.
+        packed = _FLOAT_DATA_TAG + onnx.TensorProto(raw_data=tensor.raw_data).SerializeToString()[1:]
+        tensor.ClearField("raw_data")
+        tensor.MergeFromString(packed)
+    elif array.dtype == np.int32:
+        tensor.ClearField("raw_data")
+        tensor.int32_data.extend(array.reshape(-1).tolist())
+    return tensor
 
 
 def type_proto(type: TensorType) -> onnx.TypeProto:

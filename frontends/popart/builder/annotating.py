@@ -12,7 +12,7 @@ from popart.builder.scopes import AttributeContextManager, KeyValueContextManage
 from popart.enums import RecomputeType
 from poprep.onnx import marks
 
-_SERIALISATION_MODES = ("none", "input_channels", "reducing_dim", "output_channels")
+_SERIALISATION_MODES = ("input_channels", "reducing_dim", "output_channels", "none")
 
 
 class Annotating(NodeAttributes):
@@ -109,7 +109,8 @@ class Annotating(NodeAttributes):
     ) -> None:
         check(
             mode in _SERIALISATION_MODES,
-            f"Unsupported mat mul serialization mode '{mode}'. Supported modes are {', '.join(_SERIALISATION_MODES)}.",
+            f"Unsupported mat mul serialization mode '{mode}'. Supported modes are "
+            f"{', '.join(map(repr, _SERIALISATION_MODES[:-1]))} or 'none'.",
         )
         for name, value in {"mode": mode, "factor": integer(factor), "precision": int(keep_precision)}.items():
             self._set(f"__serialize_matmul_{name}", value, nodeOutputName)

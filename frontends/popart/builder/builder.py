@@ -28,7 +28,7 @@ from poprep.onnx import external, marks
 from poprep.onnx.files import ModelSource, serialise, write_model
 from poprep.onnx.registry import ONNX
 from poprep.onnx.structure import sorted_nodes
-from poprep.onnx.tensors import from_array
+from poprep.onnx.tensors import in_typed_field
 
 Context = DebugContext | str
 
@@ -122,7 +122,7 @@ class Builder(Annotating):
             debugContext = variableSettings or debugContext
             variableSettings = VariableSettings()
         variableSettings.verify()
-        tensor = from_array(np.asarray(initVal))
+        tensor = in_typed_field(np.asarray(initVal))
         name = tensor.name = self._new_input_name("init_input", debugContext)
         sharing = variableSettings._sharing()
         if sharing != marks.Sharing():

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from popart.builder.debug import DebugContext, as_context
+from poprep.onnx.registry import ONNX
 from poprep.onnx.tensors import from_array
 
 if TYPE_CHECKING:
@@ -130,10 +131,8 @@ class Method:
                 context = as_context(value)
             elif value is not None or parameter.default is not None:
                 value = parameter.kind(value)
-                # A float default is rounded, and an empty one means "not given": ONNX then supplies its own.
-                if value != parameter.default or not (
-                    (isinstance(value, float) and domain == "ai.onnx") or value in ([], "")
-                ):
+                # ONNX supplies its own defaults, unrounded, and the user may still add such an attribute.
+                if value != parameter.default or (domain != ONNX and value not in ([], "")):
                     values[key] = value
         inputs, count = values.pop("args", []), values.pop("num_outputs", self.output_count)
         return Request(self.op_type, domain, inputs, count, values, context)

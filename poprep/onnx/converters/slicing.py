@@ -70,7 +70,10 @@ def padded(
     node: OnnxNode, x: Value, pads: Value | None = None, value: Value | None = None, axes: Value | None = None
 ) -> Value:
     amounts, chosen = integers(node, pads, "pads"), distinct_axes(integers(node, axes) or range(x.rank), x.rank)
-    check(len(amounts) == 2 * len(chosen), f"Padding {len(chosen)} axes takes twice as many pads, not {list(amounts)}.")
+    check(
+        len(amounts) == 2 * len(chosen),
+        f"Padding vector (length {len(amounts)}) must have 2 values for each of the {len(chosen)} padded axes.",
+    )
     widths = dict(zip(chosen, zip(amounts, amounts[len(chosen) :])))
     filler = scalar(node, value) if value else node.get("value", 0)
     return pad(x, [widths.get(axis, (0, 0)) for axis in range(x.rank)], node.get("mode", "constant"), filler)
