@@ -89,8 +89,8 @@ class Optimizer:
         keys = {key if key == "nesterov" else f"default{key[0].upper()}{key[1:]}": key for key in self._DEFAULTS}
         given = self._parse(values, {**keys, "lossScaling": "lossScaling"})
         self._loss_scale = replace(given.pop("lossScaling", Hyper(1.0)), scale_power=1)
-        if self._loss_scale.value == 0:
-            raise popart_exception(f"Loss scaling cannot be 0 in {self._kind}: gradients are divided by it.")
+        if (scale := self._loss_scale.value) == 0 or math.isinf(scale):
+            raise popart_exception(f"Loss scaling cannot be {scale:g} in {self._kind}: gradients are divided by it.")
         self._defaults = self._checked({key: OptimizerValue(x)._setting for key, x in self._DEFAULTS.items()} | given)
         self._specific: dict[str, dict[str, Hyper]] = {}
         self._clipping = tuple(settings._group() for settings in clipping)

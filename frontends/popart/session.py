@@ -266,7 +266,10 @@ class _Session:
 
     def _check_weights_can_change(self, call: str) -> None:
         if self._optimizer is None and self._options.constantWeights:
-            raise popart_runtime_error(f"Cannot call {call} when constantWeights is set")
+            raise popart_runtime_error(
+                f"Cannot call {call} when constantWeights is set. Set `constantWeights` to False in the "
+                "`SessionOption`s when initialising the session to enable this behaviour."
+            )
 
     def _ready_rng_state(self, verb: str) -> None:
         if not self._options.enableLoadAndOffloadRNGState:

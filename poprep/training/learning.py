@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -37,6 +38,8 @@ _ALIASES = {
     "AcclOutOfAcclUpdate___": "Accl___{}",
 }
 
+log = logging.getLogger("popart.transform")
+
 
 def find_loss(model: Model, name: str | None) -> Tensor:
     if (loss := model.tensors.get(name or "")) is None:
@@ -58,6 +61,8 @@ def add_training(model: Model, run: Run, settings: StepSettings, extent: Extent)
     else:
         loss_scale = LossScale(run, settings.optimizer.loss_scale, loss, settings.float32_loss_scale)
     weights = [x for x in run.ir.variables() if variable_of(x).role == "weight" and is_float(x.dtype)]
+    if unknown := sorted(settings.optimizer.specific.keys() - {weight.id for weight in weights}):
+        log.warning("The optimizer's specific values for %s are ignored: the model has no such weights.", unknown)
     read_as = {weight: run.gathered.get(weight, weight) for weight in weights}
     site = _reader_site(loss) if loss.producer is None else loss.producer.site
     site = Site(ipu=site.ipu, stage=site.stage, phase=site.phase, part="backward")

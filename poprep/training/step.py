@@ -39,9 +39,11 @@ def build_program(model: Model, settings: StepSettings) -> Program:
     mark_recomputation(model.graph, settings)
     needed = {tensors[name] for name in settings.anchors if name in tensors}
     prune(model.graph, needed | {find_loss(model, settings.loss)} if settings.optimizer else needed)
+    forward_only = _forward_only_run(model, tensors, settings) if settings.forward_only else None
     locate_weights(model, settings.locations)
-    if settings.forward_only:
-        _add_forward_only(model, tensors, settings)
+    if forward_only:
+        forward_only.gather_weights()
+        close_with_anchors(forward_only, {name: x for name, x in settings.anchors.items() if name in tensors})
 
     run = Run(model.graph, tensors, settings.batches, settings.batching.accumulation)
     run.gather_weights()
@@ -61,14 +63,12 @@ def build_program(model: Model, settings: StepSettings) -> Program:
     return replace(lower(model.ir), execution=execution)
 
 
-def _add_forward_only(model: Model, tensors: dict[str, Tensor], settings: StepSettings) -> None:
-    """Add an entry that takes the same inputs through the forward pass, and returns the anchors of that pass."""
+def _forward_only_run(model: Model, tensors: dict[str, Tensor], settings: StepSettings) -> Run:
+    """Start an entry that takes the same inputs through a copy of the forward pass."""
     graph = model.ir.add_graph("forward_only")
     copies: dict[Tensor, Tensor] = {}
     for node in model.graph.schedule():
         clone = graph.clone_node(node, [copies.get(x, x) for x in node.inputs], replace(node.site, recompute=False))
         copies.update(zip(node.outputs, clone.outputs))
     micro_batches = settings.batches * settings.batching.micro_batches
-    run = Run(graph, {name: copies.get(x, x) for name, x in tensors.items()}, micro_batches, None, FORWARD_ONLY)
-    run.gather_weights()
-    close_with_anchors(run, {name: anchor for name, anchor in settings.anchors.items() if name in tensors})
+    return Run(graph, {name: copies.get(x, x) for name, x in tensors.items()}, micro_batches, None, FORWARD_ONLY)

@@ -39,6 +39,7 @@ def test_defaults_and_given_values_can_be_read_back():
         (lambda: SGD({"defaultVelocityScaling": (0, True)}), "Non-positive velocity scaling"),
         (lambda: SGD({"nesterov": (1, True), "defaultDampening": (0.1, True)}), "requires zero dampening"),
         (lambda: Adam({"lossScaling": (0, False)}), "Loss scaling cannot be 0 in Adam"),
+        (lambda: SGD({"lossScaling": (np.inf, False)}), "Loss scaling cannot be inf in SGD"),
         (lambda: Adam({"defaultEps": (np.nan, False)}), "'defaultEps' is NaN"),
         (lambda: Adam({}, accl1_type=DataType.INT32), "must be DataType.FLOAT, FLOAT16 or UNDEFINED"),
         (lambda: Adaptive({}, popart.AdaptiveMode.AdaGrad, rmsprop_tf_variant=True), "only valid with RMSProp"),

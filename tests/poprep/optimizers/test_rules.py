@@ -176,12 +176,14 @@ def test_bad_clip_groups_are_refused(groups, message):
         Trainer(quadratic(), optimizer)
 
 
-def test_a_weight_with_its_own_values_gets_its_own_variant_and_tensors():
+def test_a_weight_with_its_own_values_gets_its_own_variant_and_tensors(caplog):
     optimizer = make(popart.SGD, {"defaultDampening": DAMPENING}, True)
     optimizer.insertSpecific("b", {"momentum": (MOMENTUM, False)})
+    optimizer.insertSpecific("c", {})
     model, inputs = quadratic(), quadratic_inputs(BATCHES)
     trainer = Trainer(model, optimizer, batches=BATCHES)
     assert list(trainer.program.variables) == ["a", "b", "Accl___b", "scaledMomentum1___specific___b"]
+    assert "specific values for ['c'] are ignored" in caplog.text
     trainer.run(inputs)
     plain, heavy = (expected_weights(model, inputs, rule) for rule in (partial(sgd, momentum=0), sgd))
     assert_close(trainer.state(), {"a": plain["a"], "b": heavy["b"]})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import popart
-from tests.poprep.training.sessions import Trainer, chain, options, pipelined
+from tests.poprep.training.sessions import Model, Trainer, chain, options, pipelined, sharded
 
 RATE, BATCHES = 0.1, 9
 X = np.random.default_rng(3).uniform(-1, 1, (2, BATCHES, 2, 4, 4)).astype(np.float32)
@@ -53,6 +53,24 @@ def test_micro_batches_see_the_weights_of_a_real_pipeline(ipus, product, recompu
     np.testing.assert_allclose(list(trainer.state().values()), weights, atol=1e-4)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_called_subgraph_is_as_stale_as_its_ops_in_line(recompute):
+    builder, weights = popart.Builder(), chain().weights
+    h = builder.addInputTensor("FLOAT", [4, 4], "x")
+    for ipu, (name, weight) in enumerate(weights.items()):
+        layer = builder.createSubgraphBuilder()
+        operands = [layer.addInputTensor("FLOAT", [4, 4]) for _ in range(2)]
+        with layer.virtualGraph(ipu):
+            layer.addOutputTensor(layer.aiOnnx.tanh([layer.aiOnnx.matmul(operands)]))
+        with builder.virtualGraph(ipu):
+            (h,) = builder.aiGraphcore.call([h, builder.addInitializedInputTensor(weight, name)], 1, layer)
+    with builder.virtualGraph(2):
+        called = Model(builder, builder.aiGraphcore.identityloss([h], popart.ReductionType.Sum), weights)
+    strategy = popart.RecomputationType.Pipeline if recompute else popart.RecomputationType.NoRecompute
+    settings = pipelined(2, autoRecomputation=strategy)
+    np.testing.assert_array_equal(weights_after(called, settings, BATCHES), weights_after(chain(), settings, BATCHES))
+
+
 def weights_after(model, settings, batches):
     trainer = Trainer(model, popart.ConstSGD(RATE), settings, batches, ipus=3)
     trainer.run({"x": X[0]})
@@ -84,7 +102,9 @@ def test_the_program_names_the_old_weights_that_no_device_holds():
 
 def test_the_forward_only_program_leaves_the_weights_alone():
     model = chain()
-    settings = pipelined(2, BATCHES, createImplicitPipeliningFwdOnlyProgram=True)
+    settings = pipelined(
+        2, BATCHES, createImplicitPipeliningFwdOnlyProgram=True, weightTensorLocationSettings=sharded()
+    )
     trainer = Trainer(model, popart.ConstSGD(RATE), settings, 2, [model.layers[-1], "Gradient___w0"], ipus=3)
     outputs = trainer.run({"x": X}, "implicitPipeliningFwdOnly")[model.layers[-1]]
     expected = X
