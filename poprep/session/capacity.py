@@ -46,11 +46,11 @@ def check_capacity(program: Program, layout: Layout) -> None:
 
 def _held_at_once(program: Program, layout: Layout) -> Iterator[tuple[str, TensorType, int]]:
     """Yield tensors with the least number of copies that this rank holds: equal replicas share one."""
-    for entry in program.entries.values():
-        for instruction in entry.region.walk():
-            for slot in instruction.outputs:
-                yield f"The result of {instruction}", slot.type, 1
     for name, variable in program.variables.items():
         yield f"Variable '{name}'", variable.type, len(np.unique(variable.holdings[layout.owned]))
     for name, stream in program.streams.items():
         yield f"Stream '{name}'", stream.type, layout.per_rank if stream.direction == "out" else 1
+    for entry in program.entries.values():
+        for instruction in entry.region.walk():
+            for slot in instruction.outputs:
+                yield f"The result of {instruction}", slot.type, 1

@@ -9,6 +9,7 @@ import numpy as np
 
 import popart
 import popdist
+import popdist.popart
 import poprep
 import popxl
 from collectives import waiting
@@ -33,26 +34,28 @@ def build(shape=(2,), dtype=np.float32, group_size=None, sharded=False, value=0,
     return session, w, lambda x=1: session.run({stream: np.full(ir.instance_replication_factor, x, dtype)})
 
 
-def popart_session(**options):
-    import popdist.popart
-
-    builder = popart.Builder()
-    x = builder.addInputTensor(popart.TensorInfo("FLOAT", [2]), "x")
-    w = builder.addInitializedInputTensor(np.ones(2, np.float32), "w")
-    loss = builder.aiGraphcore.l1loss([builder.aiOnnx.mul([x, w])], 1.0)
+def popart_options(**options):
     settings = popart.SessionOptions()
     settings.enableReplicatedGraphs, settings.replicatedGraphCount = True, 4
     if popdist.isPopdistEnvSet():
         popdist.popart.configureSessionOptions(settings)
     for name, value in options.items():
         setattr(settings, name, value)
+    return settings
+
+
+def popart_session(**options):
+    builder = popart.Builder()
+    x = builder.addInputTensor(popart.TensorInfo("FLOAT", [2]), "x")
+    w = builder.addInitializedInputTensor(np.ones(2, np.float32), "w")
+    loss = builder.aiGraphcore.l1loss([builder.aiOnnx.mul([x, w])], 1.0)
     session = popart.TrainingSession(
         fnModel=builder.getModelProto(),
         dataFlow=popart.DataFlow(1, []),
         loss=loss,
         optimizer=popart.ConstSGD(0.1),
         deviceInfo=popart.DeviceManager().acquireAvailableDevice(4),
-        userOptions=settings,
+        userOptions=popart_options(**options),
     )
     session.prepareDevice()
     session.weightsFromHost()
@@ -171,6 +174,22 @@ def divergent_branch():
         x += ops.conditional(taken, reduce, ir.create_graph(lambda x: x + 1, x), [x], [x])[0]
     with popxl.Session(ir, "ipu_hw") as session:
         session.run()
+
+
+def divergent_loop():
+    builder = popart.Builder()
+    trips = builder.addInputTensor(popart.TensorInfo("INT32", []), "trips")
+    body = builder.createSubgraphBuilder()
+    _, going, x = (body.addInputTensor(popart.TensorInfo(dtype, [])) for dtype in ("INT64", "BOOL", "FLOAT"))
+    body.addOutputTensor(going)
+    body.addOutputTensor(body.aiGraphcore.replicatedallreduce([x]))  # divergent_loop: reduces
+    start = [builder.aiOnnx.constant(np.array(value)) for value in (True, np.float32(1))]
+    (y,) = builder.aiOnnx.loop([trips, *start], 1, body)
+    device, options = popart.DeviceManager().acquireAvailableDevice(4), popart_options()
+    session = popart.InferenceSession(builder.getModelProto(), popart.DataFlow(1, [y]), device, userOptions=options)
+    session.prepareDevice()
+    own = np.int32([2, 2, 2, 1])[options.globalReplicaOffset :][: options.replicatedGraphCount]
+    session.run(popart.PyStepIO({trips: own}, session.initAnchorArrays()))
 
 
 def other_weights():

@@ -88,13 +88,14 @@ def test_a_slow_rank_is_named_and_survives(launcher):
     assert re.search(r"Rank 0 has waited \d+ s for rank 1 in .* The job ends after 1800 s", job.stderr)
 
 
-def test_a_divergent_branch_gets_one_message_on_any_layout():
-    alone = subprocess.run([sys.executable, PROGRAM, "divergent_branch"], capture_output=True, text=True).stderr
+@pytest.mark.parametrize("mistake", ["divergent_branch", "divergent_loop"])
+def test_divergence_around_a_collective_gets_one_message_on_any_layout(mistake):
+    alone = subprocess.run([sys.executable, PROGRAM, mistake], capture_output=True, text=True).stderr
     message = alone.splitlines()[-1]
-    assert re.search(f"the collective AllReduce.* at {re.escape(line_of('divergent_branch: reduces'))}", message)
+    assert re.search(f"the collective AllReduce.* at {re.escape(line_of(mistake + ': reduces'))}", message)
     assert "true on replicas [0, 1, 2] and false on replicas [3]" in message
-    assert message in failure("mpirun", "divergent_branch")
-    assert message in failure("poprun", "divergent_branch")
+    assert message in failure("mpirun", mistake)
+    assert message in failure("poprun", mistake)
 
 
 @pytest.mark.parametrize(("mistake", "tensor"), [("other_weights", "variable 'w'"), ("other_inputs", "input 'x'")])
