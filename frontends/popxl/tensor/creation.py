@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
@@ -132,6 +132,5 @@ def describe_variable(
 def add_variable(description: state.Variable, array: np.ndarray) -> Variable:
     graph = gcg()
     graph.ir._host_arrays[description.name] = array
-    return cast(
-        Variable, Tensor(graph._core.add_variable(description, core_view(array).reshape(description.host_shape)))
-    )
+    data = core_view(array).reshape(description.host_shape)
+    return Variable(graph._core.add_variable(description, data))
