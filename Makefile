@@ -3,7 +3,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-models bench lint
+.PHONY: demo test test-install test-models bench lint
 
 demo: $(VENV)/.examples
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/train_digits.py --replicas 8
@@ -11,6 +11,9 @@ demo: $(VENV)/.examples
 test: lint
 	$(BIN)/python -m pytest -q -m "not mpi"
 	$(BIN)/mpiexec -n 3 $(BIN)/python -m mpi4py -m pytest -qx -p no:cacheprovider --with-mpi -m mpi tests/mpi
+
+test-install:
+	PYTHON=$(PYTHON) tests/check_install.sh
 
 test-models: $(VENV)/.examples $(VENV)/.models
 	$(BIN)/python -m pytest -q tests/models
