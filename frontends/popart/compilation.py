@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -58,8 +59,11 @@ def compile_model(
     optimizer: Optimizer | None,
     input_shapes: InputShapeInfo | None = None,
     ipus: int = 1,
-) -> tuple[Program, dict[str, np.ndarray]]:
-    """Return the Program, and each variable's initial value. `ipus` is what the device has for one replica."""
+) -> tuple[Program, dict[str, np.ndarray], frozenset[str]]:
+    """Return the Program, each variable's initial value, and the initializers whose values have shaped the Program.
+
+    `ipus` is what the device has for one replica.
+    """
     settings = StepSettings(
         batches=flow.batchesPerStep(),
         anchors={name: _anchor(flow.art(name)) for name in flow.anchors()},
@@ -83,12 +87,25 @@ def compile_model(
     program = build_program(model, settings)
     slices = max(options.batchSerializationSettings.factor, 1)
     execution = replace(program.execution, batch_serialisation=slices, io_tiles=options.numIOTiles)
-    return replace(program, execution=execution), {x.id: x.data for x in model.ir.variables() if x.data is not None}
+    initial = {x.id: x.data for x in model.ir.variables() if x.data is not None}
+    return replace(program, execution=execution), initial, model.folded
 
 
 def hyperparameter_values(program: Program, optimizer: Optimizer, options: SessionOptions) -> dict[str, np.ndarray]:
     """Return the value that `optimizer` gives each of the Program's hyper-parameter variables."""
     return hyperparameters.hyperparameter_values(program.variables.values(), optimizer._core(), _batching(options))
+
+
+def initial_optimizer_state(
+    weights: Mapping[str, np.ndarray], optimizer: Optimizer, options: SessionOptions
+) -> dict[str, np.ndarray | float]:
+    """Return the array, or the number, that each state tensor of these weights starts from."""
+    core, batching = optimizer._core(), _batching(options)
+    return {
+        state.name.format(name): state.initial(value) if callable(state.initial) else state.initial
+        for name, value in weights.items()
+        for state in core.rule(name, batching).states
+    }
 
 
 def _anchor(art: AnchorReturnType) -> Anchor:

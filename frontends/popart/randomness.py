@@ -21,14 +21,16 @@ _STATE_WORDS_PER_WORKER = 2 * 4
 
 
 class Randomness:
-    def __init__(self, core: SessionCore, device: DeviceInfo) -> None:
+    def __init__(self, core: SessionCore, device: DeviceInfo, seed: np.ndarray | None = None) -> None:
+        """The seed starts as rank 0's `seed`, or else from its clock."""
         self._core = core
         replicas = len(core.distribution.visible)
         tiles = max(device.numIpus // replicas, 1) * device.tilesPerIPU
         self._state_size = replicas * tiles * device.numWorkerContexts * _STATE_WORDS_PER_WORKER
         self._state: np.ndarray | None = None
         if SEED_NAME in core.host:
-            core.host[SEED_NAME] = _words(exchange(core.distribution, time.time_ns())[0])
+            words = _words(time.time_ns()) if seed is None else seed
+            core.host[SEED_NAME] = np.array(exchange(core.distribution, words.tolist())[0], np.uint32)
 
     def restart(self) -> None:
         """Send the host's seed, from which the rounding state starts too."""

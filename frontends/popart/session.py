@@ -17,18 +17,20 @@ from ipusim.site import MAIN
 from ipusim.state import Role
 from popart.builder import InputShapeInfo
 from popart.checkpoint import Checkpoint
-from popart.compilation import compile_model, hyperparameter_values
+from popart.compilation import hyperparameter_values
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType, IrSerializationFormat, SyntheticDataMode
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
-from popart.inspection import check_computes, serialised, tensor_types
+from popart.executables import ModelExecutable, Source
+from popart.holder import PopartHolder
+from popart.inspection import serialised, tensor_types
 from popart.numerics import resolve_numerics
 from popart.optimizers import Optimizer
 from popart.option_checks import check_engine_options, check_options
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from popart.placement import distribution_for, ipus_per_replica
+from popart.placement import distribution_for
 from popart.ports import Ports
 from popart.randomness import Randomness
 from popart.stepio import IStepIO, SyntheticIO
@@ -60,7 +62,7 @@ class _Session:
     ) -> None:
         if not isinstance(device, DeviceInfo):
             raise popart_exception(f"A session needs a device from DeviceManager, but deviceInfo is {device!r}.")
-        self._name, self._device, self._loss, self._input_shapes = name, device, loss, input_shapes
+        self._name, self._device = name, device
         self._flow, self._optimizer = copy.deepcopy(flow), copy.deepcopy(optimizer)
         self._options = options = copy.deepcopy(options or SessionOptions())
         self._patterns = copy.deepcopy(patterns or Patterns())
@@ -70,31 +72,25 @@ class _Session:
         self._checkpoint = Checkpoint(model)
         self._patterns._check(self._checkpoint.proto)
         self._prepared = self._has_run = False
-        self._adopt(*self._compile())
-
-    def _compile(self) -> tuple[Program, dict[str, np.ndarray]]:
-        _log.info("Starting compilation")
-        proto = self._checkpoint.proto
-        ipus = ipus_per_replica(self._options, self._device)
-        program, host = compile_model(
-            proto, self._flow, self._options, self._loss, self._optimizer, self._input_shapes, ipus
+        source = Source(
+            self._checkpoint.proto, self._flow, loss, self._optimizer, copy.deepcopy(input_shapes), self._patterns
         )
-        if self._optimizer is None:
-            check_computes(program, proto, self._flow)
-        return program, host
+        self._executable = ModelExecutable(source, options, device, self._distribution)
+        self._adopt(*self._executable.build())
 
-    def _adopt(self, program: Program, host: dict[str, np.ndarray]) -> None:
+    def _adopt(self, program: Program, host: dict[str, np.ndarray], seed: np.ndarray | None) -> None:
         """Make this the session's Program, with these initial values of its variables."""
         options, graph = self._options, self._checkpoint.proto.graph
         shared = {**options._shared(), "batchesPerStep": self._flow.batchesPerStep()}
         self._core = core = SessionCore(program, host, self._distribution, shared)
         self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
-        self._randomness = Randomness(core, self._device)
+        self._randomness = Randomness(core, self._device, seed)
         prefetch = options.enablePrefetchDatastreams and self._device.type is DeviceType.Ipu
         self._ports = Ports(core, self._flow, options, [x.name for x in (*graph.input, *graph.initializer)], prefetch)
         mode = options.syntheticDataMode
         self._synthetic = None if mode is SyntheticDataMode.Off else SyntheticIO(self._ports, mode)
         self._weights_are_due = self._optimizer is not None and bool(graph.initializer) and not self._synthetic
+        self._exported_runs = 0
         self._identity = object()  # The device remembers this rather than the session, which must stay collectable.
 
     @property
@@ -112,6 +108,8 @@ class _Session:
     def prepareDevice(self, loadEngine: bool = True) -> None:
         if not self._prepared:
             check_engine_options(self._options)
+            with_variables = self._options.enableVariablesCaching
+            self._executable.fill_cache(lambda: self._executable.contents(self._core, with_variables))
             self._prepared = True
             _log.info("Graph compiled")
         if loadEngine and self._options.compileEngine:
@@ -203,6 +201,28 @@ class _Session:
         move = partial(self._checkpoint.move_data, fromLocation, toLocation)
         write_once(self._distribution, "updateExternallySavedTensorLocations", move)
 
+    def compileAndExport(self, filename: FileName) -> None:
+        self._executable.check_can_save()
+        self.prepareDevice(loadEngine=False)
+        self.saveExecutable(filename)
+
+    def saveExecutable(self, path: FileName, savePopartMetadata: bool = True, saveVariables: bool = True) -> None:
+        self._executable.check_can_save()
+        if saveVariables:
+            self._sync_for_export()
+        self._executable.save(path, self._core, savePopartMetadata, saveVariables)
+
+    def saveVariables(self, path: FileName) -> None:
+        self._executable.check_can_save()
+        self._sync_for_export()
+        self._executable.save_variables(path, self._core)
+
+    def loadExecutable(self, filename: FileName) -> None:
+        """Replace the Program. The host keeps its values of the model's initializers."""
+        program, host, seed = self._executable.load(filename, self._optimizer)
+        kept = host.keys() & {tensor.name for tensor in self._checkpoint.proto.graph.initializer}
+        self._adopt(program, host | {name: self._core.host[name] for name in kept}, seed)
+
     def setRandomSeed(self, seedValue: int) -> None:
         self._ensure_loaded("setRandomSeedFromHost(uint64_t)")
         self._randomness.set_seed(seedValue)
@@ -243,10 +263,27 @@ class _Session:
         raise _poplar_only("getCycleCount", "the cycles that an IPU counted")
 
     def getReport(self) -> NoReturn:
+        self._check_has_reports()
         raise _poplar_only("getReport", "Poplar's profile")
 
     def getSerializedGraph(self) -> NoReturn:
         raise _poplar_only("getSerializedGraph", "Poplar's graph")
+
+    @property
+    def _holder(self) -> PopartHolder:
+        return PopartHolder(self)
+
+    def _sync_for_export(self) -> None:
+        if self._optimizer is not None and self._core.runs != self._exported_runs:
+            self._weights.to_master()
+            self._exported_runs = self._core.runs
+
+    def _check_has_reports(self) -> None:
+        if self._executable.deserialized:
+            raise popart_runtime_error(
+                "Unable to get reports when using a cached executable. Turn enableEngineCaching off, or use "
+                "poprep.report(session)."
+            )
 
     def _ensure_loaded(self, call: str) -> None:
         if not self._prepared:
@@ -358,6 +395,9 @@ class TrainingSession(_Session):
         self._core.host.update(hyperparameter_values(self._core.program, optimizer, self._options))
         if self._device._loaded is self._identity:
             self._send_hyperparameters()
+
+    def updateEngineCache(self) -> None:
+        self._executable.refresh()
 
     def broadcastWeights(self, rootRank: int = 0) -> None:
         self._weights.broadcast(rootRank)

@@ -75,10 +75,15 @@ class Weights:
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Copy the arrays that are named after variables to the master: all of them, or none if one does not fit."""
-        values = {name: self._host_value(name, arrays[name]) for name in sorted(arrays.keys() & self.variables.keys())}
+        names = sorted(arrays.keys() & self.variables.keys())
+        self.replace({name: self._host_value(name, arrays[name]) for name in names})
+
+    def replace(self, values: Mapping[str, np.ndarray]) -> None:
+        """Make these very arrays the master."""
         self.core.host.update(values)
         if not self._separate_staging:
-            self._staged = {name: value for name, value in self._staged.items() if name not in values}
+            for name in values:
+                self._staged.pop(name, None)
 
     def reset(self, initializers: Mapping[str, np.ndarray]) -> None:
         """Like `write`, for another model's initializers, which must match exactly."""

@@ -34,11 +34,8 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     source, importer = proto.graph, Importer(settings, opsets_of(proto))
     _check_supported(proto)
     importer.slice_bounds = _slice_bounds(source)
-    used = {x.name for x in source.output}.union(*map(used_names, source.node))
     values = initial_values(proto)
-    saved_state = {
-        name: values.pop(name) for name in list(values) if name.startswith(_SAVED_STATE) and name not in used
-    }
+    saved_state = {name: values.pop(name) for name in saved_state_names(source)}
     frozen, shared, broadcast = metadata(proto, FROZEN_KEY), sharings(proto), metadata(proto, BROADCAST_KEY)
     updated = {name for node in source.node if node.op_type == "CopyVarUpdate" for name in node.input[:1]}
     for name, data in values.items():
@@ -56,7 +53,14 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
         importer.statics.fold(list(graph.nodes))
     if settings.training and proto.producer_name != BUILDER:
         _warn_of_likely_constants(importer.tensors[name] for name in values)
-    return Model(importer.ir, importer.graph, importer.tensors, importer.seeds, saved_state)
+    folded = frozenset(name for name in values if importer.tensors[name] in importer.statics.needed)
+    return Model(importer.ir, importer.graph, importer.tensors, importer.seeds, saved_state, folded)
+
+
+def saved_state_names(graph: onnx.GraphProto) -> set[str]:
+    """The initializers that are an earlier session's optimizer state, rather than part of the model."""
+    used = {x.name for x in graph.output}.union(*map(used_names, graph.node))
+    return {tensor.name for tensor in graph.initializer if tensor.name.startswith(_SAVED_STATE)} - used
 
 
 def initial_values(proto: onnx.ModelProto) -> dict[str, np.ndarray]:

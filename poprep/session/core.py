@@ -37,6 +37,10 @@ class SessionCore:
         self.distribution = distribution
         self.host = dict(host)
         """Each variable's value on the host, in its host shape. `weights_from_host` sends it."""
+        self.sent: set[str] = set()
+        """The variables that the device has been given."""
+        self.restored: dict[str, np.ndarray] = {}
+        """Each replica's value, for variables that a checkpoint gave different ones. It is kept until the next run."""
         self.runs = 0
         if distribution.layout.ranks > 1:
             facts, sources = program_facts(program, options or {})
@@ -56,8 +60,20 @@ class SessionCore:
         if names is not None:  # What the device holds of the others must survive the reload below.
             self.run_transfer_entry(WEIGHTS_TO_HOST)
         for name, value in values.items():
-            self.device.write(name, value)
+            if (rows := self.restored_replicas(name)) is None:
+                self.device.write(name, value)
+            else:
+                self.device.write_replicas(name, rows)
+        self.sent.update(values)
         self.run_transfer_entry(WEIGHTS_FROM_HOST)
+
+    def restored_replicas(self, name: str) -> np.ndarray | None:
+        """Each replica's value from a checkpoint, unless the host's value has been changed since."""
+        rows = self.restored.get(name)
+        if rows is None:
+            return None
+        firsts = rows[self.program.variables[name].grouping.members[:, 0]]
+        return rows if firsts.tobytes() == self.host[name].tobytes() else None
 
     def weights_to_host(self, names: Collection[str] | None = None) -> dict[str, np.ndarray]:
         """Return new arrays with the device's values of `names`, by default of all variables. `host` is untouched."""
@@ -128,6 +144,7 @@ class SessionCore:
 
     def _finish_run(self) -> None:
         self.runs += 1
+        self.restored.clear()
         count_run(self.distribution)
         if (
             self.checks.sync

@@ -20,3 +20,5 @@ class Model:
     seeds: Seeds
     saved_state: dict[str, np.ndarray] = field(default_factory=dict)
     """Optimizer state that an earlier session left among the initializers."""
+    folded: frozenset[str] = frozenset()
+    """The initializers whose values, such as a shape, have gone into the ops."""

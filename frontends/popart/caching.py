@@ -1,0 +1,128 @@
+"""What PopART and PopXL sessions share of the executable cache: when it is on, and what options and devices add."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ipusim.program import Program
+from ipusim.site import MAIN, WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
+from popart.devices import DeviceInfo
+from popart.enums import DeviceType
+from popart.options import SessionOptions
+from popart.records import Record
+from poprep.files import write_once
+from poprep.session import Distribution
+from poprep.storage.identity import ExecutableInfo, Identity
+from poprep.training.seeds import SEED_NAME
+
+if TYPE_CHECKING:
+    from poprep.storage.executable_file import Executable
+
+_log = logging.getLogger("popart.session")
+
+_NOT_HASHED = frozenset(
+    str.split("""
+    cachePath compileEngine dotChecks dotOpNames enableEngineCaching enableVariablesCaching
+    exportPoplarComputationGraph exportPoplarVertexGraph finalDotOp firstDotOp globalReplicaOffset logDir
+    separateCallOpPdfs serializedPoprithmsShiftGraphsDir
+    """)
+)
+
+
+class CacheClient:
+    """A session's dealings with executable files. It is at `session._executable`."""
+
+    def __init__(self, options: SessionOptions, device: DeviceInfo, distribution: Distribution) -> None:
+        self.options, self.device, self.distribution = options, device, distribution
+        enabled = options.enableEngineCaching and options.cachePath and self.is_hardware
+        self.folder = Path(options.cachePath).expanduser().absolute() if enabled else None
+        self.found: Path | None = None
+        """The file in the cache that matches."""
+        self.deserialized = False
+
+    @property
+    def is_hardware(self) -> bool:
+        return self.device.type in (DeviceType.Ipu, DeviceType.OfflineIpu)
+
+    @property
+    def identity(self) -> Identity:
+        raise NotImplementedError
+
+    def info(self) -> ExecutableInfo:
+        hash = self.identity.hash
+        path = self.found or (self.folder and self.folder / f"{hash}.popef")
+        return ExecutableInfo(hash, path, self.found is not None, self.deserialized)
+
+    def fill_cache(self, contents: Callable[[], Executable]) -> None:
+        """Write the file unless it was found. The ranks of a spread job return once it exists."""
+        if self.folder:
+            from poprep.storage import cache
+
+            path = self.folder / f"{self.identity.hash}.popef"
+
+            def write() -> None:
+                if not self.found:
+                    cache.store(path, replace(contents(), from_cache=True))
+
+            write_once(self.distribution, "filling the executable cache", write)
+
+    def _lookup(self, identify: Callable[[list[str]], Identity]) -> Iterator[tuple[Path, Executable]]:
+        if self.folder:
+            from poprep.storage import cache
+
+            yield from cache.lookup(self.folder, identify)
+
+    def _note_loaded(self, path: Path) -> None:
+        _log.info("Loading serialized PopART executable from %s", path)
+        self.deserialized = True
+
+    def _note_compiling(self) -> None:
+        _log.info("Starting compilation")
+
+    def _common_facts(self) -> dict[str, str]:
+        device = self.device
+        kind = "IPU" if self.is_hardware else device.type.name
+        described = f"{kind} {device.ipuVersion} {device.numIpus}x{device.tilesPerIPU}x{device.numWorkerContexts}"
+        return {"the device": described, **dict(_changed(self.options, SessionOptions(), "the option "))}
+
+    def _executable(self, program: Program, iterations: int, trains: bool) -> Executable:
+        """A file's contents, without variables."""
+        from poprep.storage.executable_file import Executable
+
+        options, device = self.options, self.device
+        types = {name: (s.type, s.direction) for name, s in program.streams.items()}
+        types |= {name: (v.type.with_shape(v.host_shape), v.role) for name, v in program.variables.items()}  # type: ignore[misc]
+        metadata = {
+            "replication_factor": options._local_replicas,
+            "ipus": device.numIpus,
+            "processes": program.replicas if options.enableDistributedReplicatedGraphs else 1,
+            "device_iterations": iterations,
+            "ipu_version": int(device.ipuVersion.removeprefix("ipu")),
+            "is_pod": "POD" in device._system.upper(),
+            "is_inference": not trains,
+            "engine_options": dict(options.engineOptions),
+            "device_options": {"system": device._system, "tiles_per_ipu": device.tilesPerIPU},
+            "seed_handle": SEED_NAME if SEED_NAME in program.variables else "",
+            "anchors": [
+                {"name": name, "use": use, "dtype": type.dtype.name, "shape": list(type.shape)}
+                for name, (type, use) in types.items()
+            ],
+            "programs": {"load": WEIGHTS_FROM_HOST, "main": MAIN, "save": WEIGHTS_TO_HOST},
+        }
+        stored = program if options.compileEngine else replace(program, entries={}, constants={})
+        return Executable(self.identity.hash, stored, metadata, self.identity)
+
+
+def _changed(record: Any, default: Any, prefix: str) -> Iterator[tuple[str, str]]:
+    """Fields at their defaults are left out, so that a release which adds one still recognises older files."""
+    for name in (field.name for field in fields(record) if field.name not in _NOT_HASHED):
+        value, usual = getattr(record, name), getattr(default, name)
+        if isinstance(value, Record):
+            yield from _changed(value, usual, f"{prefix}{name}.")
+        elif value != usual:
+            items = value.items() if isinstance(value, dict) else value
+            yield prefix + name, repr(sorted(map(repr, items)) if isinstance(value, dict | set) else value)

@@ -1,0 +1,66 @@
+"""Lowering an Ir, or taking its Program from the executable cache."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ipusim import graph as core
+from ipusim.lowering import lower
+from ipusim.program import Program
+from popart import DeviceInfo
+from popart.caching import CacheClient
+from poprep.session import Distribution
+from poprep.storage.identity import Identity, digest
+from popxl.ir import Ir
+
+
+class IrExecutable(CacheClient):
+    def __init__(self, ir: Ir, device: DeviceInfo, distribution: Distribution) -> None:
+        super().__init__(copy.deepcopy(ir._options), device, distribution)
+        self._transfers = ir.num_host_transfers
+
+    @property
+    def identity(self) -> Identity:
+        return self._identity
+
+    def lower(self, graphs: core.Ir) -> Program:
+        # The Ir may grow after the session is made, so this cannot wait until somebody asks for it.
+        facts = {"the Ir": digest(*_listing(graphs)), "num_host_transfers": str(self._transfers)}
+        self._identity = Identity(self._common_facts() | facts)
+        program = self._cached(graphs)
+        if program is None:
+            self._note_compiling()
+            program = lower(graphs)
+        self.fill_cache(lambda: self._executable(program, self._transfers, trains=False))
+        return program
+
+    def _cached(self, graphs: core.Ir) -> Program | None:
+        """Lowering never looks at a constant's value, so each is simply the Ir's."""
+        for path, executable in self._lookup(lambda folded: self._identity):
+            assert executable.program
+            self._note_loaded(path)
+            self.found = path
+            own = {x.id: x.data for x in graphs.tensors.values() if x.data is not None}
+            constants = {key: own.get(key, data) for key, data in executable.program.constants.items()}
+            return replace(executable.program, constants=constants)
+        return None
+
+
+def _listing(ir: core.Ir) -> Iterator[str]:
+    """All that lowering reads, except values and source lines."""
+    yield repr([ir.replicas, ir.numerics, ir.streams, ir.buffers])
+    for graph in ir.graphs.values():
+        inputs = [(x.id, x in graph.by_ref) for x in graph.inputs]
+        yield repr([graph.name, inputs, [x.id for x in graph.outputs]])
+        yield repr(
+            [(x.id, x.shape, x.dtype.type.__name__, x.type.meta_shape, x.is_constant) for x in graph.tensors.values()]
+        )
+        yield repr([x.variable for x in graph.tensors.values() if x.variable])
+        numbers = {node: number for number, node in enumerate(sorted(graph.nodes, key=lambda node: node.serial))}
+        for node in numbers:
+            site = [value for key, value in vars(node.site).items() if key != "source"]
+            after = sorted(numbers[other] for other in node.after if other in numbers)
+            tensors = [x.id for x in node.inputs], [x.id for x in node.outputs]
+            yield repr([node.op, tensors, node.writes, node.is_view, sorted(node.modified), after, site])

@@ -1,0 +1,5 @@
+import sys
+
+from poprep.cli import main
+
+sys.exit(main())

@@ -1,0 +1,90 @@
+"""A Program as JSON, without pickle: a table of objects, each made of a known class from its fields.
+
+An object may refer only to those before it. Equal values share a row, so sites and types are stored once.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+import ipusim.ops  # noqa: F401  # Registers every op.
+from collectives import Grouping, Operator
+from ipusim.errors import popart_exception
+from ipusim.op import OPS, Op
+from ipusim.program import Entry, Execution, Instruction, Program, Region, Slot
+from ipusim.site import Site
+from ipusim.state import Numerics, RemoteBuffer, Stream, Variable
+from ipusim.types import TensorType
+from poprep.storage.container import dtype_name, named_dtype
+from poprep.storage.values import Decoder, Encoder
+
+_OP_PREFIX = "op:"
+_UNIQUE = (Slot, Instruction, Region)  # The engine tells these apart by identity.
+_RECORDS = (Program, Entry, Execution, Numerics, Variable, Stream, RemoteBuffer, Site, TensorType, Grouping, *_UNIQUE)
+_CLASSES: dict[str, type] = {kind.__name__: kind for kind in _RECORDS}
+_ARGUMENTS: dict[type, tuple[str, ...]] = {Slot: ("type", "name"), Grouping: ("assignment",)}
+"""For the classes that are not dataclasses."""
+
+
+def encode(value: Any, group: str) -> tuple[Any, dict[str, np.ndarray]]:
+    """Return JSON for a Program or parts of one, and its arrays by the paths of datasets in `group`."""
+    encoder = _ObjectEncoder(group)
+    root = encoder.encode(value)
+    return {"objects": encoder.objects, "root": root}, encoder.arrays
+
+
+def decode(encoded: Any, read: Callable[[str], np.ndarray]) -> Any:
+    objects: list[Any] = []
+    decoder = Decoder(read)
+    decoder.tags |= {"$object": objects.__getitem__, "$dtype": named_dtype, "$operator": Operator}
+    for name, arguments in encoded["objects"]:
+        objects.append(_class_named(name)(**decoder.decode(arguments)))
+    return decoder.decode(encoded["root"])
+
+
+class _ObjectEncoder(Encoder):
+    def __init__(self, group: str) -> None:
+        super().__init__(group)
+        self.objects: list[list[Any]] = []
+        self._by_identity: dict[int, int] = {}
+        self._by_text: dict[str, int] = {}  # Equality would confuse 0.0 with -0.0, and 1 with True.
+
+    def encode_other(self, value: Any) -> Any:
+        if isinstance(value, np.dtype):
+            return {"$dtype": dtype_name(value)}
+        if isinstance(value, Operator):
+            return {"$operator": value.value}
+        if id(value) not in self._by_identity:
+            self._by_identity[id(value)] = self._add(value)
+        return {"$object": self._by_identity[id(value)]}
+
+    def _add(self, value: Any) -> int:
+        kind = type(value)
+        name = _OP_PREFIX + kind.__name__ if isinstance(value, Op) else kind.__name__
+        if (OPS if isinstance(value, Op) else _CLASSES).get(kind.__name__) is not kind:
+            raise popart_exception(
+                f"Cannot store a {kind.__module__}.{kind.__qualname__} in an executable. An op's class name must be "
+                "unique, and its attributes numbers, text, dtypes, arrays, or tuples of those."
+            )
+        keys = _ARGUMENTS.get(kind) or [field.name for field in fields(value) if field.init]
+        row = [name, {key: self.encode(getattr(value, key)) for key in keys}]
+        count = len(self.objects)
+        number = count if kind in _UNIQUE else self._by_text.setdefault(json.dumps(row), count)
+        if number == count:
+            self.objects.append(row)
+        return number
+
+
+def _class_named(name: str) -> type:
+    kind = OPS.get(name.removeprefix(_OP_PREFIX)) if name.startswith(_OP_PREFIX) else _CLASSES.get(name)
+    if kind is None:
+        raise popart_exception(
+            f"The program uses the unknown class '{name}'. If it is a custom op, import the module that defines it "
+            "first; otherwise upgrade poprep."
+        )
+    return kind
