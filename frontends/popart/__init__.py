@@ -1,5 +1,6 @@
 """PopART's Python API, on poprep's simulator."""
 
+from popart._internal import addons as _addons
 from popart.builder import *
 from popart.commgroup import CommGroup
 from popart.dataflow import AnchorReturnType, DataFlow
@@ -26,3 +27,6 @@ from popart.settings import (
 from popart.stepio import IStepIO, PyStepIO, PyStepIOCallback
 from popart.version import __version__, packageHash, versionNumber, versionString
 from popart.weights import IWeightsIO, PyWeightsIO
+
+# popxl-addons imports this package before it asks for any of its C++ modules.
+_addons.install_stand_ins()

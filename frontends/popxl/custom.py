@@ -1,0 +1,16 @@
+"""Lets a `poprep.CustomOp` be called on PopXL's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from poprep.custom import CustomOp, add_op
+from popxl.building import apply, operands
+from popxl.tensor import Tensor
+
+
+def _add_op(first: Tensor, op: CustomOp, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return apply(op.apply, *operands(*inputs), name=type(op).__name__)
+
+
+add_op.register(Tensor, _add_op)

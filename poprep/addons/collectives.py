@@ -1,0 +1,67 @@
+"""Collectives for tensor parallelism and for sharding within a part of the replicas."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import ClassVar
+
+from collectives import Grouping, Operator
+from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter, gather_shards
+from ipusim.types import check
+from ipusim.value import Value
+from poprep.addons.base import AddonsComposite
+
+
+class _Reduction(AddonsComposite, abstract=True):
+    grouping: Grouping
+    operator: Operator
+    operators: ClassVar[tuple[Operator, ...]] = (Operator.ADD, Operator.MEAN)
+
+    def check_operator(self) -> None:
+        allowed = " or ".join(f"'{operator.value}'" for operator in self.operators)
+        check(self.operator in self.operators, f"This collective takes {allowed}, not '{self.operator.value}'.")
+
+
+class AllReduceStrided(_Reduction):
+    """Inputs that are declared identical are passed on as they are, and so are such gradients."""
+
+    identical_inputs: bool = False
+    identical_gradients: bool = False
+
+    def expand(self, x: Value) -> Value:
+        self.check_operator()
+        return x if self.identical_inputs else AllReduce(self.grouping, self.operator)(x)
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        return replace(self, identical_inputs=self.identical_gradients, identical_gradients=self.identical_inputs)(dy)
+
+
+class AllReduceTP(AllReduceStrided):
+    operators = (Operator.ADD,)
+
+
+class ReduceScatterStrided(_Reduction):
+    sharding: bool = False
+
+    def expand(self, x: Value) -> Value:
+        self.check_operator()
+        return ReduceScatter(self.grouping, self.operator, self.sharding)(x)
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        dx = gather_shards(dy, self.grouping, x.shape)
+        return dx / self.grouping.size if self.operator is Operator.MEAN else dx
+
+
+class AllGatherStrided(AddonsComposite):
+    """The members' values, flat and end to end. Shards lose their padding."""
+
+    grouping: Grouping
+
+    def expand(self, x: Value) -> Value:
+        shape = x.type.meta_shape
+        gathered = gather_shards(x, self.grouping, shape) if shape else AllGather(self.grouping)(x)
+        return gathered.reshape([gathered.type.size])
+
+    def grad(self, dy: Value, x: Value, y: Value) -> Value:
+        # Like PopXL's own all-gather, this takes every member to hold the same gradient.
+        return ReduceScatter(self.grouping, Operator.LOCAL)(dy).reshape(x.shape)

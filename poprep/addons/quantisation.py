@@ -1,0 +1,77 @@
+"""Weights packed into 4 bits, and the choice of a float8 scale."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ipusim.ops.shape import reduce_sum
+from ipusim.types import FLOAT32, INT32, TensorType, check, check_float, check_same_dtype
+from ipusim.value import Value
+from poprep.addons.base import AddonsComposite, AddonsOp
+
+_SHIFTS = np.array([12, 8, 4, 0], np.uint16)
+_BINADES = np.exp2(np.arange(-126, 128)).astype(FLOAT32)
+"""The start of each of float32's normal binades."""
+_LARGEST_SCALE = 31
+
+
+class UnpackNibbles(AddonsOp):
+    """Each uint16 of the last axis becomes four numbers from 0 to 15, the most significant first."""
+
+    dtype: np.dtype
+    differentiable = False
+
+    def infer(self, packed: TensorType) -> list[TensorType]:
+        check(packed.dtype == np.uint16, f"Packed weights must be uint16, but they are {packed.dtype.name}.")
+        return [TensorType((*packed.shape[:-1], 4 * packed.shape[-1]), self.dtype)]
+
+    def forward(self, packed: np.ndarray) -> np.ndarray:
+        return (packed[..., None] >> _SHIFTS & 15).reshape(*packed.shape[:-1], 4 * packed.shape[-1])
+
+
+class GroupQuantizeDecompress(AddonsComposite):
+    """`code * scale + bias`, with a scale and a bias for each group of codes. A row's groups are laid end to end."""
+
+    def expand(self, packed: Value, scale: Value, bias: Value) -> Value:
+        check_float(scale.type)
+        check_same_dtype(scale.type, bias.type)
+        check(
+            packed.rank == 3 and scale.shape == bias.shape == (*packed.shape[:2], 1),
+            "Expected packed weights of shape [rows, groups, words], and a scale and bias of shape [rows, groups, 1].",
+        )
+        rows, groups, words = packed.shape
+        return (UnpackNibbles(scale.dtype)(packed) * scale + bias).reshape((rows, groups * words * 4))
+
+    def grad(self, dy: Value, packed: Value, scale: Value, bias: Value, y: Value) -> tuple[Value | None, ...]:
+        codes = UnpackNibbles(scale.dtype)(packed)
+        dy = dy.reshape(codes.shape)
+        return None, reduce_sum(dy * codes, (2,), keepdims=True), reduce_sum(dy, (2,), keepdims=True)
+
+
+class Fp8Scale(AddonsOp):
+    """The log2 scale with which float8 holds the input with the least squared error, judged from its binades.
+
+    At the largest scale the format covers `span` binades from number `lowest`. Among equally good scales this takes
+    the middle one.
+    """
+
+    lowest: int
+    span: int
+    relative_error: float
+    """The squared rounding error of a value within the format's range, over the value's square."""
+    differentiable = False
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        check_float(x)
+        return [TensorType((), INT32)]
+
+    def forward(self, x: np.ndarray) -> int:
+        counts = np.bincount(np.searchsorted(_BINADES, np.abs(x).ravel(), "right"), minlength=len(_BINADES) + 1)
+        shares = (counts[1:] / max(x.size, 1)).astype(FLOAT32)
+        binade, first = np.arange(len(_BINADES)), self.lowest + np.arange(2 * _LARGEST_SCALE)[:, None]
+        last = first + self.span - 1
+        error = np.where(binade > last, _BINADES - _BINADES[last], _BINADES)
+        weight = np.where((first <= binade) & (binade <= last), np.float32(self.relative_error), np.float32(1))
+        # A running float32 sum, because which scales tie depends on the small terms that it absorbs.
+        costs = np.cumsum(shares * error * error * weight, axis=1)[:, -1]
+        return _LARGEST_SCALE - int(costs.argmin()) - int((costs == costs.min()).sum()) // 2

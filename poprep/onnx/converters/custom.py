@@ -1,0 +1,32 @@
+"""Nodes that no built-in converter takes go to the `poprep.CustomOp` whose class has their op type as its name."""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, fields
+from typing import Any
+
+from ipusim.types import check
+from ipusim.value import Value
+from poprep.custom import user_ops
+from poprep.onnx.registry import CONVERTERS, ONNX, Converter, OnnxNode
+
+
+def converter_for(domain: str, op_type: str) -> Converter | None:
+    return CONVERTERS.get((domain or ONNX, op_type)) or (_custom if op_type in user_ops() else None)
+
+
+def _custom(node: OnnxNode, *inputs: Value) -> tuple[Value, ...]:
+    name, given = node.op_type, node.attributes
+    op: Any = user_ops()[name]
+    declared = [field.name for field in fields(op)]
+    unknown = [key for key in given if key not in declared]
+    check(not unknown, f"The custom op {name} has the attributes {declared}, but the node also gives {unknown}.")
+    missing = [f.name for f in fields(op) if f.name not in given and f.default is f.default_factory is MISSING]
+    check(not missing, f"The custom op {name} needs the attributes {missing}, which the node does not give.")
+    check(all(inputs), f"The custom op {name} cannot have an input left out before one that is given.")
+    outputs = op(**given).apply(*inputs)
+    check(
+        len(outputs) >= node.output_count,
+        f"The node has {node.output_count} outputs, but {name}.infer gives the types of {len(outputs)}.",
+    )
+    return outputs
