@@ -84,14 +84,14 @@ def training_session(builder, loss, anchors):
 
 
 def exported_as(parameter, weights):
-    """Exporters rename and transpose parameters, so they are found by value."""
+    """Exporters rename and transpose parameters, and store a tied one twice, so they are found by value."""
+    arrangements = {}
     for name, value in weights.items():
-        for arrange in (np.asarray, np.transpose):
-            if arrange(value.squeeze()).shape == parameter.squeeze().shape and np.array_equal(
-                arrange(value.squeeze()), parameter.squeeze()
-            ):
-                return name, arrange
-    raise AssertionError(f"No initializer holds the parameter of shape {parameter.shape}.")
+        for arrange in (np.transpose, np.asarray):
+            if np.array_equal(arrange(value.squeeze()), parameter.squeeze()):
+                arrangements[f"Gradient___{name}"] = arrange
+    assert arrangements, f"No initializer holds the parameter of shape {parameter.shape}."
+    return arrangements
 
 
 @pytest.mark.parametrize("options", EXPORTS)
@@ -107,7 +107,7 @@ def test_outputs_and_gradients_match(name, options, tmp_path):
     loss = builder.aiGraphcore.identityloss([weighted], popart.ReductionType.Sum)
     weights = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
     places = {key: exported_as(p.detach().numpy(), weights) for key, p in model.named_parameters()}
-    session = training_session(builder, loss, ["y", *(f"Gradient___{id}" for id, _ in places.values())])
+    session = training_session(builder, loss, ["y", *(id for ids in places.values() for id in ids)])
     session.prepareDevice()
     session.weightsFromHost()
     anchors = session.initAnchorArrays()
@@ -115,8 +115,7 @@ def test_outputs_and_gradients_match(name, options, tmp_path):
 
     np.testing.assert_allclose(anchors["y"], expected.detach(), rtol=1e-4, atol=1e-5)
     for key, parameter in model.named_parameters():
-        id, arrange = places[key]
-        gradient = arrange(anchors[f"Gradient___{id}"].squeeze())
+        gradient = sum(arrange(anchors[id].squeeze()) for id, arrange in places[key].items())
         np.testing.assert_allclose(gradient, parameter.grad.squeeze(), rtol=1e-3, atol=1e-4, err_msg=key)
 
 

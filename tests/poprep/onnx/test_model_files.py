@@ -1,0 +1,90 @@
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+import popart
+from poprep.onnx import external
+from poprep.onnx.files import read_model
+from poprep.onnx.tensors import to_array
+from tests.frontends.popart.sessions import floats, scaling
+from tests.poprep.onnx.text_models import parse
+
+MODEL = "g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Mul(x, w) }"
+
+
+def refusal(path):
+    with pytest.raises(popart.popart_exception, match=re.escape(str(path))) as caught:
+        popart.InferenceSession(str(path), popart.DataFlow(1, ["y"]), popart.DeviceManager().createCpuDevice())
+    return str(caught.value)
+
+
+def save_with_data_in(path, location):
+    model = parse(MODEL)
+    external.point_to(model.graph.initializer[0], str(location), 0, 8)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "hold no graph"),
+        (b"PK\x03\x04 a PyTorch checkpoint", "not an ONNX model"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (parse("g (float[1] x) => (float[1] y) { y = Add(x, z) z = Neg(y) }").SerializeToString(), "cycle.*'y'.*'z'"),
+        (parse("g (float[1] x) => (float[1] y) { y = Neg(x) y = Abs(x) }").SerializeToString(), "Two nodes produce"),
+        (None, "No such file"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(content, cause, tmp_path):
+    if content is not None:
+        (tmp_path / "model.onnx").write_bytes(content)
+    assert re.search(cause, refusal(tmp_path / "model.onnx"))
+
+
+def test_a_file_cut_anywhere_is_refused():
+    model = parse(MODEL)
+    del model.opset_import[1:]
+    data = model.SerializeToString()
+    for length in range(len(data)):
+        with pytest.raises(popart.popart_exception, match="truncated"):
+            read_model(data[:length])
+
+
+@pytest.mark.parametrize("location", ["../data", "{root}/data", "link"])
+def test_external_data_may_not_leave_the_models_folder(location, tmp_path):
+    floats(3, 4).tofile(tmp_path / "data")
+    path = save_with_data_in(tmp_path / "inner" / "model.onnx", location.format(root=tmp_path))
+    (path.parent / "link").symlink_to(tmp_path / "data")
+    assert "lies outside the model's folder" in refusal(path)
+
+
+def test_external_data_must_be_whole(tmp_path):
+    path = save_with_data_in(tmp_path / "model.onnx", "data")
+    assert "doesn't exist" in refusal(path)
+    floats(3).tofile(tmp_path / "data")
+    assert "has 4 bytes, but tensor 'w' lies at 0 to 8" in refusal(path)
+
+
+def test_an_exporters_data_is_read_from_beside_the_model_even_through_a_caches_links(tmp_path):
+    blob = save_with_data_in(tmp_path / "blobs" / "a", "model.data")
+    floats(3, 4).tofile(tmp_path / "blobs" / "b")
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "snapshot" / "model.onnx").symlink_to(blob)
+    (tmp_path / "snapshot" / "model.data").symlink_to(tmp_path / "blobs" / "b")
+    (weight,) = read_model(tmp_path / "snapshot" / "model.onnx").graph.initializer
+    assert onnx.numpy_helper.to_array(weight).tolist() == [3, 4]
+
+
+def test_a_builders_data_stays_external_and_is_found_from_another_directory(tmp_path, monkeypatch):
+    builder = scaling()[0]
+    monkeypatch.chdir(tmp_path)
+    builder.saveInitializersExternally(["w"], "data")
+    builder.saveModelProto("model.onnx")
+    monkeypatch.chdir(tmp_path.parent)
+    (weight,) = read_model(tmp_path / "model.onnx").graph.initializer
+    assert external.is_external(weight)
+    np.testing.assert_array_equal(to_array(weight), [1, 2])
