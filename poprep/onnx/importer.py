@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -200,12 +201,14 @@ class Importer:
 
 
 def _run(converter: Converter, node: OnnxNode) -> tuple[Tensor | None, ...]:
-    fewest, most = _arity(converter)
-    inputs = [*node.inputs]
-    if not fewest <= len(inputs) <= most:
-        wanted = fewest if fewest == most else f"{fewest} or more" if most > 100 else f"{fewest} to {most}"
-        given = sum(x is not None for x in inputs)
-        raise popart_exception(f"{node.op_type} has invalid number of inputs. It needs {wanted}, but has {given}.")
+    (fewest, most), inputs = _arity(converter), node.inputs
+    if schema := node.schema:
+        most = schema.max_input if most == math.inf else most  # Some converters take more than ONNX does.
+        for declared, x in zip(schema.inputs, inputs[:fewest]):
+            required = declared.option == schema.FormalParameterOption.Single
+            check(x is not None or not required, f"{node.op_type} needs its input '{declared.name}', which is empty.")
+    check(len(inputs) >= fewest, f"{node.op_type} has invalid number of inputs {len(inputs)}. It needs {fewest}.")
+    check(len(inputs) <= most, f"{node.op_type} has invalid number of inputs {len(inputs)}. It takes at most {most}.")
     try:
         return as_tuple(converter(node, *inputs))
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
@@ -217,7 +220,7 @@ def _arity(converter: Converter) -> tuple[int, float]:
     parameters = list(inspect.signature(converter).parameters.values())[1:]
     positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    return sum(p.default is p.empty for p in positional), float("inf") if variadic else len(positional)
+    return sum(p.default is p.empty for p in positional), math.inf if variadic else len(positional)
 
 
 def _added_since(graph: Graph, serial: int) -> list[Node]:

@@ -53,6 +53,11 @@ class OnnxNode:
         return self.proto.op_type
 
     @property
+    def schema(self) -> onnx.defs.OpSchema | None:
+        standard = (self.proto.domain or ONNX) == ONNX and onnx.defs.has(self.op_type, self.opset)
+        return onnx.defs.get_schema(self.op_type, self.opset) if standard else None
+
+    @property
     def output_count(self) -> int:
         return len(self.proto.output)
 
@@ -89,9 +94,8 @@ class OnnxNode:
 
     def _describe_input(self, x: Value) -> str:
         domain, index = self.proto.domain or ONNX, next((i for i, y in enumerate(self.inputs) if y is x), 0)
-        if domain != ONNX or not onnx.defs.has(self.op_type, self.opset):
+        if (schema := self.schema) is None:
             return f"{domain}.{self.op_type}:{self.opset} input {index}"
-        schema = onnx.defs.get_schema(self.op_type, self.opset)
         name = schema.inputs[min(index, len(schema.inputs) - 1)].name
         return f"{domain}.{self.op_type}:{schema.since_version} input '{name}'"
 

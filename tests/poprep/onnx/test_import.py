@@ -42,6 +42,7 @@ def test_a_custom_op_needs_a_definition():
     [
         ("g (float[2] x) => (float[2] y) { y = Neg(z) }", 17, "'z' is not an input, an initializer or the output"),
         ("g (float[2] x) => (float[2] y) { y = Neg(x, x) }", 17, "Neg has invalid number of inputs"),
+        ('g (float[2] x) => (float[2] y) { y = Add("", x) }', 17, "Add needs its input 'A'"),
         ("g (float[2] x) => (float[2] y) { y = Neg(x) }", 5, "opset 5"),
         ("g (float[2] x, int64[1] s) => (float[2] y) { y = Reshape(x, s) }", 17, "input 'shape'.*data for s"),
         ("g () => (int64 y) <int64 n = {4294967296}> { y = Neg(n) }", 17, "'n' holds 4294967296"),
