@@ -8,11 +8,9 @@ from ipusim.ops.shape import reduce_sum
 from ipusim.types import FLOAT32, INT32, TensorType, check, check_float, check_same_dtype
 from ipusim.value import Value
 from poprep.addons.base import AddonsComposite, AddonsOp
+from poprep.float8_scale import best_scale
 
 _SHIFTS = np.array([12, 8, 4, 0], np.uint16)
-_BINADES = np.exp2(np.arange(-126, 128)).astype(FLOAT32)
-"""The start of each of float32's normal binades."""
-_LARGEST_SCALE = 31
 
 
 class UnpackNibbles(AddonsOp):
@@ -49,16 +47,11 @@ class GroupQuantizeDecompress(AddonsComposite):
 
 
 class Fp8Scale(AddonsOp):
-    """The log2 scale with which float8 holds the input with the least squared error, judged from its binades.
-
-    At the largest scale the format covers `span` binades from number `lowest`. Among equally good scales this takes
-    the middle one.
-    """
+    """The log2 scale with which float8 holds the input best. `best_scale` explains the attributes."""
 
     lowest: int
     span: int
     relative_error: float
-    """The squared rounding error of a value within the format's range, over the value's square."""
     differentiable = False
 
     def infer(self, x: TensorType) -> list[TensorType]:
@@ -66,12 +59,4 @@ class Fp8Scale(AddonsOp):
         return [TensorType((), INT32)]
 
     def forward(self, x: np.ndarray) -> int:
-        counts = np.bincount(np.searchsorted(_BINADES, np.abs(x).ravel(), "right"), minlength=len(_BINADES) + 1)
-        shares = (counts[1:] / max(x.size, 1)).astype(FLOAT32)
-        binade, first = np.arange(len(_BINADES)), self.lowest + np.arange(2 * _LARGEST_SCALE)[:, None]
-        last = first + self.span - 1
-        error = np.where(binade > last, _BINADES - _BINADES[last], _BINADES)
-        weight = np.where((first <= binade) & (binade <= last), np.float32(self.relative_error), np.float32(1))
-        # A running float32 sum, because which scales tie depends on the small terms that it absorbs.
-        costs = np.cumsum(shares * error * error * weight, axis=1)[:, -1]
-        return _LARGEST_SCALE - int(costs.argmin()) - int((costs == costs.min()).sum()) // 2
+        return best_scale(x, self.lowest, self.span, self.relative_error, FLOAT32)
