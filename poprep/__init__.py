@@ -16,7 +16,9 @@ __version__ = version("poprep")
 # These are imported on first use, so that a program which saves nothing never loads h5py.
 _EXPORTS = {
     "CheckpointManager": "poprep.storage.manager",
+    "CustomOp": "poprep.custom",
     "DamagedFileError": "poprep.storage.errors",
+    "TensorType": "ipusim.types",
     "executable_info": "poprep.storage.identity",
     "load_checkpoint": "poprep.storage.loading",
     "read_checkpoint": "poprep.storage.checkpoint_file",

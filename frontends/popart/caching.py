@@ -14,6 +14,7 @@ from popart.devices import DeviceInfo
 from popart.enums import DeviceType
 from popart.options import SessionOptions
 from popart.records import Record
+from poprep.custom import definitions_digest
 from poprep.files import write_once
 from poprep.session import Distribution
 from poprep.storage.identity import ExecutableInfo, Identity
@@ -83,11 +84,12 @@ class CacheClient:
     def _note_compiling(self) -> None:
         _log.info("Starting compilation")
 
-    def _common_facts(self) -> dict[str, str]:
+    def _common_facts(self, has_custom_ops: bool) -> dict[str, str]:
         device = self.device
         kind = "IPU" if self.is_hardware else device.type.name
         described = f"{kind} {device.ipuVersion} {device.numIpus}x{device.tilesPerIPU}x{device.numWorkerContexts}"
-        return {"the device": described, **dict(_changed(self.options, SessionOptions(), "the option "))}
+        facts = {"the device": described, **dict(_changed(self.options, SessionOptions(), "the option "))}
+        return facts | {"the custom ops' code": definitions_digest()} if has_custom_ops else facts
 
     def _executable(self, program: Program, iterations: int, trains: bool) -> Executable:
         """A file's contents, without variables."""

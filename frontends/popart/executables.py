@@ -28,11 +28,14 @@ from popart.patterns import Patterns
 from popart.placement import ipus_per_replica
 from poprep.files import write_once
 from poprep.onnx.model import initial_values, saved_state_names
+from poprep.onnx.registry import CONVERTERS, ONNX
+from poprep.onnx.structure import all_nodes
 from poprep.session import Distribution, SessionCore
 from poprep.session.agreement import agree
 from poprep.storage.errors import jointly
 from poprep.storage.identity import Identity, digest
 from poprep.training.seeds import ROUNDING_STATE_NAME, SEED_NAME
+from poprep.training.storage import filled
 
 if TYPE_CHECKING:
     from poprep.storage.executable_file import Executable
@@ -155,8 +158,8 @@ class ModelExecutable(CacheClient):
         if source.optimizer is None:
             check_computes(program, source.proto, source.flow)
         given = {tensor.name for tensor in source.proto.graph.initializer}
-        filled = [name for name, v in program.variables.items() if v.role in _FILLED_ROLES and name not in given]
-        self._defaults = {name: host[name].flat[0].item() if host[name].size else 0 for name in filled}
+        plain = [name for name, v in program.variables.items() if v.role in _FILLED_ROLES and name not in given]
+        self._defaults = {name: host[name].flat[0].item() if host[name].size else 0 for name in plain}
         return Build(program, host)
 
     def _restore(self, executable: Executable, optimizer: Optimizer | None) -> Build | None:
@@ -179,7 +182,7 @@ class ModelExecutable(CacheClient):
             value, shape = values.get(name), variable.host_shape
             if value is None or (name in saved_state and value.size != np.prod(shape)):
                 return None
-            host[name] = np.full(shape, value.reshape(shape) if name in own else value, variable.type.dtype)
+            host[name] = filled(variable, value.reshape(shape) if name in own else value)
         self._folded, self._defaults = list(executable.identity.folded), executable.defaults
         constants = {key: own.get(key, data) for key, data in program.constants.items()}
         return Build(replace(program, constants=constants), host, executable.variables.get(SEED_NAME))
@@ -193,7 +196,9 @@ class ModelExecutable(CacheClient):
         arts = {name: flow.art(name) for name in flow.anchors()}
         anchors = [(name, art, art.tileSet().name, art.exchangeStrategy().name) for name, art in arts.items()]
         shapes = source.input_shapes._types() if source.input_shapes else {}
-        return self._common_facts() | {
+        nodes = all_nodes(node for part in (source.proto.graph, *source.proto.functions) for node in part.node)
+        is_custom = any((node.domain or ONNX, node.op_type) not in CONVERTERS for node in nodes)
+        return self._common_facts(is_custom) | {
             "the model": structure_digest(source.proto),
             "the data flow": digest(repr([flow.batchesPerStep(), anchors])),
             "the loss": source.loss or "",

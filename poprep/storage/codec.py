@@ -20,6 +20,7 @@ from ipusim.program import Entry, Execution, Instruction, Program, Region, Slot
 from ipusim.site import Site
 from ipusim.state import Numerics, RemoteBuffer, Stream, Variable
 from ipusim.types import TensorType
+from poprep.custom import find_op
 from poprep.storage.container import dtype_name, named_dtype
 from poprep.storage.values import Decoder, Encoder
 
@@ -65,11 +66,12 @@ class _ObjectEncoder(Encoder):
 
     def _add(self, value: Any) -> int:
         kind = type(value)
-        name = _OP_PREFIX + kind.__name__ if isinstance(value, Op) else kind.__name__
-        if (OPS if isinstance(value, Op) else _CLASSES).get(kind.__name__) is not kind:
+        is_op = isinstance(value, Op)
+        name = _OP_PREFIX + value.name if is_op else kind.__name__
+        if (OPS.get(value.name) if is_op else _CLASSES.get(name)) is not kind:
             raise popart_exception(
                 f"Cannot store a {kind.__module__}.{kind.__qualname__} in an executable. An op's class name must be "
-                "unique, and its attributes numbers, text, dtypes, arrays, or tuples of those."
+                "unique, and its attributes numbers, text, dtypes, or tuples of those."
             )
         keys = _ARGUMENTS.get(kind) or [field.name for field in fields(value) if field.init]
         row = [name, {key: self.encode(getattr(value, key)) for key in keys}]
@@ -81,10 +83,8 @@ class _ObjectEncoder(Encoder):
 
 
 def _class_named(name: str) -> type:
-    kind = OPS.get(name.removeprefix(_OP_PREFIX)) if name.startswith(_OP_PREFIX) else _CLASSES.get(name)
-    if kind is None:
-        raise popart_exception(
-            f"The program uses the unknown class '{name}'. If it is a custom op, import the module that defines it "
-            "first; otherwise upgrade poprep."
-        )
-    return kind
+    if name.startswith(_OP_PREFIX):
+        return find_op(name.removeprefix(_OP_PREFIX))
+    if name not in _CLASSES:
+        raise popart_exception(f"The program uses the unknown class '{name}'. It is from another poprep.")
+    return _CLASSES[name]

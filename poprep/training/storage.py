@@ -62,7 +62,7 @@ def locate_weights(model: Model, locations: Locations) -> None:
 
 def add_state(model: Model, variable: Variable, initial: np.ndarray | float) -> Tensor:
     """Add a variable that starts from its value in the model's file, if that is a checkpoint, or else `initial`."""
-    shape, dtype = variable.host_shape, variable.type.dtype
+    shape = variable.host_shape
     saved = model.saved_state.get(variable.name)
     if saved is not None and saved.size != np.prod(shape):
         raise popart_exception(
@@ -71,9 +71,14 @@ def add_state(model: Model, variable: Variable, initial: np.ndarray | float) -> 
         )
     if saved is not None:
         initial = saved.reshape(shape)
+    return model.ir.main.add_variable(variable, filled(variable, initial))
+
+
+def filled(variable: Variable, value: np.ndarray | float) -> np.ndarray:
+    """Return a new host array for the variable."""
+    shape, dtype = variable.host_shape, variable.type.dtype
     # The pages of `np.zeros` take no memory until they are written.
-    data = np.full(shape, initial, dtype) if np.ndim(initial) or initial else np.zeros(shape, dtype)
-    return model.ir.main.add_variable(variable, data)
+    return np.full(shape, value, dtype) if np.ndim(value) or value else np.zeros(shape, dtype)
 
 
 def shard_grouping(variable: Variable) -> Grouping | None:

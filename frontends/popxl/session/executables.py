@@ -11,6 +11,7 @@ from ipusim.lowering import lower
 from ipusim.program import Program
 from popart import DeviceInfo
 from popart.caching import CacheClient
+from poprep.custom import CustomOp
 from poprep.session import Distribution
 from poprep.storage.identity import Identity, digest
 from popxl.ir import Ir
@@ -28,7 +29,8 @@ class IrExecutable(CacheClient):
     def lower(self, graphs: core.Ir) -> Program:
         # The Ir may grow after the session is made, so this cannot wait until somebody asks for it.
         facts = {"the Ir": digest(*_listing(graphs)), "num_host_transfers": str(self._transfers)}
-        self._identity = Identity(self._common_facts() | facts)
+        ops = (node.op for graph in graphs.graphs.values() for node in graph.nodes)
+        self._identity = Identity(self._common_facts(any(isinstance(op, CustomOp) for op in ops)) | facts)
         program = self._cached(graphs)
         if program is None:
             self._note_compiling()
@@ -63,4 +65,4 @@ def _listing(ir: core.Ir) -> Iterator[str]:
             site = [value for key, value in vars(node.site).items() if key != "source"]
             after = sorted(numbers[other] for other in node.after if other in numbers)
             tensors = [x.id for x in node.inputs], [x.id for x in node.outputs]
-            yield repr([node.op, tensors, node.writes, node.is_view, sorted(node.modified), after, site])
+            yield repr([node.op.name, node.op, tensors, node.writes, node.is_view, sorted(node.modified), after, site])

@@ -1,0 +1,72 @@
+"""Saving and loading 1 GB of weights, against NumPy's own files."""
+
+import os
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+
+import poprep
+import popxl
+from benchmarks.targets import report
+
+TENSORS = 16
+ELEMENTS = 1 << 24
+ROUNDS = 3
+
+
+def session_of_weights():
+    rng, ir = np.random.default_rng(0), popxl.Ir(4)
+    with ir.main_graph:
+        for number in range(TENSORS):
+            weight = popxl.variable(rng.random(ELEMENTS, np.float32), name=f"w{number}")
+            weight += 1
+    return popxl.Session(ir, "cpu", weights_to_host_on_exit=False)
+
+
+def numpy_save(array, path):
+    with open(path, "wb") as stream:
+        np.save(stream, array)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def extra_tensors(work):
+    """How far the work lifts the memory in use, counted in tensors."""
+    before = tracemalloc.get_traced_memory()[0]
+    tracemalloc.reset_peak()
+    work()
+    return (tracemalloc.get_traced_memory()[1] - before) / (4 * ELEMENTS)
+
+
+def main():
+    # The working directory, because a temporary one is often in memory, where syncing is free.
+    with tempfile.TemporaryDirectory(dir=".") as folder, session_of_weights() as session:
+        ours, theirs = Path(folder, "weights.h5"), Path(folder, "weights.npy")
+        session.run()
+        flat = np.random.default_rng(1).random(TENSORS * ELEMENTS, np.float32)
+        works = {
+            "np.save": lambda: numpy_save(flat, theirs),
+            "save": lambda: poprep.save_checkpoint(session, ours),
+            "np.load": lambda: np.load(theirs),
+            "load": lambda: poprep.load_checkpoint(session, ours),
+        }
+        rounds = [{name: seconds(work) for name, work in works.items()} for _ in range(ROUNDS)]
+        best = {name: min(times[name] for times in rounds) for name in works}
+        report(
+            f"saving 1 GB ({best['save']:.2f} s) against np.save and fsync", best["save"] / best["np.save"], at_most=3
+        )
+        report(f"loading 1 GB ({best['load']:.2f} s) against np.load", best["load"] / best["np.load"], at_most=3)
+        tracemalloc.start()
+        works["load"]()  # Only now are the device's arrays traced, so that letting go of them counts.
+        for name in ("save", "load"):
+            report(f"extra memory of a {name}, in tensors", extra_tensors(works[name]), at_most=1.5, unit="")
+        tracemalloc.stop()

@@ -1,0 +1,31 @@
+"""Compare every checksum of checkpoints or executables.
+
+The status is 0 if all the files are sound, and 1 otherwise.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from ipusim.errors import popart_exception
+from poprep.cli._text import file_name
+from poprep.storage.container import Container
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=file_name, metavar="FILE")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    status = 0
+    for path in arguments.files:
+        try:
+            with Container(path) as container:
+                container.verify()
+        except popart_exception as error:
+            print(error, file=sys.stderr)
+            status = 1
+        else:
+            print(f"{path}: OK, a sound {container.manifest['kind']} of {container.size:,} bytes")
+    return status
