@@ -13,7 +13,6 @@ from typing import Any, cast
 
 import onnx
 
-import poprep.onnx.converters  # noqa: F401  # Registers every converter.
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import as_tuple
@@ -22,8 +21,9 @@ from ipusim.ops.shape import Identity
 from ipusim.site import Site
 from ipusim.types import INT32, TensorType, check
 from ipusim.value import Value
+from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.marks import notes_of, site_of
-from poprep.onnx.registry import CONVERTERS, ONNX, Converter, OnnxNode, add_note
+from poprep.onnx.registry import ONNX, Converter, OnnxNode, add_note
 from poprep.onnx.statics import Statics
 from poprep.onnx.structure import describe, sorted_nodes
 from poprep.onnx.tensors import attribute_value, narrowed, to_array
@@ -177,7 +177,8 @@ class Importer:
 
     def _convert(self, proto: onnx.NodeProto) -> None:
         domain, graph, start = proto.domain or ONNX, self.graph, next(self.ir.serials)
-        check((domain, proto.op_type) in CONVERTERS, f"The op {domain}.{proto.op_type} is not supported.")
+        if (converter := converter_for(domain, proto.op_type)) is None:
+            raise popart_exception(f"The op {domain}.{proto.op_type} is not supported.")
         attributes = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
         marks = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
         inputs = [self.lookup(name) if name else None for name in proto.input]
@@ -187,7 +188,7 @@ class Importer:
         notes = self._notes = self._scope.notes | notes_of(proto, marks)
         site = site_of(proto, marks, graph.site)
         with graph.building(site):
-            outputs = _run(CONVERTERS[domain, proto.op_type], node)
+            outputs = _run(converter, node)
             for index, name in enumerate(proto.output):
                 if name and index < len(outputs) and (output := outputs[index]) is not None:
                     # A converter may return its input, or one tensor twice, and each name needs its own.

@@ -9,8 +9,9 @@ import onnx
 
 from ipusim.errors import popart_exception
 from ipusim.types import INT32, UINT32, TensorType
+from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.importer import Importer, ImportSettings
-from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX
+from poprep.onnx.registry import GRAPHCORE, ONNX
 from poprep.onnx.structure import used_names
 from poprep.onnx.tensors import attribute_value, device_dtype, narrowed, static_type, to_array, type_proto
 
@@ -53,7 +54,7 @@ class TypeInference:
         """Infer the node's outputs. If all its inputs are known and its converter refuses them, return the reason."""
         refusal, tensors = None, self._importer.tensors
         self._importer.ir.replicas = self.replicas or 1
-        covered = (node.domain or ONNX, node.op_type) in CONVERTERS and (
+        covered = converter_for(node.domain or ONNX, node.op_type) and (
             self.replicas or node.op_type not in _NEED_REPLICAS
         )
         if covered and all(name in tensors for name in used_names(node)):

@@ -16,9 +16,10 @@ from ipusim.ops.shape import Identity
 from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
 from ipusim.types import TensorType, check
+from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.importer import Importer, ImportSettings
 from poprep.onnx.marks import BROADCAST_KEY, BUILDER, FROZEN_KEY, Sharing, metadata, sharings
-from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX
+from poprep.onnx.registry import GRAPHCORE, ONNX
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
 from poprep.onnx.suspects import likely_constant
 from poprep.onnx.tensors import device_dtype, narrowed, static_type, to_array
@@ -79,7 +80,7 @@ def _check_supported(proto: onnx.ModelProto) -> None:
     check(
         version >= OPSETS[0], f"The model has ONNX opset {version}. Export it with opset {OPSETS[0]} to {OPSETS[-1]}."
     )
-    unknown = [node for node in all_nodes(proto.graph.node) if (node.domain or ONNX, node.op_type) not in CONVERTERS]
+    unknown = [node for node in all_nodes(proto.graph.node) if not converter_for(node.domain or ONNX, node.op_type)]
     if not unknown:
         return
     lines = [f"  {describe(n)}, {n.domain or ONNX} opset {opsets.get(n.domain or ONNX, 1)}" for n in unknown]
