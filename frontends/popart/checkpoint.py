@@ -16,7 +16,7 @@ from poprep.files import replacing
 from poprep.onnx import external
 from poprep.onnx.files import BUILDER, ModelSource, read_model, write_model
 from poprep.onnx.structure import all_graphs
-from poprep.onnx.tensors import from_array, host_dtype, in_typed_field, to_array
+from poprep.onnx.tensors import as_popart_saves, from_array, host_dtype, to_array
 
 
 class Checkpoint:
@@ -37,7 +37,7 @@ class Checkpoint:
                     f"Unrecognised file name '{file}': the data of '{stored.name}' is no longer there, as seen from "
                     f"{Path.cwd()}. To save it elsewhere, call updateExternallySavedTensorLocations."
                 )
-        encode = in_typed_field if model.producer_name == BUILDER else from_array
+        encode = as_popart_saves if model.producer_name == BUILDER else from_array
         patches: defaultdict[str, dict[int, np.ndarray]] = defaultdict(dict)
         for name, value in values.items():
             tensor = tensors.get(name)

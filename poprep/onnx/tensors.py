@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,10 @@ def to_array(tensor: onnx.TensorProto) -> np.ndarray:
     """The tensor's values, wherever they are stored. The array may be read-only."""
     if external.is_external(tensor):
         return external.read(tensor, host_dtype(tensor.data_type))
+    size = math.prod(tensor.dims)
+    is_paired = tensor.data_type == onnx.TensorProto.FLOAT16 and size > len(tensor.int32_data) == (size + 1) // 2
+    if is_paired and not tensor.HasField("raw_data"):  # As in the files that PopART itself wrote.
+        return np.array(tensor.int32_data, "<i4").view("<f2")[:size].reshape(tensor.dims)
     try:
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
@@ -79,6 +84,14 @@ def in_typed_field(array: np.ndarray, name: str = "") -> onnx.TensorProto:
     elif array.dtype == np.int32:
         tensor.ClearField("raw_data")
         tensor.int32_data.extend(array.reshape(-1).tolist())
+    return tensor
+
+
+def as_popart_saves(array: np.ndarray, name: str) -> onnx.TensorProto:
+    """PopART's programs read float16 weights in pairs from `int32_data`. ONNX's tools prefer `raw_data`: fill both."""
+    tensor = in_typed_field(array, name)
+    if array.dtype == np.float16:
+        tensor.int32_data.extend(np.frombuffer(tensor.raw_data + bytes(array.size % 2 * 2), "<i4").tolist())
     return tensor
 
 
