@@ -1,0 +1,119 @@
+"""Random programs with state, aliasing, control flow and collectives must not notice how the engine runs them."""
+
+import random
+
+import numpy as np
+import pytest
+
+from collectives import Grouping, Layout, Operator
+from collectives.grouping import divisors
+from ipusim import passes
+from ipusim.engine import Engine, Rows, blocks, engine
+from ipusim.lowering import lower
+from ipusim.op import current_emitter
+from ipusim.ops.activation import Tanh
+from ipusim.ops.collective import AllReduce, ReduceScatter, gather_shards
+from ipusim.ops.control import Call, If, Loop
+from ipusim.ops.elementwise import Add, Maximum
+from ipusim.ops.matmul import MatMul
+from ipusim.ops.shape import Assign, Transpose, broadcast_to, reduce_sum
+from ipusim.ops.slicing import Slice
+from ipusim.ops.transfer import HostLoad, RemoteLoad, RemoteStore
+from ipusim.state import RemoteBuffer, Variable
+from ipusim.types import TensorType
+from ipusim.value import zeros_like
+from tests.running import assert_same_bits, build, in_place, run_once, subgraph, view
+from tests.threaded_ranks import on_threaded_ranks
+
+REPLICAS = 24
+SQUARE = TensorType((3, 3), np.float32)
+GROUPINGS = [Grouping.strided(REPLICAS, *shape) for shape in ((1, 24), (1, 2), (2, 12), (3, 2), (12, 2), (1, 3))]
+
+
+class Author:
+    """Writes ops on a pool of 3 x 3 tensors. Inner graphs read and write the outer ones' tensors too."""
+
+    def __init__(self, seed):
+        self.choices = random.Random(seed)
+
+    def program(self, *inputs):
+        graph = current_emitter()
+        graph.ir.buffers[0] = RemoteBuffer(0, SQUARE, 2)
+        variables = [graph.add_variable(Variable(f"v{i}", SQUARE, GROUPINGS[0]), np.empty(0)) for i in range(2)]
+        pool = self.extend([*inputs, *variables], 12, depth=2, collectives=True)
+        return *variables, *pool[-3:]
+
+    def extend(self, pool, count, depth, collectives):
+        pool = list(pool)
+        for _ in range(count):
+            pool.append(self.one(pool, depth, collectives))
+        return pool
+
+    def one(self, pool, depth, collectives):
+        pick = self.choices.choice
+        a, b, grouping = pick(pool), pick(pool), pick(GROUPINGS)
+
+        def body(collectives):
+            return subgraph(lambda x: self.extend([*pool, x, x], 3, depth - 1, collectives)[-1], a)
+
+        def remote():
+            RemoteStore(0).apply((reduce_sum(a) > 0).astype(np.int32), b)
+            return RemoteLoad(0, SQUARE)((reduce_sum(b) > 0).astype(np.int32))
+
+        row = Slice(((1, 2, 1), (0, 3, 1)))
+        writers = [
+            lambda: Tanh()(a * b + 0.5) - b,
+            lambda: Maximum()(a, -b),
+            lambda: Tanh()(MatMul()(a, b)),
+            lambda: Transpose((1, 0))(a),
+            lambda: view(Transpose((1, 0)), a),
+            lambda: broadcast_to(reduce_sum(a, (0,)), a.shape) * b,
+            lambda: in_place(Add(), a, Tanh()(b)),
+            lambda: in_place(Assign(), a, pick([b, zeros_like(a)])),
+            lambda: (in_place(Add(), view(row, a), row(b)), a)[1],
+            lambda: HostLoad(stream := pick(["in0", "in1"]), current_emitter().ir.streams[stream].type)(),
+        ]
+        if collectives:
+            writers += [
+                lambda: AllReduce(grouping, pick([Operator.MEAN, Operator.MAX]))(a),
+                lambda: gather_shards(
+                    Tanh()(ReduceScatter(grouping, pick([Operator.ADD, Operator.LOCAL]))(a)), grouping, a.shape
+                ),
+            ]
+        if depth:
+            writers += [
+                lambda: Call(body(collectives))(a),
+                lambda: Loop(body(collectives), pick([0, 1, 3]))(a),
+                lambda: If(body(False), body(False))(reduce_sum(b) > 0, a, b),
+            ]
+        return remote() if self.choices.random() < 0.03 else pick(writers)()
+
+
+def three_runs(program, ranks, observer=None):
+    rng = np.random.default_rng(0)
+    different, equal, weights = rng.standard_normal((3, REPLICAS, 3, 3), np.float32)
+
+    def rank(transport):
+        layout = Layout(REPLICAS, ranks, transport.rank)
+        machine = Engine(program, layout, transport, observer)
+        for index, grouping in enumerate(GROUPINGS[:3:2]):
+            machine.write(f"v{index}", Rows.labelled(weights.copy(), grouping.group_of[layout.owned]))
+        return [y for _ in range(3) for y in run_once(machine, [different[layout.owned], equal[:1]])]
+
+    return [np.concatenate(parts) for parts in zip(*on_threaded_ranks(rank, ranks))]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_passes_blocks_threads_and_ranks_do_not_change_the_results(seed, monkeypatch):
+    program = lower(build(Author(seed).program, [SQUARE, SQUARE], REPLICAS))
+    monkeypatch.setattr(engine, "optimise", lambda program, fuse: program)
+    as_written = three_runs(program, 1, observer=lambda *seen: None)  # An observer also prevents every overwrite.
+    monkeypatch.setattr(engine, "optimise", passes.optimise)
+    whole = three_runs(program, 1)
+    monkeypatch.setenv("POPREP_THREADS", "2")
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", [1, 150][seed % 2])
+    for plain, expected, actual in zip(
+        as_written, whole, three_runs(program, divisors(REPLICAS)[seed % 4]), strict=True
+    ):
+        np.testing.assert_allclose(expected, plain, rtol=1e-3, atol=1e-3)
+        assert_same_bits(actual, expected)
