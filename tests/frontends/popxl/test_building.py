@@ -6,7 +6,7 @@ import popxl
 from popxl import ops
 from popxl.context import debug_context_frame_offset, get_current_context, op_debug_context
 from popxl.errors import UndefinedValue
-from popxl.ops.utils import convert_optional_float, handle_negative_axis
+from popxl.ops.utils import check_in_graph, check_tensor_ipu_and_tile_set, convert_optional_float, handle_negative_axis
 from tests.frontends.popxl.programs import values
 
 A, B = np.float32([[1, 2], [3, 4]]), np.float32([[2, 1], [2, 3]])
@@ -139,3 +139,22 @@ def test_dot_checkpoints(ir, tmp_path, monkeypatch):
     ir.dot_checkpoint("other", tmp_path / "new")
     (file,) = (tmp_path / "new").iterdir()
     assert file.name == "a%2Fb.dot" and '"tensor say \\"w\\"" -> op0;' in file.read_text()
+
+
+def test_the_context_can_be_driven_by_hand():
+    context, ir = get_current_context(), popxl.Ir()
+    context.push_graph(ir.main_graph)
+    context.push_name_scope("outer")
+    assert (popxl.get_current_graph(), popxl.get_main_graph(), popxl.get_ir()) == (ir.main_graph, ir.main_graph, ir)
+    c = popxl.constant(1, name="c")
+    assert (context.pop_name_scope(), context.pop_graph(), c.name) == ("outer", ir.main_graph, "outer/c")
+
+
+def test_the_checks_for_custom_ops_name_their_arguments(ir):
+    here = ops.relu(popxl.constant(1.0))
+    with pytest.raises(ValueError, match=r"weight .* is not in the current Graph"):
+        check_in_graph(ir.create_empty_graph(), weight=here)
+    with pytest.raises(TypeError, match="bias must be a popxl"):
+        check_in_graph(ir.main_graph, here, bias=1.0)
+    with pytest.raises(ValueError, match=r"args\[0\] on 0, there on 1"):
+        check_tensor_ipu_and_tile_set(here, there=here.copy_to_ipu(1))
