@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from collectives import Grouping
 from ipusim import graph as core
-from ipusim.lowering import lower
 from ipusim.ops.collective import Collective
 from ipusim.ops.control import Call
 from ipusim.ops.float8 import set_scale_checks
@@ -23,7 +22,7 @@ from poprep.training.seeds import ROUNDING_STATE_NAME
 from popxl.ir import Ir
 
 
-def compile_ir(ir: Ir, device: DeviceInfo) -> Program:
+def compile_ir(ir: Ir, device: DeviceInfo, lower: Callable[[core.Ir], Program]) -> Program:
     """Lower the Ir as it is now. It is left as it was, so it can be extended for another session."""
     graphs, options = ir._core, copy.copy(ir._options)
     graphs.replicas = ir.replication_factor

@@ -13,6 +13,8 @@ from poprep.session import SessionCore
 from popxl.ir import Ir
 from popxl.session.compilation import compile_ir
 from popxl.session.devices import device_for
+from popxl.session.executables import IrExecutable
+from popxl.session.holder import PopxlHolder
 from popxl.session.private import PrivateSession
 from popxl.session.transfers import Transfers, d2hStreamBufferMaps, h2dStreamBufferMaps
 from popxl.session.variables import HostVariables
@@ -29,7 +31,8 @@ class Session:
         self.weights_to_host_on_exit = weights_to_host_on_exit
         self._device = device_for(ir, device_desc)
         distribution = distribution_for(ir._options)
-        program = compile_ir(ir, self._device)
+        self._executable = IrExecutable(ir, self._device, distribution)
+        program = compile_ir(ir, self._device, self._executable.lower)
         initial = {tensor.id: tensor.data for tensor in ir._core.variables() if tensor.data is not None}
         own = {
             name: np.zeros(v.host_shape, v.type.dtype) for name, v in program.variables.items() if name not in initial
@@ -140,6 +143,10 @@ class Session:
     @property
     def _is_loaded(self) -> bool:
         return self.is_attached and self._has_weights
+
+    @property
+    def _holder(self) -> PopxlHolder:
+        return PopxlHolder(self)
 
     @property
     def _pb_session(self) -> PrivateSession:
