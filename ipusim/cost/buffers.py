@@ -1,0 +1,173 @@
+"""From a Program's values, each assigned once, back to buffers: views and updates in place take no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ipusim.cost.idioms import as_on_device
+from ipusim.cost.steps import Block, Buffer, Kind, Schedule, Step
+from ipusim.lowering import CURSOR
+from ipusim.ops.across_ipus import IpuAllReduce
+from ipusim.ops.collective import AllGather, Collective
+from ipusim.ops.elementwise import Elementwise
+from ipusim.ops.shape import Assign, BroadcastTo, Reshape, Transpose
+from ipusim.ops.slicing import Concat, Slice
+from ipusim.ops.transfer import IpuCopy
+from ipusim.program import Branch, Instruction, Literal, Program, Region, Repeat, Slot
+from ipusim.site import MAIN, Site
+
+_VIEWS = (Reshape, Transpose, BroadcastTo, Slice, Concat)
+_KINDS: dict[str, Kind] = {"weight": "weight", "optimizer_state": "optimizer_state", "accumulator": "accumulator"}
+
+Bases = tuple[Buffer, ...]
+"""The buffers that a value is in, or can be worked out from at no cost in memory."""
+
+
+def assign_buffers(program: Program) -> Schedule:
+    """Return the main entry's steps in the Program's order."""
+    entry, shards = program.entries[MAIN], dict(program.execution.accumulator_shards)
+    state = {
+        name: Buffer(name, v.type, _KINDS.get(v.role, "other_state"), v.ipu, resident=True, off_chip=v.off_chip)
+        for name, v in program.variables.items()
+        if not v.remote
+    }
+    for name, count in shards.items():
+        state[name].shards = count
+    for name, slot in zip(entry.reads, entry.region.parameters):  # Another entry may have loaded it, as a shard is.
+        state.setdefault(name, Buffer(name, slot.type, "weight", resident=True))
+    assignment = _Assignment(state, frozenset(program.execution.stale_weights))
+    main = assignment.block(entry.region, [(state[x],) for x in entry.reads], [state[x] for x in entry.writes])
+    return Schedule(main, [*state.values(), *assignment.constants.values()])
+
+
+class _Assignment:
+    def __init__(self, state: dict[str, Buffer], stale: frozenset[str]) -> None:
+        self.lasting = dict(state)
+        """State, and what the enclosing loops carry. A value that was written in place has the same name."""
+        self.stale = stale
+        self.constants: dict[str, Buffer] = {}
+        self.values: dict[Slot, Bases] = {}
+        self.homes: dict[Slot, Buffer] = {}
+        """For the results of regions, the buffer that they end up in."""
+
+    def block(self, region: Region, arguments: Sequence[Bases], homes: Sequence[Buffer | None]) -> Block:
+        region = as_on_device(region)
+        self.values.update(zip(region.parameters, arguments))
+        results = [(slot, home) for slot, home in zip(region.results, homes) if home]
+        self.homes.update(results)
+        stored = {x for i in region.instructions if not _is_fusable(i) for x in i.inputs}
+        steps = [step for instruction in region.instructions for step in self._steps(instruction, stored)]
+        site = steps[-1].site if steps else Site()
+        moves = (_move(self.values[x], home, site) for x, home in results if self.values[x] != (home,))
+        return Block([*steps, *moves])
+
+    def _steps(self, instruction: Instruction, stored: set[Slot]) -> list[Step]:
+        op, site, outputs = instruction.op, instruction.site, instruction.outputs
+        if isinstance(op, Literal):
+            constant = Buffer(op.key, outputs[0].type, "constant", resident=True)
+            self.values[outputs[0]] = (self.constants.setdefault(op.key, constant),)
+            return []
+        if isinstance(op, Repeat):
+            return [self._loop(instruction, op)]
+        if isinstance(op, Branch):
+            return [self._branch(instruction, op)]
+        if isinstance(op, IpuAllReduce):
+            members = zip(op.ipus, instruction.inputs, outputs)
+            return [self._step(Instruction(op, (x,), (y,), replace(site, ipu=ipu))) for ipu, x, y in members]
+        if isinstance(op, _VIEWS):
+            return self._view(instruction)
+        if _is_fusable(instruction) and outputs[0] not in stored and not self._home(outputs[0]):
+            self.values[outputs[0]] = reads = self._bases(instruction.inputs)
+            flops = op.flops([x.type for x in instruction.inputs], [outputs[0].type])
+            return [Step(op, site, reads, (), outputs[0].type, outputs[0].name, flops)]
+        return [self._step(instruction)]
+
+    def _view(self, instruction: Instruction) -> list[Step]:
+        (view,), bases = instruction.outputs, self._bases(instruction.inputs)
+        home = self._home(view)
+        self.values[view] = (home,) if home else bases
+        for base in bases:
+            base.off_chip |= instruction.site.off_chip and base.kind == "activation" and not base.carried
+        return [_move(bases, home, instruction.site)] if home and bases != (home,) else []
+
+    def _step(self, instruction: Instruction) -> Step:
+        op, site = instruction.op, instruction.site
+        inputs, outputs = ([x for x in xs if x.type != CURSOR] for xs in (instruction.inputs, instruction.outputs))
+        step = Step(op, site, self._bases(inputs), ())
+        kind: Kind = "activation" if site.part == "forward" else "gradient"
+        if isinstance(op, AllGather) and [x.kind for x in step.reads] == ["weight"]:
+            kind = "weight"
+        follows_source = isinstance(op, IpuCopy) and any(x.off_chip for x in step.reads)
+        off_chip = kind == "activation" and (site.off_chip or follows_source)
+        step.writes = tuple(
+            self._home(y) or Buffer(y.name or op.name, y.type, kind, step.ipu, site.source, off_chip=off_chip)
+            for y in outputs
+        )
+        self.values.update(dict.fromkeys(instruction.outputs, ()))
+        self.values.update((y, (buffer,)) for y, buffer in zip(outputs, step.writes))
+        if operands := [*inputs, *outputs]:
+            # An op with an effect but no arithmetic is a transfer, and its data comes after any offset.
+            operand = operands[-1] if op.effect and not isinstance(op, Collective) else operands[0]
+            step.operand, step.subject = operand.type, operand.name
+        if not isinstance(op, Collective | IpuAllReduce):
+            step.flops = op.flops([x.type for x in inputs], [y.type for y in outputs])
+        if not op.writes_part:
+            step.memory_traffic = sum(x.type.nbytes for x in (operands if step.flops else outputs))
+        return step
+
+    def _loop(self, instruction: Instruction, op: Repeat) -> Step:
+        arguments = [self.values[x] for x in instruction.inputs]
+        step, outer = Step(op, instruction.site, (), ()), dict(self.lasting)
+        homes: list[Buffer | None] = []
+        for index, (parameter, y) in enumerate(zip(op.body.parameters, instruction.outputs)):
+            if y.type == CURSOR or parameter.name in self.stale:
+                homes.append(None)
+                arguments[index] = tuple(x for x in arguments[index] if x.resident)
+            else:
+                home = self._home(y) or self._passed_on(parameter.name, y, instruction.site)
+                if arguments[index] != (home,):
+                    step.reads, step.writes = (*step.reads, *arguments[index]), (*step.writes, home)
+                homes.append(home)
+                self.lasting[parameter.name], arguments[index] = home, (home,)
+            self.values[y] = arguments[index]
+        step.blocks = (replace(self.block(op.body, arguments, homes), count=op.count),)
+        self.lasting = outer
+        return step
+
+    def _branch(self, instruction: Instruction, op: Branch) -> Step:
+        condition, *arguments = (self.values[x] for x in instruction.inputs)
+        homes = [
+            None if y.type == CURSOR else self._home(y) or self._passed_on(y.name, y, instruction.site)
+            for y in instruction.outputs
+        ]
+        self.values.update((y, (home,) if home else ()) for y, home in zip(instruction.outputs, homes))
+        blocks = tuple(self.block(region, arguments, homes) for region in (op.then, op.otherwise))
+        # The condition is not known, so the branch with more work is taken to run. Memory must hold either.
+        min(blocks, key=_work).count = 0
+        return Step(op, instruction.site, condition, (), blocks=blocks)
+
+    @staticmethod
+    def _passed_on(name: str, slot: Slot, site: Site) -> Buffer:
+        return Buffer(name, slot.type, "activation", source=site.source, carried=True)
+
+    def _home(self, slot: Slot) -> Buffer | None:
+        named = self.lasting.get(slot.name)
+        return self.homes.get(slot) or (named if named and named.type.nbytes == slot.type.nbytes else None)
+
+    def _bases(self, slots: Iterable[Slot]) -> Bases:
+        return tuple(dict.fromkeys(base for slot in slots for base in self.values[slot]))
+
+
+def _is_fusable(instruction: Instruction) -> bool:
+    """A device updates a weight in one pass, where the Program has a chain of float32 ops."""
+    is_update = instruction.site.part == "update" and isinstance(instruction.op, Elementwise)
+    return is_update and instruction.outputs[0].type.size > 1
+
+
+def _move(bases: Bases, home: Buffer, site: Site) -> Step:
+    return Step(Assign(), site, bases, (home,))
+
+
+def _work(block: Block) -> int:
+    return sum(times * (step.flops + (step.operand.nbytes if step.operand else 0)) for step, times in block.walk())

@@ -1,0 +1,108 @@
+"""A schedule as a device sees it: steps that read and write buffers, in nested blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from collectives.shards import shard_length
+from ipusim.op import Op
+from ipusim.ops.transfer import IpuCopy
+from ipusim.site import Site
+from ipusim.types import TensorType
+
+Kind = Literal["weight", "optimizer_state", "accumulator", "constant", "other_state", "stash", "activation", "gradient"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The storage of a tensor and its views."""
+
+    name: str
+    type: TensorType
+    kind: Kind
+    ipu: int | None = None
+    """With None, each IPU that touches it has a copy."""
+    source: str = ""
+    resident: bool = False
+    """It outlives a run."""
+    carried: bool = False
+    """A loop passes it from one iteration to the next."""
+    off_chip: bool = False
+    shards: int = 1
+    entries: int = 1
+    stage: int | None = None
+    """For a stash, the pipeline stage that fills it."""
+
+    @property
+    def nbytes(self) -> int:
+        return shard_length(self.type.size, self.shards) * self.type.dtype.itemsize * self.entries
+
+
+@dataclass(eq=False)
+class Step:
+    op: Op
+    site: Site
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    operand: TensorType | None = None
+    """The first input, or else output: what a transfer moves, or the format that arithmetic runs in."""
+    subject: str = ""
+    """That tensor's name."""
+    flops: int = 0
+    memory_traffic: int = 0
+    repeats_forward: bool = False
+    blocks: tuple[Block, ...] = ()
+    """A loop's body, or two branches. The step itself only passes in the values that they change."""
+
+    @property
+    def ipu(self) -> int:
+        return self.op.destination if isinstance(self.op, IpuCopy) else self.site.ipu or 0
+
+    @property
+    def input_ipu(self) -> int:
+        return self.op.source if isinstance(self.op, IpuCopy) else self.ipu
+
+    def walk(self) -> Iterator[Step]:
+        yield self
+        for block in self.blocks:
+            for step in block.steps:
+                yield from step.walk()
+
+
+@dataclass(eq=False)
+class Block:
+    steps: list[Step]
+    count: int = 1
+    pipelined: bool = False
+    """Its iterations are micro-batches, which overlap."""
+
+    def walk(self, times: int = 1) -> Iterator[tuple[Step, int]]:
+        """Every step, with how often it runs."""
+        for step in self.steps:
+            yield step, times * self.count
+            for block in step.blocks:
+                yield from block.walk(times * self.count)
+
+    def nested(self) -> Iterator[Block]:
+        """This block and all those in it, outermost first."""
+        yield self
+        for step in self.steps:
+            for block in step.blocks:
+                yield from block.nested()
+
+
+@dataclass(eq=False)
+class Schedule:
+    main: Block
+    state: list[Buffer] = field(default_factory=list)
+    """Variables and constants."""
+    parked: list[Buffer] = field(default_factory=list)
+    """Activations that wait in streaming memory."""
+
+    @property
+    def ipus(self) -> int:
+        """How many IPUs a replica uses."""
+        of_steps = (max(step.ipu, step.input_ipu) for step, _ in self.main.walk())
+        return 1 + max([0, *of_steps, *(buffer.ipu or 0 for buffer in self.state)])

@@ -1,0 +1,39 @@
+"""Building HTML and SVG as a tree, so that every name in it is escaped when the tree is written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from xml.etree.ElementTree import Element
+
+
+def tag(name: str, content: str | Iterable[Element] = (), /, **attributes: str | float) -> Element:
+    """In attribute names an underscore stands for a hyphen, and a trailing one is dropped."""
+    values = {
+        key.rstrip("_").replace("_", "-"): f"{value:.2f}" if isinstance(value, float) else str(value)
+        for key, value in attributes.items()
+    }
+    element = Element(name, values)
+    if isinstance(content, str):
+        element.text = content
+    else:
+        element.extend(list(content))
+    return element
+
+
+def picture(width: float, height: float, description: str, shapes: Iterable[Element]) -> Element:
+    box = f"0 0 {width:g} {height:g}"
+    return tag("svg", shapes, viewBox=box, role="img", aria_label=description, style=f"max-width:{width * 1.15:g}px")
+
+
+def box(x: float, y: float, width: float, height: float, hint: str = "", **attributes: str | float) -> Element:
+    """`hint` shows when the pointer rests on it."""
+    return tag("rect", [tag("title", hint)] if hint else [], x=x, y=y, width=width, height=height, **attributes)
+
+
+def label(x: float, y: float, text: str, anchor: str = "start", style: str = "") -> Element:
+    return tag("text", text, x=x, y=y, text_anchor=anchor, class_=style)
+
+
+def legend(entries: Mapping[str, str]) -> Element:
+    """`entries` maps a CSS class to what its colour means."""
+    return tag("p", (tag("span", text, class_=f"key {style}") for style, text in entries.items()), class_="legend")

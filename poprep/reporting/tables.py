@@ -1,0 +1,114 @@
+"""The tables of a report, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+
+from poprep.reporting.figures import Figures
+from poprep.reporting.wording import KIND_NAMES, counted, duration, operations, printable, share, size
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    """One that starts with ">" holds numbers."""
+    rows: list[list[str]]
+
+    @property
+    def headings(self) -> list[str]:
+        return [column.removeprefix(">") for column in self.columns]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [column.startswith(">") for column in self.columns]
+
+
+def job(figures: Figures) -> str:
+    parts = [f"{counted(figures['replicas'], 'replica')} of {counted(figures['ipus_per_replica'], 'IPU')}"]
+    parts.append(counted(figures["ranks"], "rank"))
+    if figures["batches"] * figures["accumulation"] > 1:
+        parts.append(f"{figures['batches']:,} x {figures['accumulation']:,} micro-batches in a run")
+    return ", ".join(parts)
+
+
+def headlines(figures: Figures) -> list[tuple[str, str, str]]:
+    """Each is a label, a figure and a remark."""
+    peak, capacity, pipeline = max(figures["peak_bytes"]), figures["capacity_bytes"], figures["pipeline"]
+    ramp = pipeline and f"{pipeline['stages']} stages fill and drain in {share(pipeline['ramp_share'])} of the cycles"
+    return [
+        ("Peak memory", size(peak), f"{share(peak, capacity)} of an IPU's {size(capacity)}"),
+        ("Variables on chip", size(figures["variable_bytes"]), "in one replica"),
+        ("Streaming memory", size(figures["remote_bytes"]), "held by one replica"),
+        ("Collectives", size(figures["collective_bytes"]), "sent by one replica in a run"),
+        ("Step time", duration(figures["step_seconds"]), f"lower-bound estimate, bound by {figures['bound_by']}"),
+        ("Idle share", share(figures["idle_share"]), ramp or "of the IPUs' time"),
+    ]
+
+
+def memory_table(figures: Figures) -> Table:
+    kinds = [kind for kind in KIND_NAMES if any(ipu["peak_by_kind"][kind] for ipu in figures["ipus"])]
+    rows = [
+        [str(index), size(peak), share(peak, figures["capacity_bytes"]), *(size(ipu["peak_by_kind"][k]) for k in kinds)]
+        for index, (ipu, peak) in enumerate(zip(figures["ipus"], figures["peak_bytes"]))
+    ]
+    return Table("Memory at the peak", [">IPU", ">peak", ">full", *(f">{KIND_NAMES[kind]}" for kind in kinds)], rows)
+
+
+def largest_table(figures: Figures, ipu: int) -> Table:
+    rows = [
+        [printable(x["name"]), KIND_NAMES[x["kind"]], x["type"], size(x["bytes"]), _line(x["source"])]
+        for x in figures["ipus"][ipu]["largest"]
+    ]
+    return Table(f"Largest tensors at the peak of IPU {ipu}", ["tensor", "kind", "type", ">bytes", "source"], rows)
+
+
+def stash_table(figures: Figures) -> Table:
+    groups = defaultdict(list)
+    for stash in figures["stashes"]:
+        groups[stash["stage"], stash["ipu"] or 0, stash["entries"]].append(stash["bytes"])
+    rows = [[*map(str, key), str(len(sizes)), size(sum(sizes))] for key, sizes in sorted(groups.items())]
+    return Table("Pipeline stashes", [">stage", ">IPU", ">entries", ">tensors", ">bytes"], rows)
+
+
+def link_table(figures: Figures) -> Table:
+    totals: dict[tuple[str, str], int] = defaultdict(int)
+    for transfer in figures["traffic"]:
+        for link, sent in transfer["link_bytes"].items():
+            totals[link, transfer["operation"]] += sent
+    rows = [[*key, size(total)] for key, total in sorted(totals.items(), key=lambda item: -item[1])]
+    return Table("Traffic of one replica in a run, by link", ["link", "operation", ">bytes"], rows)
+
+
+def transfer_table(figures: Figures, limit: int) -> Table:
+    transfers = figures["traffic"]
+    rows = [
+        [
+            transfer["operation"],
+            printable(transfer["name"]),
+            str(transfer["ipu"]),
+            str(transfer["group_size"] or ""),
+            f"{transfer['times']:,}",
+            size(transfer["bytes"]),
+            " + ".join(transfer["link_bytes"]),
+        ]
+        for transfer in transfers[:limit]
+    ]
+    title = "Transfers" if len(transfers) <= limit else f"The {limit} largest of {len(transfers):,} transfers"
+    return Table(title, ["operation", "tensor", ">IPU", ">group", ">times", ">bytes", "link"], rows)
+
+
+def time_table(figures: Figures) -> Table:
+    spent = [ipu["seconds"] for ipu in figures["ipus"]]
+    resources = dict.fromkeys(name for seconds in spent for name in seconds if name != "waiting") | {"waiting": None}
+    rows = [
+        [str(ipu), operations(flops), *(duration(seconds.get(name, 0)) for name in resources)]
+        for ipu, (flops, seconds) in enumerate(zip(figures["flops"], spent))
+    ]
+    return Table("Work and estimated time in a run", [">IPU", ">FLOPs", *(f">{name}" for name in resources)], rows)
+
+
+def _line(source: str) -> str:
+    return printable(os.path.basename(source))

@@ -1,0 +1,39 @@
+"""A report for the terminal."""
+
+from __future__ import annotations
+
+import textwrap
+
+from poprep.reporting import tables
+from poprep.reporting.figures import Figures
+from poprep.reporting.tables import Table
+from poprep.reporting.wording import LEFT_OUT, printable
+
+
+def as_text(figures: Figures) -> str:
+    peaks = figures["peak_bytes"]
+    name = printable(figures["name"]) or "The program"
+    sections = [
+        tables.memory_table(figures),
+        tables.largest_table(figures, peaks.index(max(peaks))),
+        tables.stash_table(figures),
+        tables.link_table(figures),
+        tables.transfer_table(figures, 10),
+        tables.time_table(figures),
+    ]
+    paragraphs = [
+        f"{name} on {figures['system']}: {tables.job(figures)}",
+        _aligned([list(line) for line in tables.headlines(figures)], [False, True, False]),
+        *map(_table, (table for table in sections if table.rows)),
+        *(textwrap.fill(note, 120) for note in (*figures["notes"], LEFT_OUT)),
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _table(table: Table) -> str:
+    return f"{table.title}\n{_aligned([table.headings, *table.rows], table.numeric)}"
+
+
+def _aligned(rows: list[list[str]], numeric: list[bool]) -> str:
+    formats = [f"{'>' if right else '<'}{max(map(len, column))}" for column, right in zip(zip(*rows), numeric)]
+    return "\n".join("  ".join(["", *map(format, row, formats)]).rstrip() for row in rows)

@@ -1,0 +1,52 @@
+"""Numbers and names as people read them."""
+
+from __future__ import annotations
+
+import math
+
+KIND_NAMES = {
+    "weight": "weights",
+    "optimizer_state": "optimizer state",
+    "accumulator": "accumulators",
+    "constant": "constants",
+    "other_state": "other state",
+    "stash": "stashes",
+    "activation": "activations",
+    "gradient": "gradients",
+}
+LEFT_OUT = (
+    "Bytes and FLOPs are counted from the program. Times are lower-bound estimates from peak rates. "
+    "Code, tile imbalance and exchange buffers are left out."
+)
+
+
+def size(count: float) -> str:
+    return _scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"])
+
+
+def operations(count: float) -> str:
+    return _scaled(count, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"])
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e9, 1000, ["ns", "us", "ms", "s"])
+
+
+def share(part: float, whole: float = 1) -> str:
+    return f"{part / whole if whole else 0:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(name: str) -> str:
+    """Spell out control characters, which would break a table or drive a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+
+
+def _scaled(value: float, base: int, units: list[str]) -> str:
+    power = sum(value >= base**power for power in range(1, len(units)))
+    value /= base**power
+    decimals = max(2 - int(math.log10(value)), 0) if power else 0
+    return f"{value:,.{decimals}f} {units[power]}"
