@@ -150,11 +150,6 @@ def scaled_add(node: OnnxNode, x: Value, y: Value, a: Value | None = None, b: Va
     return arithmetic.scaled_add(x, y, a or node.get("scale0", 1), b or node.get("scale1", 1))
 
 
-@converts("AddBias", domain=GRAPHCORE)
-def add_bias(node: OnnxNode, x: Value, bias: Value) -> Value:
-    return x + from_axis(bias, 1, x)
-
-
 @converts("IncrementMod", domain=GRAPHCORE)
 def increment_mod(node: OnnxNode, x: Value) -> Value:
     return arithmetic.increment_mod(x, node["increment"], node["modulus"])

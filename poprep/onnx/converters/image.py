@@ -1,15 +1,14 @@
-"""Ops that resize and prepare images."""
+"""Ops that resize images."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ipusim.ops.padding import pad
 from ipusim.ops.resize import Interpolation, Stretch
-from ipusim.types import FLOAT32, Shape, check
+from ipusim.types import Shape, check
 from ipusim.value import Value
 from poprep.onnx.operands import distinct_axes, integers
-from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
+from poprep.onnx.registry import OnnxNode, converts
 
 _WHOLE = 0.0, 1.0
 _ASPECT_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
@@ -43,14 +42,6 @@ def resize(node: OnnxNode, x: Value, *operands: Value | None) -> Value:
     axes = distinct_axes(node.get("axes") or range(x.rank), x.rank)
     changed = dict(zip(axes, _stretches(node, tuple(x.shape[axis] for axis in axes), *operands)))
     return interpolation.resize(x, [changed.get(axis, Stretch(n, n, n)) for axis, n in enumerate(x.shape)])
-
-
-@converts("NormalizeImage", domain=GRAPHCORE)
-def normalize_image(node: OnnxNode, image: Value, offsets: Value, scales: Value) -> Value:
-    """Three channels, on the last axis, are normalised and padded to the four that an IPU convolves fastest."""
-    check(image.shape[-1:] == (3,), f"The last axis of the image must hold 3 channels, but it is {image.type}.")
-    normalised = (image.astype(FLOAT32) * node.get("scale", 1.0) - offsets.astype(FLOAT32)) * scales.astype(FLOAT32)
-    return pad(normalised.astype(scales.dtype), [(0, 0)] * (image.rank - 1) + [(0, 1)])
 
 
 def _stretches(

@@ -4,31 +4,7 @@ import pytest
 import popxl
 from popart import popart_exception
 from popxl import ops
-
-X = np.arange(12, dtype=np.float32).reshape(3, 4)
-
-
-def evaluate(function):
-    """Run `function` on a variable that holds X. Return its results, and what the variable holds afterwards."""
-    ir = popxl.Ir()
-    with ir.main_graph, popxl.in_sequence():
-        t = popxl.variable(X)
-        results = function(t)
-        streams = []
-        for y in results if isinstance(results, tuple | list) else [results]:
-            streams.append(popxl.d2h_stream(y.shape, y.dtype))
-            ops.host_store(streams[-1], y)
-    with popxl.Session(ir, "ipu_model") as session:
-        outputs = session.run()
-    return [outputs[stream] for stream in streams], session.get_tensor_data(t)
-
-
-def ints(values):
-    return popxl.constant(values, popxl.int32)
-
-
-def floats(values):
-    return popxl.constant(values, popxl.float32)
+from tests.frontends.popxl.ops.evaluating import X, evaluate, floats, ints
 
 
 def replaced(key, value):

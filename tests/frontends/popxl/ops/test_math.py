@@ -5,7 +5,7 @@ from scipy import special
 import popxl
 from popart import poplar_application_runtime_error
 from popxl import ops
-from tests.frontends.popxl.ops.test_indexing import X, evaluate, floats, ints
+from tests.frontends.popxl.ops.evaluating import X, assert_close, evaluate, floats, ints
 
 LABELS = [3, 0, 1]
 PROBABILITIES = special.softmax(X / 4, 1)
@@ -88,10 +88,6 @@ UPDATES = {
     "geluerf_": (ops.geluerf_, X * special.ndtr(X)),
     "swish_": (ops.swish_, X * special.expit(X)),
 }
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual.astype(float), np.array(expected, float), 1e-5, 1e-7, strict=True)
 
 
 @pytest.mark.parametrize("name", RESULTS)

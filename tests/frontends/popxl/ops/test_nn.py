@@ -5,7 +5,7 @@ import popxl
 from popart import popart_exception, poplar_application_runtime_error
 from popxl import ops
 from popxl.ops.conv import PadType
-from tests.frontends.popxl.ops.test_indexing import X, evaluate, floats, ints
+from tests.frontends.popxl.ops.evaluating import X, evaluate, floats, ints
 
 LINE, TAPS = [[[1, 2, 3, 4]]], [[[1, 10]]]
 

@@ -4,8 +4,7 @@ import pytest
 import popxl
 from popxl import ops
 from popxl.ops import var_updates as updates
-from tests.frontends.popxl.ops.test_indexing import X, evaluate, floats, ints
-from tests.frontends.popxl.ops.test_math import assert_close
+from tests.frontends.popxl.ops.evaluating import X, assert_close, evaluate, floats, ints
 
 
 def halves(value):

@@ -6,7 +6,7 @@ import pytest
 import popart
 from tests.frontends.popart.sessions import on_device, prepared, run
 from tests.ipusim.ops.harness import onnxruntime_op
-from tests.poprep.onnx.converters.test_indexing import GRAPHCORE, assert_outputs, floats, ints, node, run_node, values
+from tests.poprep.onnx.converters.nodes import GRAPHCORE, assert_outputs, floats, ints, node, run_node, values
 
 IMAGE, FILTERS, CHANNELS = values(2, 4, 5, 6), values(4, 2, 3, 2), values(4)
 STATISTICS = [CHANNELS, -CHANNELS, CHANNELS / 2, CHANNELS**2]

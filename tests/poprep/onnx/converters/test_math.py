@@ -6,7 +6,7 @@ import pytest
 
 import popart
 from tests.ipusim.ops.harness import onnxruntime_op
-from tests.poprep.onnx.converters.test_indexing import GRAPHCORE, floats, ints, node, run_node, values
+from tests.poprep.onnx.converters.nodes import GRAPHCORE, floats, ints, node, run_node, values
 
 X, Y, COLUMN = values(2, 3, 4), values(3, 4), values(3)
 POSITIVE, UNIT = np.abs(X) + 1.5, np.tanh(X) * 0.9
@@ -88,7 +88,6 @@ PARTICULAR = [
     node("Scale", X, scale=0.25, expected=X / 4),
     node("ScaledAdd", X, Y, scale0=2.0, scale1=-0.5, expected=2 * X - Y / 2),
     node("ScaledAdd", X, Y, floats(3), floats(2), expected=3 * X + 2 * Y),
-    node("AddBias", X, COLUMN, expected=X + COLUMN[:, None]),
     node("IncrementMod", np.uint8([3, 250]), increment=10.0, modulus=255.0, expected=np.uint8([13, 5])),
     node("Gelu", floats(1), expected=floats(0.84119199)),
     node("GeluErf", floats(1), expected=floats(0.84134475)),
