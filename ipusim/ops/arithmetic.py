@@ -126,7 +126,8 @@ def power(x: Value, exponent: Value | float) -> Value:
     """The result has the dtype of `x`, whatever that of the exponent."""
     if is_float(x.dtype) and not isinstance(exponent, Value):
         return x if exponent == 1 else ConstantPower(float(exponent))(x)
-    dtype = _working_dtype(x, exponent)
+    inverts = not isinstance(exponent, Value) and exponent < 0  # An unsigned type could not hold the exponent.
+    dtype = FLOAT32 if inverts else _working_dtype(x, exponent)
     base = x.astype(dtype)
     return (base ** (exponent.astype(dtype) if isinstance(exponent, Value) else exponent)).astype(x.dtype)
 

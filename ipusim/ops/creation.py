@@ -6,7 +6,7 @@ import numpy as np
 
 from ipusim.formats import carrier
 from ipusim.op import Op
-from ipusim.types import UINT32, TensorType
+from ipusim.types import UINT32, TensorType, check
 
 
 class Full(Op):
@@ -18,6 +18,13 @@ class Full(Op):
     differentiable = False
 
     def infer(self) -> TensorType:
+        if self.type.dtype.kind in "iu":
+            limits = np.iinfo(self.type.dtype)
+            check(
+                limits.min <= self.value <= limits.max,
+                f"The number {self.value} does not fit in {limits.dtype}, which holds {limits.min} to {limits.max}. "
+                "Cast the tensor to a type that holds it.",
+            )
         return self.type
 
     def run(self) -> np.ndarray:

@@ -20,11 +20,13 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], mode: str = "constant", val
     """Pad as `np.pad` does, with `(before, after)` for each axis. A negative width crops."""
     check(mode in MODES, f"Unknown padding mode '{mode}'. Use one of {', '.join(MODES)}.")
     check(len(widths) == x.rank, f"Expected widths for each axis of {x.type}, but got {len(widths)} pairs.")
+    added = []
     for axis, (before, after) in enumerate(widths):
-        start, stop = max(-before, 0), x.shape[axis] - max(-after, 0)
-        check(start <= stop, f"The widths {before} and {after} crop more than all of axis {axis} of {x.type}.")
-        x = trim(x, axis, start, stop)
-    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+        length, start, stop = before + x.shape[axis] + after, max(-before, 0), x.shape[axis] - max(-after, 0)
+        check(length >= 0, f"The widths {before} and {after} crop more than all of axis {axis} of {x.type}.")
+        # A crop that passes the whole axis takes the rest from the padding on the other side.
+        x = trim(x, axis, start, stop) if start < stop else trim(x, axis, 0, 0)
+        added.append((max(before, 0), max(after, 0)) if start < stop else (length, 0))
     if mode == "constant":
         return _surround(x, added, value) if any(map(any, added)) else x
     for axis, pair in enumerate(added):

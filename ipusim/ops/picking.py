@@ -18,8 +18,9 @@ class PickClass(Op):
 
     def infer(self, x: TensorType, labels: TensorType) -> TensorType:
         check(labels.dtype.kind in "iu", f"Labels must be integers, but they are {labels.dtype.name}.")
+        check(x.rank and x.shape[-1], f"The last axis of {x} must hold at least one class.")
         check(
-            x.rank and labels.shape == x.shape[:-1],
+            labels.shape == x.shape[:-1],
             f"The label tensor must have shape {list(x.shape[:-1])}, that of the probabilities without their last "
             f"axis, but it has shape {list(labels.shape)}.",
         )

@@ -1,6 +1,6 @@
-"""Average pooling of regions of interest, sampled bilinearly. Images are channels-first.
+"""Pooling of regions of interest, sampled bilinearly. Images are channels-first.
 
-Sampling is separable, so a region's result is `vertical @ image @ horizontal.T`, for two small matrices of weights.
+Sampling is separable: along each axis, an output cell has some taps, and each tap is a pixel and its weight.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import astuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,21 @@ from ipusim.value import Value
 _MOST_SAMPLES = 2**16
 
 
+class _Taps(NamedTuple):
+    """Both are `[cells, 2 * samples]`: each sample lies between two pixels."""
+
+    pixels: np.ndarray
+    weights: np.ndarray
+
+    def averaging(self) -> tuple[slice, np.ndarray]:
+        """The range of pixels that is read, and the matrix that takes it to the mean of each cell's samples."""
+        cells, taps = self.pixels.shape
+        first, last = self.pixels.min(), self.pixels.max()
+        matrix = np.zeros((cells, last + 1 - first))
+        np.add.at(matrix, (np.arange(cells)[:, None], self.pixels - first), self.weights)
+        return slice(first, last + 1), matrix / (taps // 2)
+
+
 class _RoiSampling(Op, abstract=True):
     size: Shape
     scale: float = 1
@@ -26,17 +42,18 @@ class _RoiSampling(Op, abstract=True):
     """Along each axis of an output cell. 0 takes about one for each pixel."""
     half_pixel: bool = False
 
-    def _regions(self, rois: np.ndarray, images: np.ndarray, shape: Shape) -> Iterator[tuple]:
-        """For each region, the index of the pixels that it reads, and its vertical and horizontal weights."""
+    def _regions(self, rois: np.ndarray, images: np.ndarray, shape: Shape) -> Iterator[tuple[int, int, _Taps, _Taps]]:
+        """The number, image, and vertical and horizontal taps of each region that has samples. The others give 0."""
         corners = rois * self.scale - 0.5 * self.half_pixel
-        for image, (left, top, right, bottom) in zip(images.tolist(), corners.tolist()):
+        for number, (image, (left, top, right, bottom)) in enumerate(zip(images.tolist(), corners.tolist())):
             if not 0 <= image < shape[0]:
                 raise poplar_application_runtime_error(f"A region names image {image} of a batch of {shape[0]}.")
-            rows, vertical = self._weights(top, bottom, self.size[0], shape[2])
-            columns, horizontal = self._weights(left, right, self.size[1], shape[3])
-            yield (image, slice(None), rows, columns), vertical, horizontal
+            vertical = self._taps(top, bottom, self.size[0], shape[2])
+            horizontal = self._taps(left, right, self.size[1], shape[3])
+            if vertical.pixels.size and horizontal.pixels.size and all(shape):
+                yield number, image, vertical, horizontal
 
-    def _weights(self, start: float, stop: float, cells: int, length: int) -> tuple[slice, np.ndarray]:
+    def _taps(self, start: float, stop: float, cells: int, length: int) -> _Taps:
         cell = (stop - start if self.half_pixel else max(stop - start, 1)) / cells
         if not abs(cell) < _MOST_SAMPLES:
             raise poplar_application_runtime_error(
@@ -45,13 +62,16 @@ class _RoiSampling(Op, abstract=True):
         samples = self.samples or max(math.ceil(cell), 0)
         points = start + (np.arange(cells)[:, None] + (np.arange(samples) + 0.5) / max(samples, 1)) * cell
         inside, points = (points >= -1) & (points <= length), np.clip(points, 0, length - 1)
-        pixels = slice(math.floor(points.min(initial=length - 1)), math.ceil(points.max(initial=0)) + 1)
-        nearness = np.maximum(1 - np.abs(points[..., None] - np.arange(length)[pixels]), 0)
-        return pixels, (nearness * inside[..., None]).sum(1) / max(samples, 1)
+        fraction, before = np.modf(points)
+        pixels = np.hstack([before, np.minimum(before + 1, length - 1)]).astype(np.intp)
+        return _Taps(pixels, np.hstack([(1 - fraction) * inside, fraction * inside]))
 
 
 class RoiAlign(_RoiSampling):
-    """Each region is `(left, top, right, bottom)` and the index of its image. Only the images get a gradient."""
+    """The mean of each cell's samples. Only the images get a gradient.
+
+    Each region is `(left, top, right, bottom)` and the index of its image.
+    """
 
     def infer(self, x: TensorType, rois: TensorType, images: TensorType) -> TensorType:
         check_float(x)
@@ -68,9 +88,10 @@ class RoiAlign(_RoiSampling):
         return x.with_shape((rois.shape[0], x.shape[1], *self.size))
 
     def run_row(self, x: np.ndarray, rois: np.ndarray, images: np.ndarray) -> np.ndarray:
-        y = np.empty((len(rois), x.shape[1], *self.size), x.dtype)
-        for result, (pixels, vertical, horizontal) in zip(y, self._regions(rois, images, x.shape)):
-            result[...] = vertical @ x[pixels] @ horizontal.T
+        y = np.zeros((len(rois), x.shape[1], *self.size), x.dtype)
+        for number, image, *taps in self._regions(rois, images, x.shape):
+            (rows, vertical), (columns, horizontal) = map(_Taps.averaging, taps)
+            y[number] = vertical @ x[image, :, rows, columns] @ horizontal.T
         return y
 
     def grad(self, dy: Value, x: Value, rois: Value, images: Value, y: Value) -> tuple[Value | None, ...]:
@@ -83,6 +104,38 @@ class RoiAlignGrad(_RoiSampling):
 
     def run_row(self, dy: np.ndarray, x: np.ndarray, rois: np.ndarray, images: np.ndarray) -> np.ndarray:
         dx = np.zeros_like(x)
-        for gradient, (pixels, vertical, horizontal) in zip(dy, self._regions(rois, images, x.shape)):
-            dx[pixels] += vertical.T @ gradient @ horizontal
+        for number, image, *taps in self._regions(rois, images, x.shape):
+            (rows, vertical), (columns, horizontal) = map(_Taps.averaging, taps)
+            dx[image, :, rows, columns] += vertical.T @ dy[number] @ horizontal
         return dx
+
+
+class RoiAlignMax(RoiAlign):
+    """As ONNX computes it: the largest weighted pixel of any sample, rather than the largest interpolated sample."""
+
+    def run_row(self, x: np.ndarray, rois: np.ndarray, images: np.ndarray) -> np.ndarray:
+        y = np.zeros((len(rois), x.shape[1], *self.size), x.dtype)
+        for number, image, *taps in self._regions(rois, images, x.shape):
+            rows, columns, weights = _crossed(*taps)
+            y[number] = (x[image][:, rows, columns] * weights).max(-1)
+        return y
+
+    def grad(self, dy: Value, x: Value, rois: Value, images: Value, y: Value) -> tuple[Value | None, ...]:
+        return RoiAlignMaxGrad(*astuple(self))(dy, x, rois, images), None, None
+
+
+class RoiAlignMaxGrad(RoiAlignGrad):
+    def run_row(self, dy: np.ndarray, x: np.ndarray, rois: np.ndarray, images: np.ndarray) -> np.ndarray:
+        dx, (channels, lines, cells) = np.zeros_like(x), np.indices(dy.shape[1:])
+        for number, image, *taps in self._regions(rois, images, x.shape):
+            rows, columns, weights = _crossed(*taps)
+            winners = (lines, cells, (x[image][:, rows, columns] * weights).argmax(-1))
+            np.add.at(dx[image], (channels, rows[winners], columns[winners]), dy[number] * weights[winners])
+        return dx
+
+
+def _crossed(vertical: _Taps, horizontal: _Taps) -> list[np.ndarray]:
+    """The row, column and weight of every pair of taps, each as `[height, width, pairs]`."""
+    rows, columns = vertical.pixels[:, None, :, None], horizontal.pixels[:, None]
+    weights = vertical.weights[:, None, :, None] * horizontal.weights[:, None]
+    return [x.reshape(*weights.shape[:2], -1) for x in np.broadcast_arrays(rows, columns, weights)]

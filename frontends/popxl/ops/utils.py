@@ -13,7 +13,8 @@ __all__ = ["check_in_graph", "check_tensor_ipu_and_tile_set", "convert_optional_
 def handle_negative_axis(t: Tensor, axis: int) -> int:
     """Count `axis` from the front, and refuse one that `t` does not have."""
     if not -t.rank <= operator.index(axis) < t.rank:
-        raise ValueError(f"Axis {axis} is out of range for {t!r}: use one from {-t.rank} to {t.rank - 1}.")
+        remedy = f"use one from {-t.rank} to {t.rank - 1}" if t.rank else "a scalar has no axes"
+        raise ValueError(f"Axis {axis} is out of range for {t!r}: {remedy}.")
     return operator.index(axis) % t.rank
 
 

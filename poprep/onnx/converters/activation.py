@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from ipusim.ops import activation
-from ipusim.ops.gelu import Gelu, GeluErf
+from ipusim.ops.gelu import Erf, Gelu, GeluErf
 from ipusim.ops.picking import PlaceClass
 from ipusim.ops.reduction import ArgMax
 from ipusim.ops.shape import Transpose
 from ipusim.ops.softmax import LogSoftmax, Softmax
-from ipusim.types import broadcast_shape, check
+from ipusim.types import FLOAT32, broadcast_shape, check
 from ipusim.value import Value, full
 from poprep.onnx.converters.elementwise import from_axis, same_name
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
@@ -24,6 +24,12 @@ def gelu(node: OnnxNode, x: Value) -> Value:
     form = node.get("approximate", "none")
     check(form in ("none", "tanh"), f"The attribute 'approximate' must be none or tanh, but it is '{form}'.")
     return (Gelu() if form == "tanh" else GeluErf())(x)
+
+
+@converts("Erf")
+def erf(node: OnnxNode, x: Value) -> Value:
+    """ONNX allows integers here, and their results are truncated."""
+    return Erf()(x.astype(FLOAT32) if x.dtype.kind in "iu" else x).astype(x.dtype)
 
 
 @converts("LeakyRelu")

@@ -74,7 +74,7 @@ def init(node: OnnxNode) -> Value:
     return full(node.get("shape", ()), _named_dtype(node["data_type"]), 0)
 
 
-@converts("ZerosLike", domain=GRAPHCORE)
+@converts("ZerosLike", "UnaryZeroGrad", domain=GRAPHCORE)
 def zeros_shaped_like(node: OnnxNode, x: Value) -> Value:
     return zeros_like(x)
 

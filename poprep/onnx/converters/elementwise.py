@@ -20,7 +20,7 @@ from poprep.onnx.tensors import device_dtype, host_dtype
 from poprep.onnx.wording import shape_text, tensor_id, type_name, versioned_type
 
 
-@converts("Abs", "Neg", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Ceil", "Floor", "Round")
+@converts("Abs", "Neg", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Ceil", "Floor", "Round")
 @converts("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 @converts("Not", "IsNaN", "Where", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 @converts("Expm1", "Log1p", "Square", "Round", "Atan2", "Fmod", "Remainder", "Detach", domain=GRAPHCORE)

@@ -6,15 +6,16 @@ from ipusim.ops.arithmetic import power
 from ipusim.ops.elementwise import Abs, widened
 from ipusim.ops.pooling import average_pool, global_average_pool, max_pool, max_pool_indices, sum_pool
 from ipusim.ops.reduction import ReduceMax, reduce
-from ipusim.ops.roi_align import RoiAlign
+from ipusim.ops.roi_align import RoiAlign, RoiAlignMax
 from ipusim.ops.shape import reduce_sum
 from ipusim.ops.windows import Sliding, spatial_shape
-from ipusim.types import Shape, check
+from ipusim.types import FLOAT32, Shape, check
 from ipusim.value import Value
 from poprep.onnx.converters.convolution import sliding
 from poprep.onnx.limits import check_popart_limit
 from poprep.onnx.registry import OnnxNode, converts
 
+_ROI_MODES = {"avg": RoiAlign, "max": RoiAlignMax}
 _ROI_COORDINATES = ("half_pixel", "output_half_pixel")
 
 
@@ -22,10 +23,11 @@ _ROI_COORDINATES = ("half_pixel", "output_half_pixel")
 def maximum(node: OnnxNode, x: Value) -> list[Value]:
     undilated = all(dilation == 1 for dilation in node.get("dilations", ()))
     check_popart_limit(node, undilated, "Dilations of value other than 1 are currently not supported.")
-    y = max_pool(x, *_window(node))
+    images = x.astype(FLOAT32) if x.dtype.name in ("int8", "uint8") else x
+    y = max_pool(images, *_window(node))
     if node.output_count == 1:
-        return [y]
-    return [y, max_pool_indices(x, y, *_window(node), column_major=bool(node.get("storage_order")))]
+        return [y.astype(x.dtype)]
+    return [y.astype(x.dtype), max_pool_indices(images, y, *_window(node), bool(node.get("storage_order")))]
 
 
 @converts("AveragePool")
@@ -56,11 +58,14 @@ def global_maximum(node: OnnxNode, x: Value) -> Value:
 
 @converts("RoiAlign")
 def roi_align(node: OnnxNode, x: Value, rois: Value, images: Value) -> Value:
-    check(node.get("mode", "avg") == "avg", f"RoiAlign mode '{node.get('mode')}' is not supported. Use 'avg'.")
+    mode = node.get("mode", "avg")
+    check(mode in _ROI_MODES, f"Unknown RoiAlign mode '{mode}'. Use {' or '.join(_ROI_MODES)}.")
     coordinates = node.get("coordinate_transformation_mode", _ROI_COORDINATES[node.opset < 16])
     check(coordinates in _ROI_COORDINATES, f"Unknown coordinates '{coordinates}'. Use {' or '.join(_ROI_COORDINATES)}.")
     size = (node.get("output_height", 1), node.get("output_width", 1))
-    op = RoiAlign(size, node.get("spatial_scale", 1), node.get("sampling_ratio", 0), coordinates == "half_pixel")
+    op = _ROI_MODES[mode](
+        size, node.get("spatial_scale", 1), node.get("sampling_ratio", 0), coordinates == "half_pixel"
+    )
     return op(x, rois, images)
 
 

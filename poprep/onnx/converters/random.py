@@ -14,11 +14,11 @@ from poprep.onnx.tensors import host_dtype
 @converts("Dropout")
 def dropout(node: OnnxNode, x: Value, ratio: Value | None = None, mode: Value | None = None) -> tuple[Value, Value]:
     """An inference session never drops, so that a model exported for training can be evaluated as it is."""
-    _refuse_seed(node)
     share = _checked_ratio(node.get("ratio", 0.5) if ratio is None else node.static(ratio).item())
     wanted = not node.get("is_test", 0) if node.opset < 12 else mode is not None and node.static(mode).item()
     if not (node.training and wanted and share):
         return x, full(x.shape, BOOL, True)
+    _refuse_seed(node)
     return random.dropout(x, node.seed(), share)
 
 

@@ -49,6 +49,7 @@ def histogram(node: OnnxNode, x: Value) -> Value:
 
 
 def _axis(axis: int, x: Value) -> int:
+    check(x.rank, f"Axis {axis} is out of acceptable range: {x.type} has no axes.")
     check(-x.rank <= axis < x.rank, f"Axis {axis} is out of acceptable range [{-x.rank}, {x.rank - 1}]")
     return int(axis) % x.rank
 

@@ -13,7 +13,7 @@ from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
 
 @converts("Identity")
-@converts("TensorRemap", domain=GRAPHCORE)
+@converts("TensorRemap", "AutoLossScaleProxy", domain=GRAPHCORE)
 def identity(node: OnnxNode, x: Value) -> Value:
     return x
 

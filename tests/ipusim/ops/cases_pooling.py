@@ -1,7 +1,7 @@
 import numpy as np
 
 from ipusim.ops.pooling import AveragePoolGrad, average_pool, global_average_pool, max_pool, max_pool_indices, sum_pool
-from ipusim.ops.roi_align import RoiAlign
+from ipusim.ops.roi_align import RoiAlign, RoiAlignMax
 from ipusim.ops.windows import Sliding
 from tests.ipusim.ops.harness import Case, In, onnxruntime_op
 
@@ -23,13 +23,14 @@ def average(name, shape, kernel, ceil_mode=0, count_include_pad=0, **sliding):
     return Case(function, onnxruntime_op("AveragePool", opset=19, **attributes), [shape], f"average_pool, {name}")
 
 
-def regions(half_pixel, samples):
+def regions(kind, half_pixel, samples):
     def corners(rng):
         first = rng.uniform(-3, 12, (5, 2))
         return np.hstack([first, first + rng.uniform(0.5, 12, (5, 2))])
 
     oracle = onnxruntime_op(
         "RoiAlign",
+        mode="max" if kind is RoiAlignMax else "avg",
         output_height=2,
         output_width=3,
         spatial_scale=0.5,
@@ -37,8 +38,8 @@ def regions(half_pixel, samples):
         coordinate_transformation_mode="half_pixel" if half_pixel else "output_half_pixel",
     )
     inputs = [(2, 3, 7, 8), In((5, 4), draw=corners, differentiable=False), In((5,), 0, 2, np.int32)]
-    op = RoiAlign((2, 3), 0.5, samples, half_pixel)
-    return Case(op, lambda x, rois, images: oracle(x, rois, images.astype(np.int64)), inputs, f"RoiAlign {samples}")
+    op = kind((2, 3), 0.5, samples, half_pixel)
+    return Case(op, lambda x, rois, images: oracle(x, rois, images.astype(np.int64)), inputs, f"{op.name} {samples}")
 
 
 CASES = [
@@ -57,6 +58,6 @@ CASES = [
     ),
     Case(lambda x: sum_pool(x, [2], Sliding(pads=[1, 0])), lambda x: x + x @ np.eye(4, k=1), [(2, 3, 4)], "sum_pool"),
     Case(global_average_pool, onnxruntime_op("GlobalAveragePool"), [(2, 3, 4, 5)]),
-    regions(half_pixel=False, samples=2),
-    regions(half_pixel=True, samples=0),
+    *(regions(kind, half_pixel=False, samples=2) for kind in (RoiAlign, RoiAlignMax)),
+    *(regions(kind, half_pixel=True, samples=0) for kind in (RoiAlign, RoiAlignMax)),
 ]

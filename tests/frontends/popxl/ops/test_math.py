@@ -18,6 +18,7 @@ def through_float8(t, log2_scale=2):
 
 
 RESULTS = {
+    "pow of unsigned": (lambda t: ops.pow(ops.cast(t + 1, popxl.uint32), -1), X == 0),
     "add": (lambda t: ops.add(t, t), 2 * X),
     "sub": (lambda t: ops.sub(1, t), 1 - X),
     "mul": (lambda t: ops.mul(t, floats([1, 2, 3, 4])), X * [1, 2, 3, 4]),

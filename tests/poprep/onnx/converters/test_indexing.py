@@ -148,6 +148,7 @@ REFUSED = [
     node("Gather", X, floats(0), expected="Indices must be integers"),
     node("TopK", X, ints(5), outputs=2, expected="top 5 of the 4 values"),
     node("Resize", IMAGE, None, floats(1, 1, 2, 2), mode="area", expected="Unknown mode 'area'"),
+    node("Pad", X.astype(np.uint8), pads=[1] * 6, value=-1.0, opset=10, expected="-1.0 does not fit in uint8"),
     node("DynamicUpdate", X, ints(0), X, axes=[1], sizes=[2], domain=GRAPHCORE, expected=r"shape \[2, 2, 4\]"),
 ]
 
@@ -156,6 +157,11 @@ REFUSED = [
 def test_standard_ops_match_onnxruntime(op_type, inputs, attributes, _):
     expected = onnxruntime_op(op_type, *inputs[inputs[0] is None :], **attributes)()
     assert_outputs(run_node(op_type, *inputs, **attributes), expected)
+
+
+@pytest.mark.parametrize("widths", [(-4, 3), (3, -4), (-3, 2)])
+def test_a_crop_past_the_whole_axis_leaves_the_rest_of_the_padding(widths):
+    assert_outputs(run_node("Pad", floats(1, 2, 3), ints(*widths), np.float32(7)), [floats(7, 7)])
 
 
 @pytest.mark.parametrize(("op_type", "inputs", "attributes", "expected"), OWN)

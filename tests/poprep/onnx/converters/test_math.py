@@ -70,6 +70,10 @@ STANDARD = [
 ]
 
 PARTICULAR = [
+    node("Erf", np.int32([-9, 0, 1, 9]), domain="", expected=np.int32([-1, 0, 0, 1])),
+    node("Dropout", X, seed=3, domain="", expected=X),
+    node("AutoLossScaleProxy", X, expected=X),
+    node("UnaryZeroGrad", X, expected=np.zeros_like(X)),
     node("Add", X, COLUMN, broadcast=1, axis=1, opset=6, domain="", expected=X + COLUMN[:, None]),
     node("Less", X, Y, broadcast=1, opset=6, domain="", expected=X < Y),
     node("PRelu", X, COLUMN, opset=6, domain="", expected=np.where(X > 0, X, X * COLUMN[:, None])),
@@ -124,6 +128,8 @@ def test_old_forms_and_popart_s_own_ops(op_type, inputs, attributes, expected):
         node("Exp", WHOLE, expected="Expected floating-point inputs, not int32"),
         node("BitwiseNot", X, opset=18, expected="Expected integer inputs, not float32"),
         node("ReduceMean", X, axes=[3], expected=r"^Axis 3 is out of acceptable range \[-3, 2\]"),
+        node("ArgMax", np.array(1, np.float32), expected=r"float32\[\] has no axes"),
+        node("Nll", X[0, :, :0], ints(0, 0, 0), domain=GRAPHCORE, expected="must hold at least one class"),
         node("ArgMax", X[:0], expected="Axis 0 is empty"),
         node("Cast", X, to=onnx.TensorProto.FLOAT8E4M3FNUZ, opset=19, expected="needs a scale"),
         node("Cast", X, to=onnx.TensorProto.STRING, expected="An IPU has no type STRING"),
