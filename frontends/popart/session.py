@@ -32,6 +32,7 @@ from popart.options import SessionOptions
 from popart.patterns import Patterns
 from popart.placement import distribution_for
 from popart.ports import Ports
+from popart.profiling import review_program, summary_report
 from popart.randomness import Randomness
 from popart.stepio import IStepIO, SyntheticIO
 from popart.tensorinfo import TensorInfo
@@ -108,6 +109,7 @@ class _Session:
     def prepareDevice(self, loadEngine: bool = True) -> None:
         if not self._prepared:
             check_engine_options(self._options)
+            review_program(self, self._options, self._name)
             with_variables = self._options.enableVariablesCaching
             self._executable.fill_cache(lambda: self._executable.contents(self._core, with_variables))
             self._prepared = True
@@ -261,6 +263,10 @@ class _Session:
                 "SessionOption 'instrumentWithHardwareCycleCounter' must be set to true in order to measure cycle count"
             )
         raise _poplar_only("getCycleCount", "the cycles that an IPU counted")
+
+    def getSummaryReport(self, resetProfile: bool = True) -> str:
+        self._check_has_reports()
+        return summary_report(self)
 
     def getReport(self) -> NoReturn:
         self._check_has_reports()

@@ -50,6 +50,7 @@ class _Assignment:
         self.values: dict[Slot, Bases] = {}
         self.homes: dict[Slot, Buffer] = {}
         """For the results of regions, the buffer that they end up in."""
+        self.gathers: dict[Buffer, Step] = {}
 
     def block(self, region: Region, arguments: Sequence[Bases], homes: Sequence[Buffer | None]) -> Block:
         region = as_on_device(region)
@@ -88,6 +89,8 @@ class _Assignment:
         home = self._home(view)
         self.values[view] = (home,) if home else bases
         for base in bases:
+            if home and base in self.gathers:  # An updated shard has no name that a user would know.
+                self.gathers[base].subject = home.name
             base.off_chip |= instruction.site.off_chip and base.kind == "activation" and not base.carried
         return [_move(bases, home, instruction.site)] if home and bases != (home,) else []
 
@@ -106,6 +109,8 @@ class _Assignment:
         )
         self.values.update(dict.fromkeys(instruction.outputs, ()))
         self.values.update((y, (buffer,)) for y, buffer in zip(outputs, step.writes))
+        if isinstance(op, AllGather):
+            self.gathers[step.writes[0]] = step
         if operands := [*inputs, *outputs]:
             # An op with an effect but no arithmetic is a transfer, and its data comes after any offset.
             operand = operands[-1] if op.effect and not isinstance(op, Collective) else operands[0]

@@ -16,9 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from poprep.reporting import Report
-    from poprep.storage.executable_file import read_program
+    from poprep.storage.container import Container
+    from poprep.storage.executable_file import EXECUTABLE_NAME, located, read_program
 
-    report = Report(read_program(arguments.file), arguments.system, name=arguments.file)
+    program = read_program(arguments.file)
+    with Container(located(arguments.file, EXECUTABLE_NAME), "executable") as container:
+        version = (container.manifest["metadata"] or {}).get("ipu_version", 2)
+    report = Report(program, arguments.system, name=arguments.file, architecture=f"ipu{version}")
     if arguments.html:
         report.to_html(arguments.html)
     if arguments.trace:

@@ -78,7 +78,7 @@ def _placement(estimate: Estimate) -> Iterator[Element]:
 
 def _memory(figures: Figures, estimate: Estimate) -> Iterator[Element]:
     memory = estimate.memory
-    yield _remark("What is alive on each IPU at each op of the schedule. A loop's ops appear once.")
+    yield _remark("What is alive on each IPU op by op, not to the scale of time. A loop's ops appear once.")
     present = [kind for row, kind in enumerate(KINDS) if any(ipu.live[row].any() for ipu in memory.ipus)]
     yield legend({kind: KIND_NAMES[kind] for kind in present})
     charts = (

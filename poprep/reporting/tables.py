@@ -39,7 +39,7 @@ def headlines(figures: Figures) -> list[tuple[str, str, str]]:
     peak, capacity, pipeline = max(figures["peak_bytes"]), figures["capacity_bytes"], figures["pipeline"]
     ramp = pipeline and f"{pipeline['stages']} stages fill and drain in {share(pipeline['ramp_share'])} of the cycles"
     return [
-        ("Peak memory", size(peak), f"{share(peak, capacity)} of an IPU's {size(capacity)}"),
+        ("Peak on an IPU", size(peak), f"{share(peak, capacity)} of {size(capacity)}"),
         ("Variables on chip", size(figures["variable_bytes"]), "in one replica"),
         ("Streaming memory", size(figures["remote_bytes"]), "held by one replica"),
         ("Collectives", size(figures["collective_bytes"]), "sent by one replica in a run"),
@@ -77,7 +77,7 @@ def link_table(figures: Figures) -> Table:
     totals: dict[tuple[str, str], int] = defaultdict(int)
     for transfer in figures["traffic"]:
         for link, sent in transfer["link_bytes"].items():
-            totals[link, transfer["operation"]] += sent
+            totals[link, "IPU copies" if transfer["category"] == "copy" else transfer["operation"]] += sent
     rows = [[*key, size(total)] for key, total in sorted(totals.items(), key=lambda item: -item[1])]
     return Table("Traffic of one replica in a run, by link", ["link", "operation", ">bytes"], rows)
 

@@ -29,7 +29,7 @@ def operations(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e9, 1000, ["ns", "us", "ms", "s"])
+    return _scaled(seconds * 1e9, 1000, ["ns", "us", "ms", "s"]) if seconds else "0"
 
 
 def share(part: float, whole: float = 1) -> str:

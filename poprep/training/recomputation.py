@@ -9,11 +9,13 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node
+from ipusim.ops.shape import Identity, Reshape, Transpose
 from poprep.training.editing import has_effect, onnx_type, user_ops
 from poprep.training.partition import crossing
 from poprep.training.settings import Recomputation, StepSettings
 
 Ops = list[list[Node]]
+_ALIASES = (Identity, Reshape, Transpose)
 
 
 def mark_recomputation(graph: Graph, settings: StepSettings) -> None:
@@ -33,6 +35,17 @@ def mark_recomputation(graph: Graph, settings: StepSettings) -> None:
         for node in nodes:
             if not (has_effect(node) or _is_checkpoint(node)):
                 node.site = replace(node.site, recompute=True)
+
+
+def keep_aliased_outputs(graph: Graph) -> None:
+    """A checkpoint or a reshape has no memory of its own, so keeping its output means keeping what it is a view of."""
+    for nodes in user_ops(graph):
+        site = nodes[-1].site
+        if site.part == "forward" and not site.recompute and all(isinstance(node.op, _ALIASES) for node in nodes):
+            node = nodes[-1]
+            while isinstance(node.op, _ALIASES) and (producer := node.inputs[0].producer):
+                node = producer
+                node.site = replace(node.site, recompute=False, off_chip=site.off_chip or node.site.off_chip)
 
 
 def _choose(ops: Ops, strategy: Recomputation) -> Ops:

@@ -16,7 +16,7 @@ from poprep.training.loss_scaling import check_automatic_scaling
 from poprep.training.model import Model
 from poprep.training.pipeline import total_stages
 from poprep.training.placement import place
-from poprep.training.recomputation import mark_recomputation
+from poprep.training.recomputation import keep_aliased_outputs, mark_recomputation
 from poprep.training.run import Run
 from poprep.training.settings import StepSettings
 from poprep.training.storage import locate_weights, mark_off_chip_activations
@@ -49,6 +49,7 @@ def build_program(model: Model, settings: StepSettings) -> Program:
     run.gather_weights()
     execution = add_training(model, run, settings, extent) if settings.optimizer else Execution()
     mark_off_chip_activations(model.graph, settings.locations)
+    keep_aliased_outputs(model.graph)
     close_with_anchors(run, settings.anchors)
     if settings.placement.mode != "off":
         for graph in model.ir.graphs.values():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from popart.profiling import summary_report
 from poprep.training.seeds import ROUNDING_STATE_NAME
 from popxl.random_seed import uint64_to_two_uint32
 
@@ -25,6 +26,9 @@ class PrivateSession:
 
     def weightsToHost(self) -> None:
         self._session.weights_to_host()
+
+    def getSummaryReport(self, resetProfile: bool = True) -> str:
+        return summary_report(self._session)
 
     def setEngineIsLoaded(self, isLoaded: bool) -> None:
         """False says that another session has used the device, so the variables must be sent again."""

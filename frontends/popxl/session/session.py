@@ -9,6 +9,7 @@ import numpy as np
 
 from popart import DeviceInfo
 from popart.placement import distribution_for
+from popart.profiling import review_program
 from poprep.session import SessionCore
 from popxl.ir import Ir
 from popxl.session.compilation import compile_ir
@@ -43,6 +44,7 @@ class Session:
         self._transfers = Transfers(program, ir.num_host_transfers, len(distribution.visible))
         self._was_attached_stack: list[bool] = []
         self._has_weights = False
+        review_program(self, ir._options, "fromIr")  # Upstream's name for the PopART session behind a PopXL one.
 
     @property
     def ir(self) -> Ir:
