@@ -42,6 +42,7 @@ class _Pickler(cloudpickle.Pickler):
 def _is_test_module(module: ModuleType) -> bool:
     """pytest imports these under names that need not lead back to their files."""
     path = Path(getattr(module, "__file__", None) or "")
-    # pytest also rewrites the assertions of installed packages that have a plugin, and those must stay shared.
-    rewritten = "@pytest_ar" in vars(module) and not path.is_relative_to(sysconfig.get_path("purelib"))
+    # pytest also rewrites packages that have a plugin, as poprep does even in a checkout, and those must stay shared.
+    installed = path.is_relative_to(sysconfig.get_path("purelib")) or module.__name__.partition(".")[0] == "poprep"
+    rewritten = "@pytest_ar" in vars(module) and not installed
     return rewritten or bool(_TEST_FILE.fullmatch(path.stem))
