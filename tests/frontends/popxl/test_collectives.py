@@ -106,3 +106,13 @@ def test_mistakes_are_value_errors(ir, mistake, message):
     names = {"ir": ir, "x": popxl.constant(DATA[0]), "c": collectives, "popxl": popxl}
     with pytest.raises(ValueError, match=message):
         eval(mistake, {"to_collective_op": to_collective_op, **names})
+
+
+@pytest.mark.parametrize(
+    "collective",
+    ["replica_sharded_slice", "replicated_all_gather", "replicated_all_reduce", "replicated_reduce_scatter"],
+)
+def test_results_sort_by_name_as_their_inputs_do(ir, collective):
+    weights = [popxl.variable(np.ones(8, np.float32), name=name) for name in ("fc2.weight", "fc1.weight", "fc1.bias")]
+    results = [getattr(popxl.ops.collectives, collective)(weight) for weight in weights]
+    assert sorted(results, key=lambda t: t.name) == results[::-1]

@@ -10,8 +10,9 @@ from collectives.shards import shard_length
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter, gather_shards
 from ipusim.ops.shape import Transpose
 from ipusim.value import Value
-from popxl.building import apply, apply_in_place
-from popxl.context import gir
+from popxl.building import Rule, apply, apply_in_place
+from popxl.checks import check_in_graph
+from popxl.context import gcg, gir
 from popxl.ops.collectives.collectives import CollectiveOps, to_collective_op
 from popxl.ops.utils import handle_negative_axis
 from popxl.replica_grouping import ReplicaGrouping, grouping_of
@@ -21,7 +22,7 @@ OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
 
 def replicated_all_reduce(t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None) -> Tensor:
-    return apply(AllReduce(_grouping(group), to_collective_op(op)._core), t=t)
+    return _collective(AllReduce(_grouping(group), to_collective_op(op)._core), t)
 
 
 def replicated_all_reduce_(t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None) -> Tensor:
@@ -36,12 +37,12 @@ def replicated_reduce_scatter(
 ) -> Tensor:
     """Reduce, and give each member one flat, zero-padded part. If configured as a shard, it remembers `t`'s shape."""
     sharding = configure_output_for_replicated_tensor_sharding
-    return apply(ReduceScatter(_grouping(group), to_collective_op(op)._core, sharding), t=t)
+    return _collective(ReduceScatter(_grouping(group), to_collective_op(op)._core, sharding), t)
 
 
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
     """Keep this replica's shard of `t`, which should be equal on all members."""
-    return apply(ReduceScatter(_grouping(group), Operator.LOCAL, sharding=True), t=t)
+    return _collective(ReduceScatter(_grouping(group), Operator.LOCAL, sharding=True), t)
 
 
 def replicated_all_gather(
@@ -58,12 +59,12 @@ def replicated_all_gather(
     grouping = _grouping(group)
     if output_shape == "meta_shape" or (output_shape == "auto" and t.meta_shape):
         _check_shard(t, grouping)
-        return apply(lambda x: gather_shards(x, grouping, t.meta_shape), t=t)
+        return _collective(lambda x: gather_shards(x, grouping, t.meta_shape), t)
     if output_shape == "new_axis" or not t.rank:
-        return apply(AllGather(grouping), t=t)
+        return _collective(AllGather(grouping), t)
     axis = handle_negative_axis(t, axis)
     joined = (*t.shape[:axis], grouping.size * t.shape[axis], *t.shape[axis + 1 :])
-    return apply(lambda x: _move_axis(AllGather(grouping)(x), 0, axis).reshape(joined), t=t)
+    return _collective(lambda x: _move_axis(AllGather(grouping)(x), 0, axis).reshape(joined), t)
 
 
 def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Tensor:
@@ -81,7 +82,13 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
         parts = _move_axis(x.reshape((*before, grouping.size, length, *after)), axis, 0)
         return ReduceScatter(grouping, Operator.LOCAL)(parts).reshape((*before, *[length] * (length != 1), *after))
 
-    return apply(own_part, t=t)
+    return _collective(own_part, t)
+
+
+def _collective(rule: Rule, t: Tensor) -> Tensor:
+    """The result is named after `t`: popxl-addons pairs weights' shards with their gradients by sorting names."""
+    check_in_graph(gcg(), t=t)
+    return apply(rule, t=t, name=f"{t.name}_collective")
 
 
 def _grouping(group: ReplicaGrouping | None) -> Grouping:
