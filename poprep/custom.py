@@ -6,9 +6,8 @@ import hashlib
 import importlib
 import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
-from functools import singledispatch
 from types import CodeType
 from typing import Any, ClassVar
 
@@ -22,6 +21,8 @@ from ipusim.types import TensorType, check, is_float
 from ipusim.value import Value, zeros_like
 
 DOCS = "docs/custom-ops.md"
+ADDERS: dict[type, Callable[..., tuple[Any, ...]]] = {Value: lambda op, inputs: op.apply(*inputs)}
+"""For each class of tensor, how to apply an op to such inputs. PopXL adds its own."""
 _PLAIN = (type(None), bool, int, float, str, np.dtype, Grouping, Operator)
 _KINDS = {"b": "b", "i": "biu", "u": "biu"}
 """The kinds of array that an output of each kind takes without losing anything but precision."""
@@ -97,7 +98,13 @@ class CustomOp(Composite, abstract=True):
 
     def __call__(self, *inputs: Any) -> Any:
         """Add the op to the present graph, and return its output, or a tuple of several."""
-        outputs = add_op(inputs[0], self, inputs) if inputs else self.apply()
+        adders = (add for kind, add in ADDERS.items() if any(isinstance(x, kind) for x in inputs))
+        if not (add := next(adders, None)):
+            raise TypeError(
+                f"{self._label} takes PopXL tensors, but got {[type(x).__name__ for x in inputs]}. Use "
+                "popxl.constant for an array, `forward` to compute at once, and builder.customOp in PopART."
+            )
+        outputs = add(self, inputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
     @property
@@ -176,17 +183,6 @@ class CustomKernel(Op):
                 remedy = "A gradient has its input's shape." if count else "Correct either `forward` or `infer`."
                 raise popart_exception(f"{method} returned {made} for {noun} {index}, which is {type}. {remedy}")
             yield array
-
-
-@singledispatch
-def add_op(first: Any, op: CustomOp, inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """Apply `op` to the tensors of whichever front end `first` belongs to. PopXL registers its own."""
-    if not all(isinstance(x, Value) for x in inputs):
-        raise TypeError(
-            f"{op._label} takes PopXL tensors, but got {', '.join(type(x).__name__ for x in inputs)}. Use "
-            "popxl.constant for an array, `forward` to compute at once, and builder.customOp in PopART."
-        )
-    return op.apply(*inputs)
 
 
 def user_ops() -> dict[str, type[CustomOp]]:

@@ -16,6 +16,7 @@ from popxl.tensor import (
 
 # isort: split
 from poprep import __version__
+from popxl import custom as _custom
 from popxl import dtypes, errors, fp8_utils, ops, testing, transforms, utils
 from popxl.context import (
     gcg,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from poprep.custom import CustomOp, add_op
+from poprep.custom import ADDERS, CustomOp
 from popxl.building import apply, operands
 from popxl.tensor import Tensor
 
 
-def _add_op(first: Tensor, op: CustomOp, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _add_op(op: CustomOp, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return apply(op.apply, *operands(*inputs), name=type(op).__name__)
 
 
-add_op.register(Tensor, _add_op)
+ADDERS[Tensor] = _add_op

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ipusim.formats import to_float8
+from poprep.float8_scale import LARGEST_SCALE, best_scale_for
 from popxl import dtypes
 
-max_scaling_bias = 31
-min_scaling_bias = -31
+max_scaling_bias = LARGEST_SCALE
+min_scaling_bias = -LARGEST_SCALE
 
 
 def host_pow2scale_cast_to_fp8(
@@ -33,13 +34,8 @@ def host_pow2scale_cast_from_fp8(src: np.ndarray, dtype: dtypes.dtype | None = N
 
 
 def host_fp8_mse_scale_pb(src: Any, dtype: dtypes.dtype | None = None) -> int:
-    """The `log2_scale` that casts `src` with the least squared error. Of several, the one that centres the data."""
-    x, target = _real(src).astype(np.float64), _float8(dtype)._core
-    scales = range(min_scaling_bias, max_scaling_bias + 1)
-    restored = (np.ldexp(to_float8(x, target, scale, False).astype(np.float64), -scale) for scale in scales)
-    errors = np.array([np.nansum((y - x) ** 2) for y in restored])
-    best = np.flatnonzero(errors == errors.min())
-    return scales[best[len(best) // 2]]
+    """The `log2_scale` with the least squared error, judged from a histogram of exponents. Of several, the middle."""
+    return best_scale_for(_real(src), _float8(dtype)._core)
 
 
 def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[np.ndarray, int]:

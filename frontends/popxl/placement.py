@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from ipusim.graph import Node, Tensor
-from ipusim.ops.across_ipus import IpuAllReduce
+from ipusim.ops.across_ipus import AcrossIpus
 from ipusim.ops.control import If, subgraphs
 from ipusim.ops.transfer import IpuCopy
 
@@ -30,7 +30,9 @@ def place_of(tensor: Tensor) -> Place | None:
 def _output_place(node: Node, index: int) -> Place | None:
     if called := subgraphs(node.op):
         return place_of(called[0].outputs[index])
-    ipu = node.op.destination if isinstance(node.op, IpuCopy) else _own_ipu(node, index)
+    if isinstance(node.op, AcrossIpus):
+        return Place(node.op.output_ipu(index), node.site.tile_set)
+    ipu = node.op.destination if isinstance(node.op, IpuCopy) else node.site.ipu
     return None if ipu is None else Place(ipu, node.site.tile_set)
 
 
@@ -38,10 +40,8 @@ def _input_place(node: Node, index: int) -> Place | None:
     parameters = [tensor for graph in subgraphs(node.op) for tensor in graph.inputs]
     if 0 <= (position := index - isinstance(node.op, If)) < len(parameters):
         return place_of(parameters[position])
-    ipu = node.op.source if isinstance(node.op, IpuCopy) else _own_ipu(node, index)
+    if isinstance(node.op, AcrossIpus):
+        return Place(node.op.input_ipu(index), node.site.tile_set)
+    ipu = node.op.source if isinstance(node.op, IpuCopy) else node.site.ipu
     on_io = (node.site.tile_set == "io") != (COPIES_TILES in node.notes)
     return None if ipu is None else Place(ipu, "io" if on_io else "compute")
-
-
-def _own_ipu(node: Node, index: int) -> int | None:
-    return node.op.ipus[index] if isinstance(node.op, IpuAllReduce) else node.site.ipu

@@ -1,4 +1,4 @@
-"""Reductions over the IPUs of one replica."""
+"""Ops that span the IPUs of one replica."""
 
 from __future__ import annotations
 
@@ -13,10 +13,21 @@ from ipusim.types import TensorType, check
 from ipusim.value import Value, zeros_like
 
 
-class IpuAllReduce(Op):
-    """Input i and output i are on `ipus[i]`. A direction that is switched off passes each value on as it is."""
+class AcrossIpus(Op, abstract=True):
+    """By default, inputs and outputs are each dealt out to `ipus` in turn."""
 
     ipus: tuple[int, ...]
+
+    def input_ipu(self, index: int) -> int:
+        return self.ipus[index % len(self.ipus)]
+
+    def output_ipu(self, index: int) -> int:
+        return self.input_ipu(index)
+
+
+class IpuAllReduce(AcrossIpus):
+    """A direction that is switched off passes each value on as it is."""
+
     operator: Operator = Operator.ADD
     forward: bool = True
     backward: bool = True

@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import ClassVar
 
 from collectives import Grouping, Operator
+from ipusim.graph import Graph
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter, gather_shards
-from ipusim.types import check
+from ipusim.ops.shape import Identity
+from ipusim.types import TensorType, check
 from ipusim.value import Value
 from poprep.addons.base import AddonsComposite
 
@@ -23,14 +25,22 @@ class _Reduction(AddonsComposite, abstract=True):
 
 
 class AllReduceStrided(_Reduction):
-    """Inputs that are declared identical are passed on as they are, and so are such gradients."""
+    """With inputs that are declared identical it is there for its gradient, and must become an identity to run."""
 
     identical_inputs: bool = False
     identical_gradients: bool = False
 
-    def expand(self, x: Value) -> Value:
+    def infer(self, x: TensorType) -> list[TensorType]:
         self.check_operator()
-        return x if self.identical_inputs else AllReduce(self.grouping, self.operator)(x)
+        return [x]
+
+    def expand(self, x: Value) -> Value:
+        check(
+            not self.identical_inputs,
+            "An all-reduce of identical inputs cannot run until the `OpToIdentityPattern` pattern has removed it. Call "
+            "popxl_addons.patterns.apply_pre_alias_patterns(ir) after autodiff and before making the session.",
+        )
+        return AllReduce(self.grouping, self.operator)(x)
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return replace(self, identical_inputs=self.identical_gradients, identical_gradients=self.identical_inputs)(dy)
@@ -65,3 +75,10 @@ class AllGatherStrided(AddonsComposite):
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         # Like PopXL's own all-gather, this takes every member to hold the same gradient.
         return ReduceScatter(self.grouping, Operator.LOCAL)(dy).reshape(x.shape)
+
+
+def replace_identities(graph: Graph) -> None:
+    """Afterwards each all-reduce of identical inputs is an identity, whose gradient is no longer reduced."""
+    for node in graph.nodes:
+        if isinstance(node.op, AllReduceStrided) and node.op.identical_inputs:
+            node.op = Identity()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from collectives import Grouping, Operator
+from ipusim.ops.across_ipus import AcrossIpus
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Add, Exp, Log, Maximum, widened
 from ipusim.ops.picking import PickClass, PlaceClass
@@ -34,10 +35,8 @@ class CrossEntropySharded(AddonsComposite):
         return _logits_gradient(dys[0] or zeros_like(loss), surprise, labels)
 
 
-class CrossEntropyAcrossIpus(AddonsComposite):
+class CrossEntropyAcrossIpus(AddonsComposite, AcrossIpus):
     """The inputs are each IPU's logits, then each IPU's copy of the labels. The loss is on the first IPU."""
-
-    ipus: tuple[int, ...]
 
     def expand(self, *inputs: Value) -> tuple[Value, ...]:
         count = len(self.ipus)
@@ -50,24 +49,16 @@ class CrossEntropyAcrossIpus(AddonsComposite):
         labels, (loss, *surprises) = values[count : 2 * count], values[2 * count :]
         return CrossEntropyAcrossIpusGrad(self.ipus).apply(*surprises, *labels, dys[0] or zeros_like(loss))
 
-    def input_ipu(self, index: int) -> int:
-        return self.ipus[index % len(self.ipus)]
-
     def output_ipu(self, index: int) -> int:
         return self.ipus[max(index - 1, 0)]
 
 
-class CrossEntropyAcrossIpusGrad(AddonsComposite):
+class CrossEntropyAcrossIpusGrad(AddonsComposite, AcrossIpus):
     """The inputs are each IPU's negative log-softmax, then its labels, then the gradient of the loss."""
-
-    ipus: tuple[int, ...]
 
     def expand(self, *inputs: Value) -> list[Value]:
         surprises, labels, dy = inputs[: len(self.ipus)], inputs[len(self.ipus) : -1], inputs[-1]
         return [_logits_gradient(dy, *shard) for shard in zip(surprises, _own_labels(surprises, labels))]
-
-    def input_ipu(self, index: int) -> int:
-        return self.ipus[index % len(self.ipus)]
 
 
 def _cross_entropy(shards: Sequence[Value], labels: Sequence[Value], combine: Combine) -> tuple[Value, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ipusim.graph import Node
-from ipusim.ops.across_ipus import IpuAllReduce
+from ipusim.ops.across_ipus import AcrossIpus
 from ipusim.ops.transfer import IpuCopy
 from popart import DeviceConnectionType, DeviceInfo, DeviceManager, DeviceType
 from popxl.ir import Ir
@@ -46,4 +46,4 @@ def _create(description: str, ipus: int) -> DeviceInfo:
 def _highest_ipu(node: Node) -> int:
     if isinstance(node.op, IpuCopy):
         return max(node.op.source, node.op.destination)
-    return max(node.op.ipus) if isinstance(node.op, IpuAllReduce) else node.site.ipu or 0
+    return max(node.op.ipus) if isinstance(node.op, AcrossIpus) else node.site.ipu or 0

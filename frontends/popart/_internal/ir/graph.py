@@ -55,7 +55,11 @@ class Ir(core.Ir):
         self._patterns = patterns
 
     def applyPreAliasPatterns(self, graph: Graph) -> None:
-        """Nothing to do: every op runs as it is, so none needs rewriting into others."""
+        """Only popxl-addons has ops that wait for a pattern. All others run as they are."""
+        from poprep.addons.collectives import replace_identities  # Other programs need not load these ops.
+
+        if self._patterns.OpToIdentity:
+            replace_identities(graph._core)
 
     def applyInplacePattern(self, graph: Graph) -> None:
         """Nothing to do: the engine reuses an op's input by itself whenever nothing else holds it."""

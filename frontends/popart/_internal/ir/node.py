@@ -140,4 +140,4 @@ def _op_type(node: core.Node) -> str:
     # Upstream has an op for each kind of update, where a node here only writes what others computed.
     if isinstance(node.op, Assign) and node.site.name.rpartition("/")[2].startswith("accumulate_"):
         return "Accumulate"
-    return node.op.name
+    return node.op.name.rpartition(".")[2]
