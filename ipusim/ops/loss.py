@@ -107,7 +107,8 @@ def _without_ignored(x: Value, labels: Value, ignore_index: int | None) -> Value
     if ignore_index is None:
         return x
     signed = labels.astype(INT32)  # Unsigned labels spell -1 as the largest uint32.
-    return where(Not()(Equal()(signed, signed.lift(ignore_index))), x, 0)
+    ignored = ignore_index - 2**32 if 2**31 <= ignore_index < 2**32 else ignore_index
+    return where(Not()(Equal()(signed, signed.lift(ignored))), x, 0)
 
 
 def _total_weight(weights: Value, labels: Value, ignore_index: int | None) -> Value:

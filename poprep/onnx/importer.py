@@ -17,7 +17,7 @@ from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import as_tuple
 from ipusim.ops.random import DeriveSeed
-from ipusim.ops.shape import Identity
+from ipusim.ops.shape import Assign, Identity
 from ipusim.site import Site
 from ipusim.types import INT32, TensorType, check
 from ipusim.value import Value
@@ -109,6 +109,14 @@ class Importer:
     def capture(self, tensor: Value) -> Tensor:
         """Make a tensor of an enclosing graph available here, as an input of each subgraph on the way."""
         return self._capture(cast(Tensor, tensor), self._scope)
+
+    def overwrite(self, target: Value, value: Value) -> Tensor:
+        """Write to a tensor of this graph or an enclosing one, through every subgraph on the way."""
+        link = here = self.capture(target)
+        while link in self.statics.outer:
+            link.graph.by_ref.add(link)
+            link = self.statics.outer[link]
+        return self.graph.add(Assign(), [here, cast(Tensor, value)], writes=0).outputs[0]
 
     def new_seed(self) -> Value:
         """A seed that differs between ops, call sites and the iterations of every loop around them."""

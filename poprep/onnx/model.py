@@ -11,7 +11,7 @@ import onnx
 import onnx.inliner
 
 from ipusim.errors import popart_exception
-from ipusim.graph import Graph, Tensor
+from ipusim.graph import Graph, Node, Tensor
 from ipusim.ops.shape import Identity
 from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
@@ -22,7 +22,7 @@ from poprep.onnx.marks import BROADCAST_KEY, BUILDER, FROZEN_KEY, Sharing, metad
 from poprep.onnx.registry import GRAPHCORE, ONNX
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
 from poprep.onnx.suspects import likely_constant
-from poprep.onnx.tensors import device_dtype, narrowed, static_type, to_array
+from poprep.onnx.tensors import attribute_value, device_dtype, narrowed, static_type, to_array
 from poprep.training.model import Model
 
 OPSETS = range(6, 21)
@@ -38,7 +38,7 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     values = initial_values(proto)
     saved_state = {name: values.pop(name) for name in saved_state_names(source)}
     frozen, shared, broadcast = metadata(proto, FROZEN_KEY), sharings(proto), metadata(proto, BROADCAST_KEY)
-    updated = {name for node in source.node if node.op_type == "CopyVarUpdate" for name in node.input[:1]}
+    updated = {name for node in all_nodes(source.node) if node.op_type == "CopyVarUpdate" for name in node.input[:1]}
     for name, data in values.items():
         fixed = name in frozen or (settings.constant_weights and name not in updated)
         _add_initializer(importer, name, data, shared.get(name, Sharing()), fixed)
@@ -49,6 +49,8 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
         importer.convert(node)
     for name in sorted(updated & values.keys()):
         _read_before_update(importer.graph, importer.tensors[name])
+    for captured in importer.statics.outer:
+        _read_before_update(captured.graph, captured)
     # What turned out to be a shape or an axis is not computed again on the device.
     for graph in importer.ir.graphs.values():
         importer.statics.fold(list(graph.nodes))
@@ -80,6 +82,9 @@ def _check_supported(proto: onnx.ModelProto) -> None:
     check(
         version >= OPSETS[0], f"The model has ONNX opset {version}. Export it with opset {OPSETS[0]} to {OPSETS[-1]}."
     )
+    if version > OPSETS[-1]:
+        for node in all_nodes(proto.graph.node):
+            _check_newer_attributes(node, version)
     unknown = [node for node in all_nodes(proto.graph.node) if not converter_for(node.domain or ONNX, node.op_type)]
     if not unknown:
         return
@@ -88,6 +93,21 @@ def _check_supported(proto: onnx.ModelProto) -> None:
     if any(node.domain not in ("", ONNX, GRAPHCORE) for node in unknown):
         remedy += " A custom op needs a Python definition: see docs/custom-ops.md."
     raise popart_exception("\n".join(["Unsupported ops in the model:", *lines, remedy]))
+
+
+def _check_newer_attributes(node: onnx.NodeProto, version: int) -> None:
+    """Converters would overlook an attribute that is newer than they are, so it must have its default value."""
+    if (node.domain or ONNX) != ONNX or not onnx.defs.has(node.op_type, OPSETS[-1]):
+        return
+    known, newer = (onnx.defs.get_schema(node.op_type, opset).attributes for opset in (OPSETS[-1], version))
+    for attribute in node.attribute:
+        if attribute.name in newer.keys() - known.keys():
+            default, value = newer[attribute.name].default_value, attribute_value(attribute)
+            check(
+                default.type and attribute_value(default) == value,
+                f"The attribute {attribute.name}={value!r} of {describe(node)} is newer than opset {OPSETS[-1]}. "
+                f"Export the model with opset {OPSETS[0]} to {OPSETS[-1]} rather than {version}.",
+            )
 
 
 def _warn_of_likely_constants(initializers: Iterable[Tensor]) -> None:
@@ -125,7 +145,7 @@ def _add_initializer(importer: Importer, name: str, data: np.ndarray, sharing: S
 def _read_before_update(graph: Graph, variable: Tensor) -> None:
     """In ONNX a name has one value, so every reader, and the backward pass, gets the variable as it was."""
     users = [node for node in dict.fromkeys(variable.consumers) if node.graph is graph]
-    writers = [node for node in users if node.writes is not None and node.inputs[node.writes] is variable]
+    writers = [node for node in users if any(node.inputs[i] is variable for i in _written_inputs(node))]
     readers = [node for node in users if node not in writers]
     if readers and writers:
         copy = graph.add(Identity(), [variable], readers[0].site)
@@ -135,6 +155,10 @@ def _read_before_update(graph: Graph, variable: Tensor) -> None:
         for node in readers:
             for index in [i for i, x in enumerate(node.inputs) if x is variable]:
                 node.connect(index, copy.outputs[0])
+
+
+def _written_inputs(node: Node) -> set[int]:
+    return node.modified if node.writes is None else {node.writes}
 
 
 def _add_stream(importer: Importer, value: onnx.ValueInfoProto, broadcast: bool) -> None:

@@ -31,7 +31,12 @@ def converts(*op_types: str, domain: str = ONNX) -> Callable[[C], C]:
     """Register a converter for all versions of these ops. `node.opset` tells it which one it has."""
 
     def register(converter: C) -> C:
-        CONVERTERS.update({(domain, op_type): converter for op_type in op_types})
+        for op_type in op_types:
+            if (earlier := CONVERTERS.setdefault((domain, op_type), converter)) is not converter:
+                raise popart_exception(
+                    f"{domain}.{op_type} has a converter already, in {earlier.__module__}. Change that one, or give "
+                    "the new op another name."
+                )
         return converter
 
     return register
@@ -106,5 +111,6 @@ def add_note(error: Exception, note: str) -> None:
 
 
 def normalise_axis(axis: int, rank: int) -> int:
+    check(rank, f"Axis {axis} is out of range: a scalar has no axes.")
     check(-rank <= axis < rank, f"Axis {axis} is out of range: a tensor of rank {rank} has axes {-rank} to {rank - 1}.")
     return int(axis) % rank

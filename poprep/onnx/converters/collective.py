@@ -1,8 +1,9 @@
-"""Collectives across replicas."""
+"""Collectives across replicas, and across the IPUs of one."""
 
 from __future__ import annotations
 
 from collectives import Grouping, Operator
+from ipusim.ops.across_ipus import IpuAllReduce
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter
 from ipusim.types import check
 from ipusim.value import Value
@@ -37,6 +38,11 @@ def reduce_scatter(node: OnnxNode, x: Value) -> Value:
 def all_gather(node: OnnxNode, x: Value) -> Value:
     gathered = AllGather(_grouping(node))(x)
     return gathered.reshape([gathered.type.size])
+
+
+@converts("AllReduce", domain=GRAPHCORE)
+def all_reduce_across_ipus(node: OnnxNode, *xs: Value) -> tuple[Value, ...]:
+    return IpuAllReduce(tuple(node.get("ipus", range(len(xs)))), _operator(node)).apply(*xs)
 
 
 def _grouping(node: OnnxNode) -> Grouping:

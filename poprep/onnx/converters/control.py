@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from ipusim.graph import Graph, Tensor
-from ipusim.ops.control import If, Loop
+from ipusim.ops.control import If, Loop, subgraphs
 from ipusim.ops.dynamic import DynamicSlice, DynamicUpdate
 from ipusim.ops.elementwise import where
 from ipusim.ops.gather import Gather, Scatter
@@ -48,7 +48,7 @@ def conditional(node: OnnxNode, condition: Value) -> Sequence[Value]:
             graph.outputs = importer.inline(proto, [importer.lookup(declared.name) for declared in proto.input])
         branches.append(graph)
         arguments += captured
-    return If(*branches).apply(condition.astype(BOOL), *arguments)
+    return _add_control(node, If(*branches), condition.astype(BOOL), *arguments)
 
 
 @converts("Loop")
@@ -164,7 +164,15 @@ def _repeat(
         body.inputs = [*carried, *stacks, index]
         body.inputs += [x for x in body.tensors.values() if x in node.importer.statics.outer]
     zeros = [full(x.shape, x.dtype, 0) for x in (*stacks, index)]
-    return Loop(body, count, conditional).apply(*initial, *zeros, *captured)[:-1]
+    return _add_control(node, Loop(body, count, conditional), *initial, *zeros, *captured)[:-1]
+
+
+def _add_control(node: OnnxNode, op: If | Loop, *inputs: Value) -> Sequence[Value]:
+    """Add the op, and record which of its inputs its subgraphs write to."""
+    added = node.importer.graph.add(op, cast(Sequence[Tensor], inputs))
+    parameters = [x for graph in subgraphs(op) for x in graph.inputs]
+    added.modified = {i for i, x in enumerate(parameters, len(inputs) - len(parameters)) if x in x.graph.by_ref}
+    return added.outputs
 
 
 def _trip_count(node: OnnxNode, limit: Value | None) -> int | None:

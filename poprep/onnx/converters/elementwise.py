@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import cast
 
 import onnx
 
-from ipusim.graph import Graph, Tensor
-from ipusim.op import OPS, current_emitter
+from ipusim.op import OPS
 from ipusim.ops import arithmetic, elementwise, float8, logic
-from ipusim.ops.shape import Assign, Identity
+from ipusim.ops.shape import Identity
 from ipusim.types import BOOL, check, is_float
 from ipusim.value import Value, full
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
@@ -157,8 +155,7 @@ def increment_mod(node: OnnxNode, x: Value) -> Value:
 
 @converts("CopyVarUpdate", domain=GRAPHCORE)
 def copy_into_variable(node: OnnxNode, variable: Value, x: Value) -> Value:
-    inputs = [cast(Tensor, variable), cast(Tensor, x)]
-    return cast(Graph, current_emitter()).add(Assign(), inputs, writes=0).outputs[0]
+    return node.importer.overwrite(variable, x)
 
 
 def from_axis(x: Value, axis: int, target: Value) -> Value:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import cast
 
-from ipusim.graph import Graph, Tensor
-from ipusim.op import current_emitter
+from ipusim.graph import Tensor
 from ipusim.ops.elementwise import Sqrt, widened
 from ipusim.ops.normalization import (
     FrozenBatchNorm,
@@ -17,7 +15,7 @@ from ipusim.ops.normalization import (
     local_response_norm,
 )
 from ipusim.ops.padding import pad
-from ipusim.ops.shape import Assign, Detach, Identity, Reshape, broadcast_to
+from ipusim.ops.shape import Detach, Identity, Reshape, broadcast_to
 from ipusim.types import check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
 from poprep.onnx.limits import check_popart_limit, follows_popart
@@ -48,9 +46,8 @@ def batch_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value, mea
     batch_mean, batch_var = (Detach()(statistic).reshape(shape) for statistic in statistics)
     count = x.type.size // max(flat[0], 1)
     unbiased = node.proto.domain == GRAPHCORE and count > 1  # That form of the op follows PyTorch.
-    momentum = node.get("momentum", 0.9)
-    running_mean = _move_towards(mean, batch_mean, momentum)
-    running_var = _move_towards(var, batch_var * (count / (count - 1)) if unbiased else batch_var, momentum)
+    running_mean = _move_towards(node, mean, batch_mean)
+    running_var = _move_towards(node, var, batch_var * (count / (count - 1)) if unbiased else batch_var)
     return [y.reshape(x.shape), running_mean, running_var, batch_mean.astype(mean.dtype), batch_var.astype(var.dtype)]
 
 
@@ -115,19 +112,17 @@ def _inverse_deviation(node: OnnxNode, variance: Value) -> Value:
     return 1 / Sqrt()(variance + _epsilon(node))
 
 
-def _move_towards(running: Value, batch: Value, momentum: float) -> Value:
+def _move_towards(node: OnnxNode, running: Value, batch: Value) -> Value:
+    momentum = node.get("momentum", 0.9)
     moved = (Detach()(running).astype(batch.dtype) * momentum + batch * (1 - momentum)).astype(running.dtype)
-    graph = current_emitter()
-    if isinstance(graph, Graph) and (store := _store_behind(running)):
-        if store in graph.inputs:
-            graph.by_ref.add(store)
-        graph.add(Assign(), [store, cast(Tensor, moved.reshape(store.shape))], writes=0)
+    if variable := _variable_behind(node, running):
+        node.importer.overwrite(variable, moved.reshape(variable.shape))
     return moved
 
 
-def _store_behind(value: Value) -> Tensor | None:
-    """The variable or subgraph input that `value` is. Exporters detach running statistics, and still expect updates."""
-    tensor = cast(Tensor, value)
-    while tensor.producer and isinstance(tensor.producer.op, Identity | Reshape):
-        tensor = tensor.producer.inputs[0]
-    return tensor if tensor.variable or tensor in tensor.graph.inputs else None
+def _variable_behind(node: OnnxNode, value: Value) -> Tensor | None:
+    """Exporters detach running statistics, and still expect updates."""
+    tensor = node.importer.statics.origin(value)
+    if tensor.producer and isinstance(tensor.producer.op, Identity | Reshape):
+        return _variable_behind(node, tensor.producer.inputs[0])
+    return tensor if tensor.variable else None

@@ -8,6 +8,7 @@ from popart.importing import import_for_session
 from poprep.onnx.files import read_model
 from poprep.onnx.importer import ImportSettings
 from poprep.onnx.model import import_model
+from poprep.onnx.registry import converts
 from tests.frontends.popart.sessions import floats, options, prepared, run
 from tests.poprep.onnx.text_models import parse, session_of
 
@@ -118,6 +119,11 @@ def test_training_warns_of_an_exporters_likely_constants(caplog):
     (record,) = caplog.records
     assert "trained: 'scale' (the single number 0.125), 'mask' (a mask). " in record.message
     assert "freezeInitializers(['scale', 'mask'])" in record.message
+
+
+def test_an_op_cannot_be_given_a_second_converter():
+    with pytest.raises(popart.popart_exception, match=r"ai\.onnx\.Relu has a converter already, in poprep\.onnx"):
+        converts("Relu")(lambda node, x: x)
 
 
 def test_an_updated_variable_is_read_as_it_was_and_keeps_its_new_value():

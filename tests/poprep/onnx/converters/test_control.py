@@ -4,7 +4,7 @@ import pytest
 
 import popart
 from popart._internal.ir import CollectiveOperator
-from tests.frontends.popart.sessions import floats, prepared, run
+from tests.frontends.popart.sessions import floats, on_device, prepared, run
 from tests.poprep.onnx.text_models import parse, session_of
 
 BRANCH = """g (float[2] x) => (float[2] y) <float[2] w = {2, 3}, float zero = {0}> {
@@ -54,6 +54,34 @@ def test_each_replica_takes_its_own_path_as_in_onnxruntime(name):
 def test_the_gradient_follows_the_branch_taken():
     session = session_of(parse(BRANCH), ["Gradient___w"], replicas=2, loss="loss")
     assert run(session, x=np.float32([[1, 4], [-9, 2]]))["Gradient___w"].tolist() == [[1, 4], [-1, -1]]
+
+
+def test_a_write_in_a_branch_in_a_loop_reaches_the_variable():
+    model = parse("""g (float[1] x, bool go) => (float[1] y, float[1] old) <float[1] total = {1}, int64 n = {3}> {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[1] v) => (bool same, float[1] u) {
+            same = Identity(c)
+            u = If(go) <then_branch = t () => (float[1] p) {
+                            s = Add(total, x) new = ai.graphcore.CopyVarUpdate(total, s) p = Add(new, total) },
+                        else_branch = e () => (float[1] q) { q = Identity(v) }> }>
+        old = Identity(total) }""")
+    session = session_of(model, batches=3)
+    anchors = run(session, x=floats(2, 5, 10), go=np.array([True, False, True]))
+    assert anchors["y"].tolist() == [[12], [5], [64]]
+    assert anchors["old"].tolist() == [[1], [7], [7]]
+    assert on_device(session, "total") == [37]
+
+
+def test_a_batch_norm_in_a_branch_trains_and_moves_its_statistics_once_if_taken():
+    model = parse("""g (float[2,1] x, bool go) => (float loss)
+        <float[1] scale = {1}, float[1] bias = {0}, float[1] mean = {0}, float[1] var = {1}> {
+        detached = ai.graphcore.Detach(mean)
+        y = If(go) <then_branch = t () => (float[2,1] p) {
+                p, m, v = BatchNormalization<training_mode = 1, momentum = 0.5>(x, scale, bias, detached, var) },
+                    else_branch = e () => (float[2,1] q) { q = Identity(x) }>
+        loss = ReduceSum<keepdims = 0>(y) }""")
+    session = session_of(model, batches=2, loss="loss")
+    run(session, x=floats(1, 7, 20, 40), go=np.array([True, False]))
+    assert [on_device(session, name) for name in ("mean", "var", "bias")] == [[2], [5], [-2]]
 
 
 def subgraph(builder, inputs, function):

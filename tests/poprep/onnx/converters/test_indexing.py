@@ -94,6 +94,7 @@ STANDARD = [
 
 ROWS = np.arange(6, dtype=np.float32).reshape(3, 2)
 OWN = [
+    node("AllReduce", floats(1, 2), floats(4, 8), outputs=2, expected=[floats(5, 10)] * 2),
     *(node(name, X, expected=[X]) for name in ("Nop", "TensorRemap", "Detach")),
     node("Init", None, shape=[2], data_type="FLOAT16", init_type="NoInit", expected=[np.zeros(2, np.float16)]),
     node("ZerosLike", X, expected=[np.zeros_like(X)]),
@@ -138,6 +139,7 @@ OWN = [
 ]
 
 REFUSED = [
+    node("SpaceToDepth", values(1, 2, 2, 2), blocksize=2, mode="CRD", opset=28, expected="mode='CRD' .* newer than"),
     node("Reshape", X, ints(5, -1), expected=r"No length in place of the -1 in \[5, -1\]"),
     node("Squeeze", X, ints(1), expected="must have length 1"),
     node("Unsqueeze", X, ints(0, -5), expected="more than once"),
@@ -157,6 +159,13 @@ REFUSED = [
 def test_standard_ops_match_onnxruntime(op_type, inputs, attributes, _):
     expected = onnxruntime_op(op_type, *inputs[inputs[0] is None :], **attributes)()
     assert_outputs(run_node(op_type, *inputs, **attributes), expected)
+
+
+def test_a_newer_attribute_may_have_its_default_value():
+    x = values(1, 2, 2, 2)
+    assert_outputs(
+        run_node("SpaceToDepth", x, blocksize=2, mode="DCR", opset=28), onnxruntime_op("SpaceToDepth", blocksize=2)(x)
+    )
 
 
 @pytest.mark.parametrize("widths", [(-4, 3), (3, -4), (-3, 2)])

@@ -70,6 +70,14 @@ STANDARD = [
 ]
 
 PARTICULAR = [
+    node(
+        "Nll",
+        floats([-1], [-3]),
+        np.uint32([0, 2**32 - 1]),
+        ignoreIndex=2**32 - 1,
+        inputIsLogProbability=1,
+        expected=np.float32(1),
+    ),
     node("Erf", np.int32([-9, 0, 1, 9]), domain="", expected=np.int32([-1, 0, 0, 1])),
     node("Dropout", X, seed=3, domain="", expected=X),
     node("AutoLossScaleProxy", X, expected=X),
