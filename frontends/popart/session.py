@@ -194,7 +194,7 @@ class _Session:
         self._weights_are_due = self._optimizer is not None and bool(values)
 
     def modelToHost(self, filename: FileName, /) -> None:
-        self._ensure_loaded("modelToHost")
+        self._ensure_loaded("weightsToHost")
         self._weights.to_master()
         values = self._host_values("weight", "loss_scale") | self._saved_optimizer_state()
         write_once(self._distribution, "modelToHost", lambda: self._checkpoint.save(filename, values))

@@ -6,13 +6,14 @@ An object may refer only to those before it. Equal values share a row, so sites 
 from __future__ import annotations
 
 import json
+import pkgutil
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-import ipusim.ops  # noqa: F401  # Registers every op.
+import ipusim.ops
 from collectives import Grouping, Operator
 from ipusim.errors import popart_exception
 from ipusim.op import OPS, Op
@@ -27,9 +28,16 @@ from poprep.storage.values import Decoder, Encoder
 _OP_PREFIX = "op:"
 _UNIQUE = (Slot, Instruction, Region)  # The engine tells these apart by identity.
 _RECORDS = (Program, Entry, Execution, Numerics, Variable, Stream, RemoteBuffer, Site, TensorType, Grouping, *_UNIQUE)
-_CLASSES: dict[str, type] = {kind.__name__: kind for kind in _RECORDS}
+_NAMED_TUPLES = [
+    kind
+    for module in pkgutil.iter_modules(ipusim.ops.__path__)
+    for kind in vars(getattr(ipusim.ops, module.name)).values()
+    if isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")
+]
+"""Those that ops have as attributes."""
+_CLASSES: dict[str, type] = {kind.__name__: kind for kind in (*_RECORDS, *_NAMED_TUPLES)}
 _ARGUMENTS: dict[type, tuple[str, ...]] = {Slot: ("type", "name"), Grouping: ("assignment",)}
-"""For the classes that are not dataclasses."""
+"""For the classes that are neither dataclasses nor named tuples."""
 
 
 def encode(value: Any, group: str) -> tuple[Any, dict[str, np.ndarray]]:
@@ -55,6 +63,10 @@ class _ObjectEncoder(Encoder):
         self._by_identity: dict[int, int] = {}
         self._by_text: dict[str, int] = {}  # Equality would confuse 0.0 with -0.0, and 1 with True.
 
+    def encode(self, value: Any) -> Any:
+        is_named = isinstance(value, tuple) and type(value) is not tuple
+        return self.encode_other(value) if is_named else super().encode(value)
+
     def encode_other(self, value: Any) -> Any:
         if isinstance(value, np.dtype):
             return {"$dtype": dtype_name(value)}
@@ -73,7 +85,7 @@ class _ObjectEncoder(Encoder):
                 f"Cannot store a {kind.__module__}.{kind.__qualname__} in an executable. An op's class name must be "
                 "unique, and its attributes numbers, text, dtypes, or tuples of those."
             )
-        keys = _ARGUMENTS.get(kind) or [field.name for field in fields(value) if field.init]
+        keys = _ARGUMENTS.get(kind) or getattr(kind, "_fields", None) or [x.name for x in fields(value) if x.init]
         row = [name, {key: self.encode(getattr(value, key)) for key in keys}]
         count = len(self.objects)
         number = count if kind in _UNIQUE else self._by_text.setdefault(json.dumps(row), count)

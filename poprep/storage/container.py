@@ -38,6 +38,8 @@ Kind = Literal["checkpoint", "executable"]
 _MANIFEST = "manifest"
 _LIBVER = ("v110", "v110")  # Earlier layouts have no checksums on HDF5's own structures.
 _CHUNK = 1 << 20  # It stays in the processor's cache between being read and being checksummed.
+_SHARE = 1 << 23  # What one thread reads at a time.
+_LONGEST_CALL = 1 << 30  # macOS refuses to read or write 2 GB at once.
 _FLOAT8_BY_NAME = {dtype.name: dtype for dtype in FLOAT8S}
 
 
@@ -155,7 +157,7 @@ class Container:
         array = np.empty(stored.shape, stored.dtype)
         data = _bytes_of(array)
         if path in self._verified:
-            self._fill(data, stored.offset)
+            self._fill_on_threads(data, stored.offset)
             if self._current_stamp() == self._stamp:
                 return array
         self._check(path, (data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK)))
@@ -251,12 +253,21 @@ class Container:
         if crc32 != self.datasets[path].crc32:
             raise self.damaged(f"'{path}' fails its checksum")
 
+    def _fill_on_threads(self, data: np.ndarray, offset: int) -> None:
+        """The time goes into first touching the memory, which threads can share."""
+        if len(data) <= _SHARE:
+            self._fill(data, offset)
+            return
+        with ThreadPoolExecutor(thread_count()) as pool:
+            starts = range(0, len(data), _SHARE)
+            list(pool.map(lambda start: self._fill(data[start : start + _SHARE], offset + start), starts))
+
     def _fill(self, data: np.ndarray, offset: int) -> None:
         if self._stream.closed:
             raise popart_exception(f"'{self.path}' has been closed. Read from it inside the `with` block.")
         while len(data):
             try:
-                count = os.preadv(self._stream.fileno(), [data[: 1 << 30].data], offset)
+                count = os.preadv(self._stream.fileno(), [data[:_LONGEST_CALL].data], offset)
             except OSError as error:
                 raise self.damaged(f"byte {offset:,} cannot be read ({error.strerror})") from None
             if not count:
@@ -277,7 +288,7 @@ class _Sink(io.FileIO):
         rest = whole = memoryview(data).cast("B")
         with self._deferring():
             while len(rest) and not self._error:
-                rest = rest[super().write(rest[: 1 << 30]) :]
+                rest = rest[super().write(rest[:_LONGEST_CALL]) :]
         return len(whole)
 
     def truncate(self, size: int | None = None) -> int:

@@ -26,7 +26,8 @@ class PopxlHolder(Holder):
 
     def device_is_current(self, name: str) -> bool:
         # A session that was left without fetching its weights still has them, and they are what a save is for.
-        return self._session._is_loaded or name in self._host._stale
+        stale = self._host._stale
+        return self._session._is_loaded or (name in stale if name in self._host._arrays else bool(stale))
 
     def begin_load(self) -> bool:
         return self._session._is_loaded

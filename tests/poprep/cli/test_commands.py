@@ -1,0 +1,157 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import popart
+import poprep
+import popxl
+from poprep.cli import main
+from tests.poprep.storage.sessions import as_bytes, counting, damage, holding, make, mlp, on_device, ready, steps
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words):
+        status, output = main(words), capsys.readouterr()
+        return status, output.out + output.err
+
+    return call
+
+
+def save(name, metadata=None, **values):
+    poprep.save_checkpoint(holding(values)[0], name, metadata)
+
+
+def test_inspect_describes_a_checkpoint(cli):
+    metadata = {"epoch": np.int64(3), "loss": float("nan"), "order": np.arange(99, dtype=np.int32)}
+    save("a.h5", metadata, **{"w\x1b[2J": np.zeros((2, 3), np.float16)})
+    summary = json.loads(cli("inspect", "--json", "a.h5")[1])
+    assert (summary["kind"], summary["version"], summary["replicas"]) == ("checkpoint", 1, 1)
+    assert summary["metadata"] == {"epoch": 3, "loss": "nan", "order": "int32[99]"}
+    row = {"dtype": "float16", "shape": [2, 3], "bytes": 12, "role": "weight", "groups": 1, "per_replica": False}
+    assert summary["tensors"] == {"w\x1b[2J": row}
+    status, text = cli("inspect", "a.h5")
+    assert (status, text.splitlines()[-1].split()[:2]) == (0, ["'w\\x1b[2J'", "float16"])
+
+
+def test_inspect_describes_an_executable(cli):
+    session = make(replicas=2)
+    session.compileAndExport(".")
+    summary = json.loads(cli("inspect", "executable.popef", "--json")[1])
+    assert (summary["kind"], summary["hash"]) == ("executable", str(poprep.executable_info(session).hash))
+    assert (summary["metadata"]["ipus"], summary["tensors"]["w1"]["shape"]) == (2, [5, 7])
+    assert ["compiled", "true"] in map(str.split, cli("inspect", "executable.popef")[1].splitlines())
+
+
+def test_verify_finds_the_damaged_file(cli):
+    for name in ("good", "bad"):
+        save(name, w=np.ones(3, np.float32))
+    damage("bad", "variables/w")
+    assert cli("verify", "good")[0] == 0
+    status, text = cli("verify", "bad", "good")
+    assert status == 1 and "'bad' is damaged" in text and "good: OK" in text
+
+
+def test_diff_reports_each_tensor_that_is_beyond_the_tolerances(cli):
+    odd = np.array([np.nan, np.inf], np.float32)
+    save("a", near=np.float32([1, 100]), odd=odd, nan=odd, shape=odd, old=odd)
+    save("b", near=np.float32([1, 101]), odd=odd, nan=np.ones_like(odd), shape=odd[:1])
+    status, text = cli("diff", "a", "b")
+    assert (status, text.splitlines()) == (
+        1,
+        [
+            "near: 1 of 2 elements differ, by up to 1",
+            "nan: 2 of 2 elements differ, by up to nan",
+            "shape: float32[2] against float32[1]",
+            "old: only in a",
+            "4 of 5 tensors differ",
+        ],
+    )
+    for tolerance, is_enough in {
+        "--atol=1": True,
+        "--atol=0.9": False,
+        "--rtol=0.01": True,
+        "--rtol=1e-3": False,
+    }.items():
+        assert ("near" not in cli("diff", "a", "b", tolerance)[1]) == is_enough
+    assert cli("diff", "a", "a") == (0, "All 5 tensors match\n")
+    with pytest.raises(SystemExit, match="2"):
+        cli("diff", "a", "b", "--atol=-1")
+
+
+def test_diff_sees_other_replicas_and_the_low_bits_of_integers(cli):
+    with counting(2, drift=True)[0] as session:
+        poprep.save_checkpoint(session, "before")
+        session.run()
+        poprep.save_checkpoint(session, "after")
+    assert "v: in the values kept per replica, 7 of 14" in cli("diff", "before", "after")[1]
+    np.savez("a.npz", n=2**60)
+    np.savez("b.npz", n=2**60 + 1)
+    assert cli("diff", "a.npz", "b.npz")[0] == 1
+
+
+@pytest.mark.parametrize("other", ["b.npz", "b.onnx", "B.NPZ", "b.h5"])
+def test_convert_round_trips(cli, other):
+    f8 = np.array([1, 200], np.uint8).view(popxl.float8_143.as_numpy())
+    save("a.h5", **{"file": np.float32(2), "a/b.npy": np.ones((2, 0), np.int32), "f8": f8, "on": np.array([True])})
+    assert cli("convert", "a.h5", other)[0] == cli("convert", other, "c.h5")[0] == cli("diff", "a.h5", other)[0] == 0
+    assert as_bytes(poprep.read_checkpoint("c.h5")) == as_bytes(poprep.read_checkpoint("a.h5"))
+
+
+def test_converted_files_resume_training(cli):
+    (proto, loss), saved = mlp(), ready(make(replicas=2))
+    steps(saved, 0, 2)
+    poprep.save_checkpoint(saved, "a.h5", "note")
+    onnx.save(onnx.load_from_string(proto), "model.onnx")
+    status, text = cli("convert", "a.h5", "trained.onnx", "--model", "model.onnx")
+    assert status == 0 and "no place for the metadata" in text
+    from_onnx = ready(make(("trained.onnx", loss)), seed=saved.getRandomSeed())
+    assert on_device(from_onnx) == on_device(saved)
+    cli("convert", "trained.onnx", "b.h5")
+    session = ready(make(), seed=saved.getRandomSeed())
+    poprep.load_checkpoint(session, "b.h5")
+    assert on_device(session) == on_device(saved)
+    poprep.load_checkpoint(make(optimizer=None, constantWeights=False), "b.h5")
+    cli("convert", "a.h5", "a.npz")
+    assert np.load("a.npz")["Step___w1"] == 2
+
+
+def test_a_models_fixed_initializers_must_match_rather_than_load(cli):
+    def session(shape):
+        builder = popart.Builder()
+        w = builder.addInitializedInputTensor(np.ones(4, np.float32), "w")
+        y = builder.aiOnnx.reshape([w, builder.addInitializedInputTensor(np.array(shape), "shape")])
+        builder.saveModelProto(f"{shape[0]}.onnx")
+        return make((builder.getModelProto(), y), None, constantWeights=False)
+
+    square, flat = session([2, 2]), session([1, 4])
+    cli("convert", "2.onnx", "a.h5")
+    poprep.load_checkpoint(square, "a.h5")
+    with pytest.raises(popart.popart_exception, match="'shape' is a constant in the session"):
+        poprep.load_checkpoint(flat, "a.h5")
+
+
+def test_bad_input_gives_a_message_and_loses_nothing(cli, tmp_path):
+    save("a.h5", w1=np.ones(3, np.float32), extra=np.float32(1))
+    (tmp_path / "model.onnx").write_bytes(mlp()[0])
+    (tmp_path / "junk.npz").write_text("junk")
+    np.savez("pickled.npz", x=np.array([{}]))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for words, message in {
+        "inspect missing.h5": "No such file",
+        "inspect .": "Is a directory",
+        "inspect model.onnx": "not a poprep checkpoint",
+        "diff a.h5 junk.npz": "Cannot read 'junk.npz'",
+        "convert pickled.npz b.h5": "Object arrays",
+        "convert a.h5 model.onnx": "--force",
+        "convert a.h5 b.npz --model model.onnx": "--model is for",
+        "convert a.h5 b.onnx --model model.onnx": "float32[5, 7] in the model\n  'extra' is not an initializer",
+    }.items():
+        status, text = cli(*words.split())
+        assert status == 2 and message in text, words
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert cli("convert", "a.h5", "junk.npz", "--force")[0] == 0
