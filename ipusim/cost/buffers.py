@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ipusim.cost.idioms import as_on_device
-from ipusim.cost.steps import Block, Buffer, Kind, Schedule, Step
+from ipusim.cost.steps import Block, Buffer, Kind, Schedule, Step, works_in_place
 from ipusim.lowering import CURSOR
 from ipusim.ops.across_ipus import IpuAllReduce
 from ipusim.ops.collective import AllGather, Collective
@@ -57,11 +57,30 @@ class _Assignment:
         self.values.update(zip(region.parameters, arguments))
         results = [(slot, home) for slot, home in zip(region.results, homes) if home]
         self.homes.update(results)
+        self._follow_updates(region, results)
         stored = {x for i in region.instructions if not _is_fusable(i) for x in i.inputs}
         steps = [step for instruction in region.instructions for step in self._steps(instruction, stored)]
         site = steps[-1].site if steps else Site()
         moves = (_move(self.values[x], home, site) for x, home in results if self.values[x] != (home,))
         return Block([*steps, *moves])
+
+    def _follow_updates(self, region: Region, results: list[tuple[Slot, Buffer]]) -> None:
+        """Where a chain of ops leads from a buffer's old value to its new one, each of them can work in place."""
+        last_reader = {x: instruction for instruction in region.instructions for x in instruction.inputs}
+        earlier = {
+            instruction.outputs[0]: x
+            for instruction in region.instructions
+            if works_in_place(instruction.op)
+            for x in reversed(instruction.inputs)
+            if x.type.nbytes == instruction.outputs[0].type.nbytes and last_reader[x] is instruction
+        }
+        for slot, home in results:
+            chain = []
+            while slot in earlier:
+                chain.append(slot)
+                slot = earlier[slot]
+            if self.values.get(slot) == (home,):
+                self.homes.update(dict.fromkeys(chain, home))
 
     def _steps(self, instruction: Instruction, stored: set[Slot]) -> list[Step]:
         op, site, outputs = instruction.op, instruction.site, instruction.outputs

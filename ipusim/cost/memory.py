@@ -8,9 +8,7 @@ from typing import get_args
 
 import numpy as np
 
-from ipusim.cost.steps import Block, Buffer, Kind, Schedule, Step
-from ipusim.ops.collective import AllReduce
-from ipusim.ops.elementwise import Elementwise
+from ipusim.cost.steps import Block, Buffer, Kind, Schedule, Step, works_in_place
 from ipusim.ops.shape import Assign
 from ipusim.program import Program
 from ipusim.site import MAIN
@@ -133,7 +131,7 @@ class _Lives:
         step = self.steps[position]
         if step.blocks or isinstance(step.op, Assign):
             return step.reads
-        if not (step.writes and (isinstance(step.op, Elementwise | AllReduce) or step.op.overwrites is not None)):
+        if not (step.writes and works_in_place(step.op)):
             return ()
         dying = (x for x in step.reads if self.last[x] == position > self.pinned.get(x, -1) and not x.resident)
         return tuple(x for x in dying if x.nbytes == step.writes[0].nbytes and x is not step.writes[0])[:1]

@@ -8,11 +8,18 @@ from typing import Literal
 
 from collectives.shards import shard_length
 from ipusim.op import Op
+from ipusim.ops.collective import AllReduce
+from ipusim.ops.elementwise import Elementwise
 from ipusim.ops.transfer import IpuCopy
 from ipusim.site import Site
 from ipusim.types import TensorType
 
 Kind = Literal["weight", "optimizer_state", "accumulator", "constant", "other_state", "stash", "activation", "gradient"]
+
+
+def works_in_place(op: Op) -> bool:
+    """Tell whether a device could write the op's result over an input of the same size."""
+    return isinstance(op, Elementwise | AllReduce) or op.overwrites is not None
 
 
 @dataclass(eq=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 from dataclasses import replace
 from typing import cast
 
@@ -19,6 +21,8 @@ from ipusim.value import Value
 from poprep.training.editing import is_written
 from poprep.training.model import Model
 from poprep.training.settings import Location, Locations
+
+_MAPPED_BYTES = 1 << 20
 
 
 def variable_of(tensor: Tensor) -> Variable:
@@ -77,8 +81,11 @@ def add_state(model: Model, variable: Variable, initial: np.ndarray | float) -> 
 def filled(variable: Variable, value: np.ndarray | float) -> np.ndarray:
     """Return a new host array for the variable."""
     shape, dtype = variable.host_shape, variable.type.dtype
-    # The pages of `np.zeros` take no memory until they are written.
-    return np.full(shape, value, dtype) if np.ndim(value) or value else np.zeros(shape, dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if np.ndim(value) or value or nbytes < _MAPPED_BYTES:
+        return np.full(shape, value, dtype)
+    # Fresh pages take no memory until they are written. `np.zeros` would clear pages of the heap that kernels keep.
+    return np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
 def shard_grouping(variable: Variable) -> Grouping | None:
