@@ -158,7 +158,7 @@ def test_views_and_updates_in_place_take_no_memory():
     def build(ir):
         w = weight()
         w += 1
-        ops.mul_(w, w.T.reshape((WIDTH * WIDTH,))[0])
+        w += w.T.reshape((WIDTH * WIDTH,))[0]
         store(w.T[:3])
 
     report = poprep.report(xl(build))
