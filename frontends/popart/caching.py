@@ -91,7 +91,7 @@ class CacheClient:
         facts = {"the device": described, **dict(_changed(self.options, SessionOptions(), "the option "))}
         return facts | {"the custom ops' code": definitions_digest()} if has_custom_ops else facts
 
-    def _executable(self, program: Program, iterations: int, trains: bool) -> Executable:
+    def _describe(self, program: Program, iterations: int, trains: bool) -> Executable:
         """A file's contents, without variables."""
         from poprep.storage.executable_file import Executable
 

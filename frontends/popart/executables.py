@@ -117,7 +117,7 @@ class ModelExecutable(CacheClient):
     def contents(self, core: SessionCore, with_variables: bool) -> Executable:
         source = self._source
         iterations = source.flow.batchesPerStep() * self.options._accumulation
-        executable = self._executable(core.program, iterations, source.optimizer is not None)
+        executable = self._describe(core.program, iterations, source.optimizer is not None)
         return replace(executable, defaults=self._defaults, variables=self._variables(core) if with_variables else {})
 
     def check_can_save(self) -> None:

@@ -35,7 +35,7 @@ class IrExecutable(CacheClient):
         if program is None:
             self._note_compiling()
             program = lower(graphs)
-        self.fill_cache(lambda: self._executable(program, self._transfers, trains=False))
+        self.fill_cache(lambda: self._describe(program, self._transfers, trains=False))
         return program
 
     def _cached(self, graphs: core.Ir) -> Program | None:
