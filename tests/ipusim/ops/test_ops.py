@@ -1,4 +1,5 @@
 import importlib
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -95,3 +96,11 @@ def test_every_op_with_a_kernel_has_a_row():
     computing = [op for op in ours if not issubclass(op, Collective | RemoteOp | StreamOp) and op.effect is None]
     with_kernel = {op for op in computing if op.run is not Op.run or op.run_row is not Op.run_row}
     assert sorted(op.__name__ for op in with_kernel - covered) == []
+
+
+def test_no_two_ops_share_a_name():
+    def descendants(op):
+        return {found for child in op.__subclasses__() for found in (child, *descendants(child))}
+
+    names = Counter(op.__name__ for op in descendants(Op) if op.__module__.startswith(("ipusim.", "poprep.", "popxl.")))
+    assert [name for name, count in names.items() if count > 1] == []
