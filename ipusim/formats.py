@@ -29,7 +29,9 @@ def carrier(dtype: np.dtype) -> np.dtype:
 def round_to(x: np.ndarray, dtype: np.dtype, overflow: Overflow = "clip") -> np.ndarray:
     """Round a carrier array to the nearest values of `dtype`, ties to even. `x` is left as it is."""
     if dtype == FLOAT16:
-        return _round_to_half(x, overflow)
+        from ipusim.compiled.half_rounding import round_to_half  # Only programs that need LLVM pay for loading it.
+
+        return round_to_half(x, overflow)
     return x.astype(dtype).astype(FLOAT32) if dtype in FLOAT8S else x
 
 
@@ -46,12 +48,3 @@ def half_spacing(x: np.ndarray) -> np.ndarray:
     """The distance between the float16 values on either side of each float32 in `x`."""
     binade = np.clip(x.view(np.uint32) & _EXPONENT, _SMALLEST_NORMAL, _TOP_BINADE)
     return binade.view(FLOAT32) * np.float32(2.0**-10)
-
-
-def _round_to_half(x: np.ndarray, overflow: Overflow) -> np.ndarray:
-    from ipusim.half_rounding import compiled_rounding  # Only programs that use float16 pay for loading LLVM.
-
-    x = np.asarray(x, FLOAT32, order="C")
-    rounded = np.empty_like(x)
-    compiled_rounding()(x.ctypes.data, rounded.ctypes.data, x.size, HALF_MAX if overflow == "clip" else np.nan)
-    return rounded

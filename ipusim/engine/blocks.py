@@ -23,7 +23,7 @@ from ipusim.program import Instruction, Slot
 Folded = dict[Instruction, Reduction]
 
 # A block's largest tensor should be big enough to hide Python's cost per op, and small enough to stay in cache.
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 22
 # Below this many bytes in an average op, threads lose more to the GIL than they gain.
 _THREADED_OP_BYTES = 1 << 16
 

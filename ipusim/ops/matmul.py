@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -16,11 +17,11 @@ from ipusim.value import Value
 
 Tile = tuple[slice, slice]
 
-THIN = 16
-"""With so few rows, or so short an inner axis, a product is bound by memory rather than by arithmetic."""
+# With so few rows, or so short an inner axis, a product is bound by memory rather than by arithmetic.
+_THIN = 16
 # Up to this many multiplications OpenBLAS has kernels that read their operands in place, without packing them first.
 _UNPACKED_PRODUCT = 1_000_000
-_TILE_ELEMENTS = 1 << 15
+_LARGE_OUTER_PRODUCT = 1 << 15
 _PARALLEL_PRODUCT = 1 << 25
 
 
@@ -42,16 +43,30 @@ class MatMul(Op):
         if np.may_share_memory(a, b):  # NumPy would switch to syrk, which rounds differently.
             b = b.copy()
         a, b = self.oriented(*aligned((a, b)))
-        tiles = tiles_for(*a.shape[-2:], b.shape[-1])
-        if len(tiles) == 1:
+        if a.dtype == np.float32 and a.ndim == 3 and is_outer_product(a.shape[1], a.shape[2], b.shape[2]):
+            from ipusim.compiled.outer_products import outer_products  # Loads LLVM.
+
+            return outer_products(a, b)
+        tiles = _tiles(*a.shape[-2:], b.shape[-1])
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim > 3 else (max(len(a), len(b)),)
+        shape = (*batch, a.shape[-2], b.shape[-1])
+        if len(tiles) == 1 and (a.ndim == 3 or math.prod(shape) * a.shape[-1] < _PARALLEL_PRODUCT):
             return np.matmul(a, b)
-        result = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+        result = np.empty(shape, a.dtype)
 
-        def multiply(share: Sequence[Tile]) -> None:
+        def multiply_tiles(share: Sequence[Tile]) -> None:
             for rows, columns in share:
-                np.matmul(*tile_operands(a, b, rows, columns), out=result[..., rows, columns])
+                np.matmul(a[..., rows, :], _panel(b, columns, a.shape[-2]), out=result[..., rows, columns])
 
-        map_shares(multiply, tiles)
+        def multiply_matrices(share: Sequence[int]) -> None:
+            part = slice(share[0], share[-1] + 1)
+            left, right = (x if x.shape[1] == 1 else x[:, part] for x in (a, b))
+            np.matmul(left, right, out=result[:, part])
+
+        if len(tiles) > 1:
+            map_shares(multiply_tiles, tiles)
+        else:  # Many small products, as in attention.
+            map_shares(multiply_matrices, range(shape[1]))
         return result
 
     def oriented(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -67,17 +82,19 @@ class MatMul(Op):
         return 2 * outputs[0].size * inputs[0].shape[-2 if self.transpose_a else -1]
 
 
+def is_outer_product(m: int, k: int, n: int) -> bool:
+    """Tell whether the result is large, and far larger than its factors, as a small batch's weight gradient is."""
+    return 0 < k <= _THIN and m * n > max(_LARGE_OUTER_PRODUCT, 4 * k * (m + n))
+
+
 @lru_cache(maxsize=1024)
-def tiles_for(m: int, k: int, n: int) -> list[Tile]:
+def _tiles(m: int, k: int, n: int) -> list[Tile]:
     """Cut the result of an (m, k) by (k, n) product. The cut follows from the shapes alone, so it changes no bit."""
     height, width = m, n
-    if k <= THIN and m * n > _TILE_ELEMENTS:  # An outer product: a few replicas' tiles are summed while in cache.
-        width = _even_part(n, 512)
-        height = _even_part(m, _TILE_ELEMENTS // width)
-    elif m <= THIN and m * k * n > _UNPACKED_PRODUCT // 4:  # A panel of weights stays in cache for all replicas.
+    if m <= _THIN and m * k * n > _UNPACKED_PRODUCT // 4:  # A panel of weights stays in cache for all replicas.
         width = max(16, min(64, _UNPACKED_PRODUCT // (m * k) // 16 * 16))
     elif m * k * n >= _PARALLEL_PRODUCT:  # Pieces for the pool, few and large: each packs an operand again.
-        parts = 2 if m * k * n < 16 * _PARALLEL_PRODUCT else 8
+        parts = 2 if m * k * n < 16 * _PARALLEL_PRODUCT else 4 if m * k * n < 64 * _PARALLEL_PRODUCT else 8
         height, width = (_even_part(m, -(-m // parts)), n) if m >= n else (m, _even_part(n, -(-n // parts)))
     rows, columns = (
         [slice(start, min(start + step, length)) for start in range(0, length, step)] if length else [slice(0, 0)]
@@ -86,11 +103,10 @@ def tiles_for(m: int, k: int, n: int) -> list[Tile]:
     return [(part, other) for part in rows for other in columns]
 
 
-def tile_operands(a: np.ndarray, b: np.ndarray, rows: slice, columns: slice) -> tuple[np.ndarray, np.ndarray]:
-    panel = b[..., columns]
+def _panel(b: np.ndarray, columns: slice, m: int) -> np.ndarray:
     # Rows of a wide matrix lie a power of two apart, and would evict each other from the cache.
-    scattered = a.shape[-2] <= THIN < a.shape[-1] and b.strides[-1] == b.itemsize
-    return a[..., rows, :], np.ascontiguousarray(panel) if scattered else panel
+    is_scattered = m <= _THIN < b.shape[-2] and b.strides[-1] == b.itemsize
+    return np.ascontiguousarray(b[..., columns]) if is_scattered else b[..., columns]
 
 
 def _even_part(length: int, limit: int) -> int:

@@ -17,7 +17,7 @@ from ipusim.pool import map_shares
 from ipusim.program import Instruction, Region, Slot
 from ipusim.types import Shape
 
-_PIECE_ELEMENTS = 1 << 16
+_PIECE_ELEMENTS = 1 << 17
 _CACHED_ELEMENTS = 1 << 18
 _LONGEST_CHAIN = 64
 

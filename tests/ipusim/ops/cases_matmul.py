@@ -13,4 +13,8 @@ CASES = [
         Case(matmul, np.matmul, shapes, f"matmul of {shapes}", tolerance=1e-3)
         for shapes in ([(4,), (4,)], [(4,), (2, 4, 3)], [(2, 3, 4), (4,)], [(2, 3, 4), (4, 5)], [(5, 700), (700, 900)])
     ),
+    Case(MatMul(True, False), lambda a, b: a.T @ b, [(3, 203), (3, 181)], "outer product, padded"),
+    Case(MatMul(False, True), lambda a, b: a @ b.T, [(256, 8), (192, 8)], "outer product, whole tiles"),
+    Case(MatMul(), np.matmul, [(5, 9, 90, 100), (9, 100, 90)], "many small products", tolerance=1e-3),
+    Case(MatMul(), np.matmul, [(400, 300), (300, 290)], "product cut for the pool", tolerance=1e-3),
 ]
