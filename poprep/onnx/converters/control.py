@@ -37,15 +37,19 @@ def call(node: OnnxNode, *arguments: Value) -> list[Tensor]:
 def conditional(node: OnnxNode, condition: Value) -> Sequence[Value]:
     importer = node.importer
     check(condition.type.size == 1, f"The condition of If must have one element, but it is {condition.type}.")
+
+    def inline(branch: onnx.GraphProto) -> list[Tensor]:
+        # A Builder's branch may declare what it takes from its parent as inputs of the same names.
+        return importer.inline(branch, [importer.lookup(declared.name) for declared in branch.input])
+
     # Exporters choose between shapes this way, so the other branch may not even convert.
     if (known := importer.statics.known(condition)) is not None:
-        return importer.inline(node["then_branch" if known.item() else "else_branch"], [])
+        return inline(node["then_branch" if known.item() else "else_branch"])
     branches: list[Graph] = []
     arguments: list[Tensor] = []
     for proto in (node["then_branch"], node["else_branch"]):
         with importer.subgraph(proto.name or "branch") as (graph, captured):
-            # A Builder's branch may declare what it takes from its parent as inputs of the same names.
-            graph.outputs = importer.inline(proto, [importer.lookup(declared.name) for declared in proto.input])
+            graph.outputs = inline(proto)
         branches.append(graph)
         arguments += captured
     return _add_control(node, If(*branches), condition.astype(BOOL), *arguments)

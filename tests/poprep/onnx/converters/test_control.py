@@ -84,6 +84,17 @@ def test_a_batch_norm_in_a_branch_trains_and_moves_its_statistics_once_if_taken(
     assert [on_device(session, name) for name in ("mean", "var", "bias")] == [[2], [5], [-2]]
 
 
+def test_a_branch_on_a_constant_reads_what_it_declares_from_its_parent():
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [2], "x")
+    doubling, negating = builder.createSubgraphBuilder(), builder.createSubgraphBuilder()
+    doubling.addInputTensorFromParentGraph(x)
+    doubling.addOutputTensor(doubling.aiOnnx.add([x, x]))
+    negating.addOutputTensor(negating.aiOnnx.neg([x]))
+    (y,) = builder.aiOnnx.logical_if([builder.aiOnnx.constant(np.array(True))], 1, negating, doubling)
+    assert run(prepared(builder, [y]), x=floats(1, 2))[y].tolist() == [2, 4]
+
+
 def subgraph(builder, inputs, function):
     inner = builder.createSubgraphBuilder()
     inner.setGraphName("inner")
