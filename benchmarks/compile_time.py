@@ -1,6 +1,7 @@
 """Time from an empty program to the end of its first step, as the number of ops grows."""
 
 import gc
+import statistics
 import time
 
 from benchmarks.engines import with_popart, with_popxl
@@ -17,5 +18,8 @@ def seconds(engine, layers):
 
 def main():
     for name, engine in (("popart", with_popart), ("popxl", with_popxl)):
-        short, long = map(min, zip(*((seconds(engine, 100), seconds(engine, 1000)) for _ in range(3))))
+        seconds(engine, 10)  # Imports and caches.
+        # Ten short runs take as long as the long one, so the machine's drift touches both alike.
+        rounds = [(statistics.mean(seconds(engine, 100) for _ in range(10)), seconds(engine, 1000)) for _ in range(3)]
+        short, long = map(statistics.median, zip(*rounds))
         report(f"{name}: 1,000 layers ({long:.2f} s) against 100", long / short, at_most=12)

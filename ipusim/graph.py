@@ -30,6 +30,14 @@ class Tensor(Value):
         """Once for each input that it feeds."""
         self.data: np.ndarray | None = None
         self.variable: Variable | None = None
+        self._index = 0
+
+    def index_in(self, tensors: Sequence[Tensor]) -> int | None:
+        """A search tells all of `tensors` their places, so finding each of a call's many inputs takes linear time."""
+        if self._index >= len(tensors) or tensors[self._index] is not self:
+            for index in reversed(range(len(tensors))):
+                tensors[index]._index = index
+        return self._index if self._index < len(tensors) and tensors[self._index] is self else None
 
     @property
     def is_constant(self) -> bool:

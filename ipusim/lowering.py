@@ -16,6 +16,7 @@ import numpy as np
 
 import ipusim.ops  # noqa: F401  # Registers every op.
 from ipusim.errors import popart_exception
+from ipusim.garbage import collector_paused
 from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import Composite, Op, as_tuple, emitting
 from ipusim.ops.control import Call, If, Loop
@@ -49,6 +50,7 @@ _Place = _Cell | _View
 _Frame = ChainMap[Tensor, _Place]
 
 
+@collector_paused()
 def lower(ir: Ir) -> Program:
     """Return a Program with one entry for each `Site.entry` in the main graph, and always a main one."""
     lowering = _Lowering(ir)

@@ -102,7 +102,7 @@ class Composite(Op, abstract=True):
     def expand(self, *inputs: Any, **_: Any) -> Value | Sequence[Value]:
         raise NotImplementedError
 
-    def infer(self, *inputs: Any, **_: Any) -> Sequence[TensorType]:
+    def infer(self, *inputs: Any, **_: Any) -> TensorType | Sequence[TensorType]:
         with emitting(_TypeTracer()) as tracer:
             return [value.type for value in as_tuple(self.expand(*map(tracer.placeholder, inputs)))]
 

@@ -81,8 +81,9 @@ def check_float(x: TensorType) -> None:
 
 
 def check_same_dtype(*types: TensorType) -> None:
-    names = list(dict.fromkeys(t.dtype.name for t in types))
-    check(len(names) == 1, f"Incompatible types {' and '.join(names)}. Cast the inputs to one type.")
+    if len(dtypes := dict.fromkeys(t.dtype for t in types)) != 1:
+        names = " and ".join(dtype.name for dtype in dtypes)
+        raise popart_exception(f"Incompatible types {names}. Cast the inputs to one type.")
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

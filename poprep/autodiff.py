@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from ipusim.errors import popart_exception, popart_internal_exception
+from ipusim.garbage import collector_paused
 from ipusim.graph import Graph, Node, Tensor
 from ipusim.op import as_tuple
 from ipusim.ops.control import Call, If
@@ -65,6 +66,7 @@ def backpropagate(
     return found
 
 
+@collector_paused()
 def differentiate(
     graph: Graph,
     provided: Sequence[Tensor] | None = None,
@@ -94,12 +96,14 @@ def differentiate(
             f"Unable to provide the required gradient of {', '.join(missing)} in graph '{graph.name}': no "
             "differentiable path leads from it to a provided gradient."
         )
+    returned: set[Tensor] = set()
     for x, gradient in gradients.items():
         name = f"{backward.name}/Gradient___{_base_name(x)}"
-        if gradient.producer is None or gradient in backward.outputs:  # Each output needs a tensor of its own.
+        if gradient.producer is None or gradient in returned:  # Each output needs a tensor of its own.
             (gradient,) = backward.add(Identity(), [gradient], replace(graph.site, part="backward")).outputs
         backward.rename(gradient, name)
         backward.outputs.append(gradient)
+        returned.add(gradient)
     for stand_in in stand_ins.values():
         if not stand_in.consumers:
             backward.remove_tensor(stand_in)
@@ -107,7 +111,8 @@ def differentiate(
     used = (x for x, stand_in in stand_ins.items() if stand_in.consumers and not stand_in.is_constant)
     saved = sorted(used, key=lambda tensor: order.get(tensor, -1))
     backward.inputs += [stand_ins[x] for x in saved]
-    add_outputs(graph, [x for x in saved if x not in graph.inputs and x not in graph.outputs])
+    at_hand = {*graph.inputs, *graph.outputs}
+    add_outputs(graph, [x for x in saved if x not in at_hand])
     derivatives[graph] = Derivative(graph, backward, provided, saved, list(gradients))
     return derivatives[graph]
 

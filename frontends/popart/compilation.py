@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
+from ipusim.garbage import collector_paused
 from ipusim.program import Program
 from popart.builder import InputShapeInfo
 from popart.dataflow import AnchorReturnType, DataFlow
@@ -51,6 +52,7 @@ _RECOMPUTATION: dict[RecomputationType, Any] = {
 log = logging.getLogger("popart.transform")
 
 
+@collector_paused()
 def compile_model(
     proto: onnx.ModelProto,
     flow: DataFlow,

@@ -23,8 +23,10 @@ def place_of(tensor: Tensor) -> Place | None:
     if tensor.is_constant:
         return None
     if node := tensor.producer:
-        return _output_place(node, node.outputs.index(tensor))
-    return next(filter(None, (_input_place(node, node.inputs.index(tensor)) for node in tensor.consumers)), None)
+        return _output_place(node, tensor.index_in(node.outputs) or 0)
+    return next(
+        filter(None, (_input_place(node, tensor.index_in(node.inputs) or 0) for node in tensor.consumers)), None
+    )
 
 
 def _output_place(node: Node, index: int) -> Place | None:
@@ -37,9 +39,11 @@ def _output_place(node: Node, index: int) -> Place | None:
 
 
 def _input_place(node: Node, index: int) -> Place | None:
-    parameters = [tensor for graph in subgraphs(node.op) for tensor in graph.inputs]
-    if 0 <= (position := index - isinstance(node.op, If)) < len(parameters):
-        return place_of(parameters[position])
+    position = index - isinstance(node.op, If)
+    for graph in subgraphs(node.op):
+        if 0 <= position < len(graph.inputs):
+            return place_of(graph.inputs[position])
+        position -= len(graph.inputs)
     if isinstance(node.op, AcrossIpus):
         return Place(node.op.input_ipu(index), node.site.tile_set)
     ipu = node.op.source if isinstance(node.op, IpuCopy) else node.site.ipu

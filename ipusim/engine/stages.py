@@ -14,6 +14,7 @@ import numpy as np
 from collectives import Grouping, Layout
 from ipusim.engine.exchange import communicates
 from ipusim.engine.steps import Step, make_step, with_lifetimes
+from ipusim.garbage import collector_paused
 from ipusim.op import Op
 from ipusim.ops.collective import Collective
 from ipusim.program import Instruction, Program, Region, Slot
@@ -59,6 +60,7 @@ class Stager:
             return communicates(op) and op.grouping not in self.small_groupings
         return self.ordered_io if op.effect == "host" else op.effect is not None
 
+    @collector_paused()
     def _cut(self, region: Region) -> list[Stage]:
         """Put every instruction in the earliest stage that its inputs allow, so all ready reductions fold together."""
         stages = [Stage()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from ipusim.garbage import collector_paused
 from ipusim.passes.fusion import fuse_elementwise
 from ipusim.passes.hoisting import hoist_invariants
 from ipusim.passes.prune import prune
@@ -14,6 +15,7 @@ from ipusim.passes.simplify import simplify
 from ipusim.program import Program
 
 
+@collector_paused()
 def optimise(program: Program, fuse: bool = True) -> Program:
     """Fusing changes no bit, so a run that checks every op gives the results of one that does not."""
     pipeline: list[Pass] = [prune, simplify, prune, hoist_invariants]

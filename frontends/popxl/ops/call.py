@@ -57,16 +57,16 @@ class CallSiteInfo:
 
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
         """The caller's tensor for an input or output of the graph."""
-        for inner, outer in self._pairs():
-            if inner is graph_tensor._core:
-                return Tensor(outer)
+        for inner, outer in self._ends()[:: -1 if graph_tensor._core.producer else 1]:
+            if (index := graph_tensor._core.index_in(inner)) is not None:
+                return Tensor(outer[index])
         raise ValueError(f"{graph_tensor!r} is not an input or an output of the called graph, {self.called_graph}.")
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         """The graph's tensor for an input or output of the call."""
-        for inner, outer in self._pairs():
-            if outer is parent_tensor._core:
-                return Tensor(inner)
+        for inner, outer in self._ends():
+            if parent_tensor._core in outer:
+                return Tensor(inner[outer.index(parent_tensor._core)])
         raise ValueError(f"{parent_tensor!r} is not an input or an output of this call of {self.called_graph}.")
 
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
@@ -80,9 +80,10 @@ class CallSiteInfo:
     def _op(self) -> _ir.Op:
         return _ir.Op(self._node)
 
-    def _pairs(self) -> list[tuple[core.Tensor, core.Tensor]]:
+    def _ends(self) -> list[tuple[list[core.Tensor], list[core.Tensor]]]:
+        """The inputs and then the outputs, each as the graph's and as the caller's."""
         graph = self._graph._core
-        return [*zip(graph.inputs, self._node.inputs), *zip(graph.outputs, self._node.outputs)]
+        return [(graph.inputs, self._node.inputs), (graph.outputs, self._node.outputs)]
 
 
 def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict = None) -> tuple[Tensor, ...]:

@@ -50,10 +50,10 @@ class ConditionalSiteInfo(CallSiteInfo):
     def _first_input(self, then_branch: bool) -> int:
         return 1 if then_branch else 1 + len(self._graph.inputs)
 
-    def _pairs(self) -> list[tuple[core.Tensor, core.Tensor]]:
+    def _ends(self) -> list[tuple[list[core.Tensor], list[core.Tensor]]]:
         then, otherwise, node = self._graph._core, self._else._core, self._node
-        inputs = zip([*then.inputs, *otherwise.inputs], node.inputs[1:])
-        return [*inputs, *zip(then.outputs, node.outputs), *zip(otherwise.outputs, node.outputs)]
+        inputs = [*then.inputs, *otherwise.inputs], node.inputs[1:]
+        return [inputs, (then.outputs, node.outputs), (otherwise.outputs, node.outputs)]
 
 
 def conditional(

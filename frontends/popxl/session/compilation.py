@@ -9,6 +9,7 @@ import numpy as np
 
 from collectives import Grouping
 from ipusim import graph as core
+from ipusim.garbage import collector_paused
 from ipusim.ops.collective import Collective
 from ipusim.ops.control import Call
 from ipusim.ops.float8 import set_scale_checks
@@ -22,6 +23,7 @@ from poprep.training.seeds import ROUNDING_STATE_NAME
 from popxl.ir import Ir
 
 
+@collector_paused()
 def compile_ir(ir: Ir, device: DeviceInfo, lower: Callable[[core.Ir], Program]) -> Program:
     """Lower the Ir as it is now. It is left as it was, so it can be extended for another session."""
     graphs, options = ir._core, copy.copy(ir._options)

@@ -43,8 +43,8 @@ def autodiff(
 
 
 def _among(tensors: Iterable[Tensor], allowed: tuple[Tensor, ...], argument: str) -> list[core.Tensor]:
-    chosen = list(tensors)
-    if strangers := [tensor for tensor in chosen if tensor not in allowed]:
+    chosen, own = list(tensors), set(allowed)
+    if strangers := [tensor for tensor in chosen if tensor not in own]:
         raise ValueError(f"`{argument}` has {strangers}, but takes only the graph's own {allowed}.")
     return [tensor._core for tensor in chosen]
 
