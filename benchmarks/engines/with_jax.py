@@ -19,20 +19,21 @@ def prepare(workload, form):
         add, relu, gelu, mean = map(staticmethod, (jnp.add, jax.nn.relu, jax.nn.gelu, jnp.mean))
 
         def linear(self, x, w, b):
-            return x @ w + b
+            return (x.reshape(-1, len(w)) @ w + b).reshape(*x.shape[:-1], -1)
 
         def layer_norm(self, x, gain, bias):
             return jax.nn.standardize(x, epsilon=1e-5) * gain + bias
 
         def attention(self, q, k, v, heads):
-            split = (x.reshape(*x.shape[:2], heads, -1) for x in (q, k, v))
-            return jax.nn.dot_product_attention(*split).reshape(q.shape)
+            shape = q.shape
+            q, k, v = (x.reshape(*shape[:2], heads, -1).swapaxes(1, 2) for x in (q, k, v))
+            return (jax.nn.softmax(q @ k.mT * q.shape[-1] ** -0.5) @ v).swapaxes(1, 2).reshape(shape)
 
-        def conv(self, x, w, stride):  # Channels last, which is XLA's faster layout on a CPU.
-            return jax.lax.conv_general_dilated(x, w, (stride,) * 2, [(1, 1)] * 2, None, None, ("NHWC", "HWIO", "NHWC"))
+        def conv(self, x, w, stride):  # Channels first: with channels last, XLA takes over three times as long.
+            return jax.lax.conv_general_dilated(x, w, (stride,) * 2, [(1, 1)] * 2)
 
         def global_mean(self, x):
-            return x.mean((1, 2))
+            return x.mean((2, 3))
 
     def local_loss(weights, x, labels):
         logits = workload.forward(Layers(), weights, x)
@@ -50,11 +51,10 @@ def prepare(workload, form):
             )
         return (jax.tree.map(lambda w, g: w - workload.learning_rate * g, weights, gradients), m, v, t), loss
 
-    weights = {name: w.transpose(2, 3, 1, 0) if w.ndim == 4 else w for name, w in workload.weights().items()}
+    weights = workload.weights()
     moments = [jax.tree.map(np.zeros_like, weights) if workload.optimizer == "adam" else None for _ in range(2)]
     state = (weights, *moments, np.float32(0))
     x, labels = workload.batch()
-    x = np.ascontiguousarray(np.moveaxis(x, 2, -1)) if x.ndim == 5 else x
     if form == "vmap":
         mapped = jax.vmap(replica_step, in_axes=(None, 0, 0), out_axes=None, axis_name="replica")
     else:
