@@ -1,12 +1,13 @@
 """The error function and both forms of GELU.
 
-All three are the tanh of an odd polynomial. NumPy has vector loops for that, whereas SciPy's erf is scalar code.
+All three are the tanh of an odd polynomial, for which there are vector loops, whereas SciPy's erf is scalar code.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Gelu(Activation):
     """The tanh form."""
 
     def compute(self, x: np.ndarray) -> np.ndarray:
-        return multiply_into(_to_unit_range(_tanh_of_odd(_CUBIC, x, x * x)), x)
+        return _evaluate(_gelu, x)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (GeluGrad()(dy, x),)
@@ -45,17 +46,7 @@ class Gelu(Activation):
 
 class GeluGrad(Activation):
     def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-        # With p = (1 + tanh(u)) / 2, the derivative of x p is p + 2 x p (1 - p) du/dx.
-        square = x * x
-        p = _to_unit_range(_tanh_of_odd(_CUBIC, x, square))
-        square *= 6 * _CUBIC[1]
-        square += 2 * _CUBIC[0]
-        slope = 1 - p
-        slope *= p
-        slope *= x
-        slope *= square
-        slope += p
-        return multiply_into(slope, dy)
+        return _evaluate(_gelu_gradient, dy, x)
 
 
 class GeluErf(Activation):
@@ -76,6 +67,29 @@ class GeluErfGrad(Activation):
         density *= 1 / math.sqrt(2 * math.pi)
         slope += density
         return multiply_into(slope, dy)
+
+
+def _gelu(x: Any) -> Any:
+    return x * _gate(x)
+
+
+def _gelu_gradient(dy: Any, x: Any) -> Any:
+    p = _gate(x)
+    return dy * (p + (1 - p) * p * x * (x * x * (6 * _CUBIC[1]) + 2 * _CUBIC[0]))
+
+
+def _gate(x: Any) -> Any:
+    """(1 + tanh(u)) / 2, which is the sigmoid of 2u."""
+    doubled = x * (x * x * (2 * _CUBIC[1]) + 2 * _CUBIC[0])
+    return 1 / (1 + np.exp(-doubled)) if isinstance(doubled, np.ndarray) else doubled.sigmoid()
+
+
+def _evaluate(formula: Callable[..., Any], *inputs: np.ndarray) -> np.ndarray:
+    if inputs[0].dtype != np.float32:
+        return formula(*inputs)
+    from ipusim.compiled.formulas import evaluate  # Loads LLVM.
+
+    return evaluate(formula, *inputs)
 
 
 def _normal_cdf(x: np.ndarray, square: np.ndarray) -> np.ndarray:
