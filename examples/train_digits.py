@@ -48,12 +48,13 @@ def train(weights, images, labels, replicas, epochs, rng):
 
     model, _, loss = build_model(weights, MICRO_BATCH)
     batches = len(images) // (replicas * MICRO_BATCH)
+    ipus = 1 << (options.replicatedGraphCount - 1).bit_length()  # Devices come in powers of two.
     session = popart.TrainingSession(
         fnModel=model,
         dataFlow=popart.DataFlow(batches, [loss]),
         loss=loss,
         optimizer=popart.Adam({"defaultLearningRate": (0.005, True)}),
-        deviceInfo=popart.DeviceManager().acquireAvailableDevice(options.replicatedGraphCount),
+        deviceInfo=popart.DeviceManager().acquireAvailableDevice(ipus),
         userOptions=options,
     )
     session.prepareDevice()
