@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -85,7 +86,9 @@ def test_a_rank_that_vanishes_with_status_0_is_a_failure():
 @on_both_libraries
 def test_ctrl_c_ends_instances_that_ignore_it(library):
     script = "trap '' INT TERM; echo ready; sleep 600"
-    with started([*TWO, "sh", "-c", script], library, start_new_session=True) as job:
+    # A suite that runs in the background ignores SIGINT, and poprun would rightly inherit that.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with started([*TWO, "sh", "-c", script], library, start_new_session=True, preexec_fn=listen) as job:
         assert all("ready" in job.stdout.readline() for _ in range(2))
         os.killpg(job.pid, signal.SIGINT)
         assert job.wait(60) == 130
