@@ -20,7 +20,7 @@ pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
 pip install --quiet "$(echo dist/poprep-*.whl)[examples]"
 train | tee results
 pip uninstall --quiet --yes poprep
-pip install --quiet "poprep[examples] @ git+file://$checkout"
+pip install --quiet "git+file://$checkout"
 train | tee -a results
 [ "$(grep digest results | awk '{print $NF}' | uniq -c | awk '{print $1}')" = 4 ]
 echo "The wheel and the git URL train the same weights under mpirun and poprun."
