@@ -28,14 +28,12 @@ class Reduction:
         rows = self.operator.prepare(rows).reshape(len(rows), rows[0].size)
         combine = self.operator.combine
         distinct = len(rows) == len(replicas)
-        for group, node, positions in subtrees_of(self.grouping, replicas):
-            level, wanted = node[0], row_of[positions]
-            if level == 0 or (wanted == wanted[0]).all():
-                value = rows[wanted[0]]
+        for group, node, wanted in _rows_of_subtrees(self.grouping, _as_bytes(replicas), _as_bytes(row_of)):
+            level = node[0]
+            if isinstance(wanted, int):
+                value = rows[wanted]
                 for _ in range(level):  # Equal members: each level combines two equal halves.
                     value = combine(value, value)
-            elif (np.diff(wanted) == 1).all():
-                value = tree_reduce(rows[wanted[0] : wanted[-1] + 1], combine)
             else:
                 value = tree_reduce(rows[wanted], combine)
             self.tree(group).add(node, value, scratch=level > 0 or (scratch and distinct))
@@ -55,7 +53,25 @@ class Reduction:
 
 def subtrees_of(grouping: Grouping, replicas: np.ndarray) -> list[tuple[int, Subtree, np.ndarray]]:
     """List the full subtrees that some replicas form: group, node, and the positions of its members in `replicas`."""
-    return _subtrees(grouping, replicas.astype(np.intp, copy=False).tobytes())
+    return _subtrees(grouping, _as_bytes(replicas))
+
+
+def _as_bytes(indices: np.ndarray) -> bytes:
+    return indices.astype(np.intp, copy=False).tobytes()
+
+
+@lru_cache(maxsize=8192)
+def _rows_of_subtrees(
+    grouping: Grouping, replica_bytes: bytes, row_bytes: bytes
+) -> list[tuple[int, Subtree, int | slice | np.ndarray]]:
+    """The subtrees with their members' rows: one number if they are equal, and a slice if they are adjacent."""
+
+    def compact(rows: np.ndarray) -> int | slice | np.ndarray:
+        steps = np.diff(rows)
+        return int(rows[0]) if not steps.any() else slice(rows[0], rows[-1] + 1) if (steps == 1).all() else rows
+
+    row_of = np.frombuffer(row_bytes, np.intp)
+    return [(group, node, compact(row_of[positions])) for group, node, positions in _subtrees(grouping, replica_bytes)]
 
 
 @lru_cache(maxsize=8192)

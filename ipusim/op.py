@@ -41,6 +41,8 @@ class Op:
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         dataclass(frozen=True)(cls)
+        if "run" in vars(cls) and "is_compiled" not in vars(cls):  # What it would inherit describes another kernel.
+            cls.is_compiled = Op.is_compiled  # type: ignore[method-assign]
         if not abstract:
             OPS[cls.__name__] = cls
 
@@ -65,6 +67,13 @@ class Op:
     def run_in_place(self, *inputs: Any, **_: Any) -> np.ndarray:
         """Like `run`, when input `overwrites` has the result's shape and dtype and nobody else holds it."""
         raise NotImplementedError
+
+    def is_compiled(self, *inputs: Any, **_: Any) -> bool:
+        """Tell whether, for these types, `run` reaches data only through the kernels of `ipusim.compiled`.
+
+        The engine may then record those calls once, and replay them without Python.
+        """
+        return False
 
     def grad(self, *arguments: Any, **_: Any) -> Value | Sequence[Value | None] | None:
         """Given `(dy, *inputs, *outputs)`, build the gradient of each input from other ops; None means no gradient.

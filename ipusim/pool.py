@@ -25,10 +25,13 @@ MAX_THREADS = 1024
 
 
 class _Status(threading.local):
-    busy = False
+    threads = 0
+    """The size of the pool while this thread runs a task of it, and otherwise 0."""
 
 
 _status = _Status()
+_working: set[object] = set()
+"""A token for each thread that has been given a task."""
 
 
 def thread_count() -> int:
@@ -42,8 +45,8 @@ def thread_count() -> int:
 
 
 def free_threads() -> int:
-    """How many threads the caller can use: one if it is itself a task of the pool."""
-    return 1 if _status.busy else thread_count()
+    """How many threads the caller can use. A task of the pool gets those that have run out of work, and its own."""
+    return max(1, _status.threads - len(_working) + 1) if _status.threads else thread_count()
 
 
 def map_shares(work: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
@@ -52,11 +55,17 @@ def map_shares(work: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
     if count == 1:
         return [work(items)]
     shares = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
-    futures = [_executor(os.getpid()).submit(_as_task, work, share) for share in shares[1:]]
+    threads, tokens = _status.threads or thread_count(), [object() for _ in shares]
+    _working.update(tokens[1:] if _status.threads else tokens)  # Before any starts, or the first would see idle ones.
     try:
-        first = _as_task(work, shares[0])
+        executor = _executor(os.getpid(), MAX_THREADS if _status.threads else threads - 1)
+        futures = [executor.submit(_as_task, work, shares[i], tokens[i], threads) for i in range(1, count)]
+        try:
+            first = _as_task(work, shares[0], tokens[0], threads)
+        finally:
+            wait(futures)
     finally:
-        wait(futures)
+        _working.difference_update(tokens)
     return [first, *(future.result() for future in futures)]
 
 
@@ -68,19 +77,23 @@ def kernel_environment() -> Iterator[None]:
         yield
 
 
-def _as_task(work: Callable[[Sequence[T]], R], share: Sequence[T]) -> R:
-    _status.busy = True
+def _as_task(work: Callable[[Sequence[T]], R], share: Sequence[T], token: object, threads: int) -> R:
+    outer, _status.threads = _status.threads, threads
     try:
         with np.errstate(all="ignore"):  # Threads do not inherit it.
             return work(share)
     finally:
-        _status.busy = False
+        _status.threads = outer
+        _working.discard(token)
 
 
 @cache
-def _executor(pid: int) -> ThreadPoolExecutor:
-    """One per process: a forked child inherits the object, but not its threads."""
-    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="poprep")
+def _executor(pid: int, workers: int) -> ThreadPoolExecutor:
+    """One per process: a forked child inherits the object, but not its threads.
+
+    Outermost tasks have their own, of no more threads than they need, since malloc keeps a heap for each thread.
+    """
+    return ThreadPoolExecutor(workers, thread_name_prefix="poprep")
 
 
 @cache

@@ -1,76 +1,90 @@
-"""Elementwise float32 formulas as one pass over memory, where NumPy would make a pass for each operation."""
+"""Running a formula of `Lanes` over float32 arrays, a line at a time, while that line is in the nearest cache."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
-from ipusim.compiled.jit import FLOAT, FLOATS, SIZE, Function, vector_lanes
+from ipusim.compiled.axes import Axis, merged, offsets, steps_of
+from ipusim.compiled.calls import KERNEL, Call, Shares
+from ipusim.compiled.jit import SIZE, compiled_once
+from ipusim.compiled.lanes import Lanes, LineFunction, Operand
+from ipusim.pool import free_threads
+from ipusim.types import Shape
 
-_LARGEST_EXPONENT = 87.0
-_LN2_PARTS = (0.693359375, -2.12194440e-4)  # The first has few bits, so its product with a whole number is exact.
-_ROUNDER = 1.5 * 2**23  # Adding it leaves a whole number, which is then the low bits of the float.
-
-
-class Lanes:
-    """A vector of floats in the function that is being written. Arithmetic on it writes more of that function."""
-
-    def __init__(self, code: Function, vector: Any) -> None:
-        self.code = code
-        self.vector = vector
-
-    def __add__(self, other: Lanes | float) -> Lanes:
-        return Lanes(self.code, self.code.fadd(self.vector, self._operand(other)))
-
-    def __mul__(self, other: Lanes | float) -> Lanes:
-        return Lanes(self.code, self.code.fmul(self.vector, self._operand(other)))
-
-    def __rsub__(self, other: float) -> Lanes:
-        return Lanes(self.code, self.code.fsub(self._operand(other), self.vector))
-
-    def sigmoid(self) -> Lanes:
-        code, one = self.code, self._operand(1)
-        # With -x = n ln 2 + r, exp(-x) is 2**n times a short series in r.
-        shifted = self * (-1 / math.log(2)) + _ROUNDER
-        n = shifted + -_ROUNDER
-        r = (0 - (self + n * _LN2_PARTS[0])) + n * -_LN2_PARTS[1]
-        series = r * (1 / math.factorial(7))
-        for power in range(6, 0, -1):
-            series = (series + 1 / math.factorial(power)) * r
-        words = ir.VectorType(ir.IntType(32), self.vector.type.count)
-        exponent = code.shl(code.bitcast(shifted.vector, words), words([23] * words.count))
-        exp = code.bitcast(code.add(code.bitcast((series + 1).vector, words), exponent), self.vector.type)
-        result = code.fdiv(one, code.fadd(one, exp))
-        for test, bound, limit in ((">", _LARGEST_EXPONENT, 1), ("<", -_LARGEST_EXPONENT, 0)):
-            beyond = code.fcmp_ordered(test, self.vector, self._operand(bound))
-            result = code.select(beyond, self._operand(limit), result)
-        return Lanes(code, result)
-
-    def _operand(self, other: Lanes | float) -> Any:
-        type = self.vector.type
-        return other.vector if isinstance(other, Lanes) else type([FLOAT(float(other))] * type.count)
+_THREADED_ELEMENTS = 1 << 18
 
 
-def evaluate(formula: Callable[..., Any], *inputs: np.ndarray) -> np.ndarray:
-    """Apply `formula`, a function of `Lanes`, to float32 arrays that broadcast together."""
-    shape = np.broadcast_shapes(*(x.shape for x in inputs))
-    arrays = [np.asarray(x if x.shape == shape else np.broadcast_to(x, shape), order="C") for x in inputs]
-    result = np.empty(shape, np.float32)
-    _kernel(formula, len(inputs))(result.size, *(x.ctypes.data for x in (result, *arrays)))
-    return result
+def evaluate(formula: Callable[..., Any], *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Apply an elementwise `formula` to arrays that broadcast together. `out` may be one of them."""
+    if out is None:
+        out = np.empty(np.broadcast(*inputs).shape, np.float32)
+    _run(_storing(formula), [out], inputs, elementwise=True)
+    return out
+
+
+def for_each_line(formula: Callable[..., None], outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> None:
+    """Call `formula(*outputs, *inputs)` on each line along the last axis of C-contiguous arrays that broadcast.
+
+    An output that is broadcast along other axes sees their lines in order, so it can add them up.
+    """
+    _run(formula, outputs, inputs, elementwise=False)
+
+
+def assign(target: np.ndarray, source: np.ndarray | float) -> None:
+    """`target[...] = source`, as a kernel, so that a routine can record it."""
+    evaluate(_unchanged, np.asarray(source, np.float32), out=target)
+
+
+def _unchanged(x: Lanes) -> Lanes:
+    return x
+
+
+def _run(formula: Any, outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarray], elementwise: bool) -> None:
+    arrays = (*outputs, *inputs)
+    if not outputs[0].size:
+        return
+    threads = free_threads() if outputs[0].size >= _THREADED_ELEMENTS else 1
+    _plan(formula, tuple([(x.shape, x.strides) for x in arrays]), len(outputs), elementwise, threads).run(*arrays)
 
 
 @cache
-def _kernel(formula: Callable[..., Lanes], arity: int) -> Any:
-    code = Function(SIZE, *[FLOATS] * (1 + arity))
-    count, target, *sources = code.arguments
-    index = SIZE(0)
-    for lanes in (4 * vector_lanes(), 1):  # Several vectors hide the latency of a long formula. Then what is left.
-        with code.loop(index, count, lanes) as (index, _):
-            code.write(formula(*(Lanes(code, code.read(x, index, lanes)) for x in sources)).vector, target, index)
+def _storing(formula: Callable[..., Lanes]) -> Callable[..., None]:
+    return lambda out, *inputs: out.store(formula(*inputs))
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    formula: Any, layouts: tuple[tuple[Shape, Shape], ...], outputs: int, elementwise: bool, threads: int
+) -> Shares:
+    shape = np.broadcast_shapes((1,), *(own for own, _ in layouts))
+    steps = [(0,) * (len(shape) - len(own)) + steps_of(own, strides) for own, strides in layouts]
+    axes, unit = [Axis(length, strides) for length, strides in zip(shape, zip(*steps))], Axis(1, (0,) * len(layouts))
+    axes = [unit, unit, *(merged(axes) if elementwise else [*merged(axes[:-1]), axes[-1]])]
+    if not set(axes[-1].strides) <= {0, 1}:  # A strided view has no contiguous lines, but those of one element.
+        axes.append(unit)
+    kernel, calls = _kernel(formula, tuple(map(bool, axes[-1].strides))), []
+    independent = [i for i in range(len(axes) - (not elementwise)) if all(axes[i].strides[:outputs])]
+    cut = min(independent, key=lambda i: -(-axes[i].length // threads) / axes[i].length, default=0)
+    for first, part in axes[cut].parts(threads):
+        axes[cut] = part
+        *outer, lines, line = axes
+        starts = offsets(outer, len(layouts)) + np.multiply(first, part.strides)
+        calls.append(Call(kernel, starts, len(starts), lines.length, line.length, *lines.strides))
+    return Shares(calls, outputs, len(layouts) - outputs)
+
+
+@compiled_once
+def _kernel(formula: Callable[..., None], varies: tuple[bool, ...]) -> Any:
+    code = LineFunction(*KERNEL)
+    fields, arrays = code.arguments[0], [code.item(code.arguments[1], SIZE(i)) for i in range(len(varies))]
+    table, count, lines, code.length, *strides = (code.item(fields, SIZE(i)) for i in range(4 + len(varies)))
+    with code.loop(SIZE(0), count) as (index, _):
+        starts = [code.gep(x, [code.entry(table, index, i, len(arrays))]) for i, x in enumerate(arrays)]
+        with code.loop(SIZE(0), lines) as (line, _):
+            places = (code.gep(start, [code.mul(line, stride)]) for start, stride in zip(starts, strides))
+            formula(*(Operand(code, place, along) for place, along in zip(places, varies)))
     return code.compile()

@@ -6,20 +6,21 @@ Every float16 op ends with it. NumPy's cast, and the same steps as ufuncs, each 
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from ipusim.compiled.jit import FLOAT, FLOATS, SIZE, Function, vector_lanes
+from ipusim.compiled.calls import KERNEL, Call, Shares
+from ipusim.compiled.jit import FLOAT, SIZE, Function, compiled_once, vector_lanes
 from ipusim.formats import HALF_MAX, Overflow
 
 
 def round_to_half(x: np.ndarray, overflow: Overflow) -> np.ndarray:
     x = np.asarray(x, np.float32, order="C")
     rounded = np.empty_like(x)
-    _kernel()(x.ctypes.data, rounded.ctypes.data, x.size, overflow_value(overflow))
+    _plan(x.size, overflow).run(rounded, x)
     return rounded
 
 
@@ -27,10 +28,15 @@ def overflow_value(overflow: Overflow) -> float:
     return HALF_MAX if overflow == "clip" else math.nan
 
 
-@cache
-def _kernel() -> Any:
-    code = Function(FLOATS, FLOATS, SIZE, FLOAT)
-    source, target, count, overflow = code.arguments
+@lru_cache(maxsize=1024)
+def _plan(count: int, overflow: Overflow) -> Shares:
+    return Shares([Call(_kernel(overflow), count)], outputs=1, inputs=1)
+
+
+@compiled_once
+def _kernel(policy: Overflow) -> Any:
+    code, overflow = Function(*KERNEL), FLOAT(overflow_value(policy))
+    count, (target, source) = code.load(code.arguments[0]), (code.item(code.arguments[1], SIZE(i)) for i in range(2))
     index = SIZE(0)
     for lanes in (vector_lanes(), 1):  # Whole vectors, then what is left.
         with code.loop(index, count, lanes) as (index, _):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
 
 from llvmlite import binding, ir
@@ -12,8 +14,13 @@ from llvmlite import binding, ir
 SIZE = ir.IntType(64)
 FLOAT = ir.FloatType()
 FLOATS = FLOAT.as_pointer()
+SIZES = SIZE.as_pointer()
+WORD = ir.IntType(32)
+OBJECT = ir.IntType(8).as_pointer()
+"""A parameter that takes a Python object."""
 
-_C_TYPES: dict[ir.Type, Any] = {SIZE: ctypes.c_int64, FLOAT: ctypes.c_float, FLOATS: ctypes.c_void_p}
+_C_TYPES: dict[ir.Type, Any] = {SIZE: ctypes.c_int64, FLOAT: ctypes.c_float, OBJECT: ctypes.py_object}
+_compiling = threading.Lock()
 
 
 class Function(ir.IRBuilder):
@@ -48,15 +55,64 @@ class Function(ir.IRBuilder):
         self.position_at_end(after)
         values[:] = current
 
-    def read(self, base: Any, offset: Any, lanes: int) -> Any:
-        return self.load(self.bitcast(self.gep(base, [offset]), ir.VectorType(FLOAT, lanes).as_pointer()), align=4)
+    @contextmanager
+    def pieces(self, start: Any, stop: Any, length: Any) -> Iterator[tuple[Any, Any]]:
+        """Run the block with the start and stop of each piece of a range. The last one may be short."""
+        count = self.sdiv(self.add(self.sub(stop, start), self.sub(length, SIZE(1))), length)
+        with self.loop(SIZE(0), count) as (index, _):
+            first = self.add(start, self.mul(index, length))
+            yield first, self.least(self.add(first, length), stop)
 
-    def write(self, vector: Any, base: Any, offset: Any) -> None:
-        self.store(vector, self.bitcast(self.gep(base, [offset]), vector.type.as_pointer()), align=4)
+    def least(self, a: Any, b: Any) -> Any:
+        return self.select(self.icmp_signed("<", a, b), a, b)
+
+    def item(self, base: Any, index: Any) -> Any:
+        return self.load(self.gep(base, [index]))
+
+    def entry(self, table: Any, row: Any, column: int = 0, columns: int = 1) -> Any:
+        """Read a table of int64, whose address is given as a number."""
+        return self.item(self.inttoptr(table, SIZES), self.add(self.mul(row, SIZE(columns)), SIZE(column)))
+
+    def mask(self, count: Any, lanes: int) -> Any:
+        """True in the first `count` lanes. The count may be negative, or more than there are."""
+        bound = self.splat(self.trunc(self.least(count, SIZE(lanes)), WORD), lanes)
+        return self.icmp_signed("<", bound.type(list(range(lanes))), bound)
+
+    def read(self, base: Any, offset: Any, lanes: int, mask: Any = None) -> Any:
+        """Lanes outside `mask` are 0, and their memory is not touched."""
+        vector = ir.VectorType(FLOAT, lanes)
+        address = self.bitcast(self.gep(base, [offset]), vector.as_pointer())
+        if mask is None:
+            return self.load(address, align=4)
+        return self.intrinsic(f"masked.load.v{lanes}f32.p0", vector, address, WORD(4), mask, vector(None))
+
+    def write(self, vector: Any, base: Any, offset: Any, mask: Any = None) -> None:
+        address = self.bitcast(self.gep(base, [offset]), vector.type.as_pointer())
+        if mask is None:
+            self.store(vector, address, align=4)
+        else:
+            self.intrinsic(f"masked.store.v{vector.type.count}f32.p0", ir.VoidType(), vector, address, WORD(4), mask)
+
+    def prefetch(self, base: Any, offset: Any) -> None:
+        self.intrinsic("prefetch.p0", ir.VoidType(), self.gep(base, [offset]), WORD(0), WORD(3), WORD(1))
 
     def splat(self, scalar: Any, lanes: int) -> Any:
-        first = self.insert_element(ir.VectorType(FLOAT, lanes)(None), scalar, SIZE(0))
-        return self.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
+        first = self.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, SIZE(0))
+        return self.shuffle(first, first, [0] * lanes)
+
+    def shuffle(self, a: Any, b: Any, order: Sequence[int]) -> Any:
+        """Pick lanes of `a` followed by `b`."""
+        return self.shuffle_vector(a, b, ir.VectorType(WORD, len(order))(list(order)))
+
+    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        """`a * b + c`, rounded once where the CPU can."""
+        return self.intrinsic(f"fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+    def intrinsic(self, name: str, result: ir.Type, *arguments: Any) -> Any:
+        name = f"llvm.{name}"
+        if name not in self.module.globals:
+            ir.Function(self.module, ir.FunctionType(result, [x.type for x in arguments]), name)
+        return self.call(self.module.globals[name], arguments)
 
     def compile(self) -> Any:
         """Return a callable that takes addresses for pointers."""
@@ -67,10 +123,23 @@ class Function(ir.IRBuilder):
         machine = target.create_target_machine(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
         engine = binding.create_mcjit_compiler(binding.parse_assembly(str(self.module)), machine)
         engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, *(_C_TYPES[argument.type] for argument in self.arguments))
+        signature = ctypes.CFUNCTYPE(None, *(_C_TYPES.get(x.type, ctypes.c_void_p) for x in self.arguments))
         compiled: Any = signature(engine.get_function_address("kernel"))
         compiled.engine = engine  # It owns the machine code.
         return compiled
+
+
+def compiled_once(build: Callable[..., Any]) -> Callable[..., Any]:
+    """Cache a builder of kernels. The threads of the pool all ask at the same moment, and one compiles for them."""
+    known = cache(build)
+
+    @cache
+    @wraps(build)
+    def kernel(*variant: Hashable) -> Any:
+        with _compiling:
+            return known(*variant)
+
+    return kernel
 
 
 def vector_lanes() -> int:

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from collectives.reduction import Reduction
-from ipusim.engine.exchange import reduces, start_reduction
+from ipusim.engine.exchange import reduces
+from ipusim.engine.folding import Folded, folding, with_folds
 from ipusim.engine.prediction import predict
-from ipusim.engine.rows import Rows, Sharing, is_exclusive
+from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.stages import Stage
 from ipusim.engine.steps import Step, Values, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
 from ipusim.formats import carrier
 from ipusim.pool import map_shares, thread_count
-from ipusim.program import Instruction, Slot
+from ipusim.program import Slot
 
-Folded = dict[Instruction, Reduction]
-
-# A block's largest tensor should be big enough to hide Python's cost per op, and small enough to stay in cache.
+# A block's largest tensor should stay in cache. Its average one hides Python's cost per op at a quarter of that, and
+# beyond that more replicas would only take more memory.
 _BLOCK_BYTES = 1 << 22
 # Below this many bytes in an average op, threads lose more to the GIL than they gain.
 _THREADED_OP_BYTES = 1 << 16
@@ -45,15 +43,6 @@ class BlockPlan:
     dying: list[Slot]
     outputs: dict[Slot, Sharing]
     """Values of the blocks that are needed whole."""
-
-
-class _Folds(threading.local):
-    """The partial sums of the thread that is running blocks."""
-
-    reductions: Folded
-
-
-_folds = _Folds()
 
 
 def plan_blocks(stage: Stage, values: Values, team: Team, runtime: Runtime, unit_of: np.ndarray) -> BlockPlan | None:
@@ -86,7 +75,7 @@ def plan_blocks(stage: Stage, values: Values, team: Team, runtime: Runtime, unit
     outputs = {x: sharing[x] for x in made if x in needed}
     return BlockPlan(
         shared=with_lifetimes(shared, needed | set(inputs)),
-        blocked=with_lifetimes(_with_folds(blocked, folds), outputs),
+        blocked=with_lifetimes(with_folds(blocked, folds, [block.team for block in blocks], needed), outputs),
         blocks=blocks,
         inputs=inputs,
         dying=[x for x in inputs if x not in needed],
@@ -100,15 +89,14 @@ def run_blocks(plan: BlockPlan, values: Values, team: Team, runtime: Runtime) ->
     whole = {x: np.empty((sharing.count, *x.shape), carrier(x.dtype)) for x, sharing in plan.outputs.items()}
 
     def run_share(blocks: Sequence[Block]) -> Folded:
-        reductions = _folds.reductions = {}
-        for block in blocks:
-            local = {x: values[x].restrict(block.positions) for x in plan.inputs}
-            run_steps(plan.blocked, local, block.team, runtime)
-            for slot, sharing in plan.outputs.items():
-                if sharing.count > 1 or block is plan.blocks[0]:
-                    part, rows = sharing.restrict(block.positions)
-                    whole[slot][rows] = _rows_for(local[slot], part)
-        del _folds.reductions
+        with folding() as reductions:
+            for block in blocks:
+                local = {x: values[x].restrict(block.positions) for x in plan.inputs}
+                run_steps(plan.blocked, local, block.team, runtime)
+                for slot, sharing in plan.outputs.items():
+                    if sharing.count > 1 or block is plan.blocks[0]:
+                        part, rows = sharing.restrict(block.positions)
+                        whole[slot][rows] = _rows_for(local[slot], part)
         return reductions
 
     folded, *others = map_shares(run_share, plan.blocks)
@@ -130,8 +118,9 @@ def _rows_for(value: Rows, predicted: Sharing) -> np.ndarray:
 def _cut(team: Team, unit_of: np.ndarray, sizes: list[int]) -> list[Block]:
     """Cut the team into blocks of whole units, a power of two of them, so that blocks are subtrees of a reduction."""
     units = Sharing.of(unit_of[team.replicas])
-    per_block = _BLOCK_BYTES // (max([1, *sizes]) * (team.size // units.count))
-    if sizes and sum(sizes) / len(sizes) * team.size >= _THREADED_OP_BYTES * thread_count():
+    average = sum(sizes) // max(1, len(sizes))
+    per_block = _BLOCK_BYTES // (max([1, 4 * average, *sizes]) * (team.size // units.count))
+    if average * team.size >= _THREADED_OP_BYTES * thread_count():
         per_block = min(per_block, units.count // thread_count())
     if per_block >= units.count:
         return [Block(np.arange(team.size), team)]
@@ -139,22 +128,3 @@ def _cut(team: Team, unit_of: np.ndarray, sizes: list[int]) -> list[Block]:
     order = np.argsort(block_of, kind="stable")
     parts = np.split(order, np.flatnonzero(np.diff(block_of[order])) + 1)
     return [Block(positions, team.subset(positions, is_block=True)) for positions in parts]
-
-
-def _with_folds(steps: list[Step], folds: list[Instruction]) -> list[Step]:
-    """Fold each reduction right after its input is made, while that is in cache."""
-    folds_of: dict[Slot, list[Step]] = {}
-    for instruction in folds:
-        folds_of.setdefault(instruction.inputs[0], []).append(_fold(instruction))
-    return [s for step in steps for s in (step, *(fold for x in step.outputs for fold in folds_of.get(x, ())))]
-
-
-def _fold(instruction: Instruction) -> Step:
-    def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
-        if instruction not in _folds.reductions:
-            _folds.reductions[instruction] = start_reduction(instruction)
-        scratch = is_exclusive(arguments, 0)
-        _folds.reductions[instruction].add(team.replicas, arguments[0].data, arguments[0].sharing.row_of, scratch)
-        return []
-
-    return Step(instruction, perform, instruction.inputs, ())

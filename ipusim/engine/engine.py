@@ -106,7 +106,7 @@ class Engine:
             if plan := self._plan(stage, values, team, runtime, stager):
                 folded = run_blocks(plan, values, team, runtime)
             else:
-                run_steps(stage.stretch, values, team, runtime)
+                run_steps(stage.joined, values, team, runtime)
             if stage.collectives:
                 self._run_collectives(stage, folded, values, team, runtime)
             run_steps(stage.barriers, values, team, runtime)

@@ -13,6 +13,7 @@ import numpy as np
 
 from collectives import Grouping, Layout
 from ipusim.engine.exchange import communicates
+from ipusim.engine.runs import join_runs
 from ipusim.engine.steps import Step, make_step, with_lifetimes
 from ipusim.garbage import collector_paused
 from ipusim.op import Op
@@ -31,6 +32,8 @@ class Stage:
     """A stretch that replicas can run independently, then collectives, then the other barriers in program order."""
 
     stretch: list[Step] = field(default_factory=list)
+    joined: list[Step] = field(default_factory=list)
+    """The stretch as it runs when it is not cut into blocks."""
     collectives: list[Instruction] = field(default_factory=list)
     barriers: list[Step] = field(default_factory=list)
     inputs: tuple[Slot, ...] = ()
@@ -95,7 +98,7 @@ def _mark_lifetimes(stages: list[Stage], results: Collection[Slot]) -> None:
         touched = [*(step.instruction for step in stage.stretch), *stage.collectives]
         stage.after_collectives = frozenset(x for i in touched for x in (*i.inputs, *i.outputs) if x in live)
         live.update(instruction.inputs[0] for instruction in stage.collectives)
-        stage.stretch = with_lifetimes(stage.stretch, live)
+        stage.joined = with_lifetimes(join_runs(stage.stretch, live), live)
         made = {x for step in stage.stretch for x in step.outputs}
         stage.inputs = tuple(dict.fromkeys(x for step in stage.stretch for x in step.inputs if x not in made))
         live.update(stage.inputs)

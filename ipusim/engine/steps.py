@@ -15,6 +15,7 @@ from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.formats import carrier
 from ipusim.ops.collective import Collective
 from ipusim.ops.creation import ReplicaIndex
+from ipusim.ops.shape import Reshape
 from ipusim.ops.transfer import HostLoad, HostStore, RemoteLoad, RemoteStore
 from ipusim.program import Branch, Instruction, Literal, Program, Repeat, Slot
 
@@ -68,6 +69,8 @@ def _performer(instruction: Instruction, program: Program) -> Performer:
             constant = program.constants[op.key]
             data = np.array(constant[None], carrier(constant.dtype), order="C", copy=None)
             return lambda arguments, team, runtime: [Rows(data, team.same)]
+        case Reshape():  # Frequent, and a view that needs none of a kernel's checks.
+            return lambda arguments, team, runtime: [Rows(op.run(arguments[0].data), arguments[0].sharing)]
         case ReplicaIndex():
             return lambda arguments, team, runtime: [Rows(team.replicas.astype(np.uint32), team.distinct)]
         case Collective():

@@ -14,6 +14,7 @@ class Activation(Elementwise, abstract=True):
 
 
 class Relu(Elementwise):
+    formula = staticmethod(lambda x: (x < 0).choose(0, x))
     exact = True
 
     def compute(self, x: np.ndarray) -> np.ndarray:
@@ -27,6 +28,7 @@ class Relu(Elementwise):
 class ReluGrad(Elementwise):
     """`dy` where `y` is positive, and exactly 0 elsewhere, even if `dy` is infinite."""
 
+    formula = staticmethod(lambda dy, y: (y > 0).choose(dy, 0))
     exact = True
 
     def compute(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:

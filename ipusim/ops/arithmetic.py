@@ -14,6 +14,7 @@ from ipusim.value import Value
 
 class Square(Ufunc):
     ufunc = np.square
+    formula = staticmethod(lambda x: x * x)
     operands = "numeric"
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipusim.ops import unfolding, winograd
+from ipusim.ops.contraction import copy, repays_compiling
 from ipusim.ops.shape import Transpose, move_axis
 from ipusim.ops.windows import (
     Sliding,
@@ -31,6 +32,12 @@ class _Convolution(Windowed, abstract=True):
         expected = (*self.window.kernel, x.shape[-1] // self.groups)
         check(w.shape[:-1] == expected, f"Expected filters whose shape starts with {list(expected)}.")
 
+    def _compiles(self, images: Shape, filters: Shape, dtype: np.dtype) -> bool:
+        """From one replica's shapes."""
+        products = images[0] * math.prod(self.window.positions) * math.prod(filters)
+        is_depthwise = unfolding.is_depthwise(self.groups, filters[-2] * self.groups, filters[-1])
+        return repays_compiling(dtype, products) and math.prod(images) > 0 and not is_depthwise
+
     def _flops(self, batch: int, w: TensorType) -> int:
         return 2 * batch * math.prod(self.window.positions) * w.size
 
@@ -42,8 +49,11 @@ class Conv(_Convolution):
 
     def run(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         y = np.empty((max(len(x), len(w)), x.shape[1], *self.window.positions, w.shape[-1]), x.dtype)
-        _correlate(x, w, self.window, self.groups, y)
+        _correlate(x, w, self.window, self.groups, y, self._compiles(x.shape[1:], w.shape[1:], x.dtype))
         return y
+
+    def is_compiled(self, x: TensorType, w: TensorType) -> bool:
+        return self._compiles(x.shape, w.shape, x.dtype)
 
     def grad(self, dy: Value, x: Value, w: Value, y: Value) -> tuple[Value, Value]:
         dx = ConvTranspose(self.geometry, self.groups)(dy, _exchange_channels(w, self.groups))
@@ -61,14 +71,17 @@ class ConvTranspose(_Convolution):
         return self.resized(y, self.window.positions, self.window.size, w.shape[-1])
 
     def run(self, y: np.ndarray, w: np.ndarray) -> np.ndarray:
-        window = self.window
+        window, compiled = self.window, self._compiles(y.shape[1:], w.shape[1:], y.dtype)
         x = np.empty((max(len(y), len(w)), y.shape[1], *window.size, w.shape[-1]), y.dtype)
         # Pixels that are a stride apart meet the same taps, so each such phase is a convolution of stride 1.
         for phase in np.ndindex(window.strides):
             pixels = x[in_space(slice(first, None, s) for first, s in zip(phase, window.strides))]
             taps, reverse = _phase_window(window, phase)
-            _correlate(y, w[(slice(None), *taps)], reverse, self.groups, pixels)
+            _correlate(y, w[(slice(None), *taps)], reverse, self.groups, pixels, compiled)
         return x
+
+    def is_compiled(self, y: TensorType, w: TensorType) -> bool:
+        return self._compiles(y.shape, w.shape, y.dtype)
 
     def grad(self, dx: Value, y: Value, w: Value, x: Value) -> tuple[Value, Value]:
         dy = Conv(self.geometry, self.groups)(dx, _exchange_channels(w, self.groups))
@@ -81,14 +94,21 @@ class ConvTranspose(_Convolution):
 class ConvFilterGrad(_Convolution):
     def infer(self, x: TensorType, dy: TensorType) -> TensorType:
         check_same_dtype(x, dy)
-        return x.with_shape((*self.window.kernel, x.shape[-1] // self.groups, dy.shape[-1]))
+        return x.with_shape(self._filters(x.shape, dy.shape))
 
     def run(self, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
         if not (x.size and dy.size):
-            return np.zeros((1, *self.window.kernel, x.shape[-1] // self.groups, dy.shape[-1]), x.dtype)
+            return np.zeros((1, *self._filters(x.shape, dy.shape)), x.dtype)
         if winograd.pays(self.window, self.groups, x.shape[1], x.shape[-1], dy.shape[-1]):
             return winograd.filter_gradient(x, dy, self.window)
-        return unfolding.filter_gradient(x, dy, self.window, self.groups)
+        compiled = self._compiles(x.shape[1:], self._filters(x.shape, dy.shape), x.dtype)
+        return unfolding.filter_gradient(x, dy, self.window, self.groups, compiled)
+
+    def is_compiled(self, x: TensorType, dy: TensorType) -> bool:
+        return self._compiles(x.shape, self._filters(x.shape, dy.shape), x.dtype)
+
+    def _filters(self, x: Shape, dy: Shape) -> Shape:
+        return *self.window.kernel, x[-1] // self.groups, dy[-1]
 
     def grad(self, dw: Value, x: Value, dy: Value, w: Value) -> tuple[Value, Value]:
         dx = ConvTranspose(self.geometry, self.groups)(dy, _exchange_channels(dw, self.groups))
@@ -177,13 +197,13 @@ def _exchange_channels(w: Value, groups: int) -> Value:
     return exchanged.reshape((*kernel, outputs // groups, groups * inputs))
 
 
-def _correlate(x: np.ndarray, w: np.ndarray, window: Window, groups: int, y: np.ndarray) -> None:
+def _correlate(x: np.ndarray, w: np.ndarray, window: Window, groups: int, y: np.ndarray, compiled: bool) -> None:
     if not (x.size and w.size and y.size):
-        y.fill(0)
+        copy(y, 0, compiled)
     elif winograd.pays(window, groups, x.shape[1], *w.shape[-2:]):
         winograd.correlate(x, w, window, y)
     else:
-        unfolding.correlate(x, w, window, groups, y)
+        unfolding.correlate(x, w, window, groups, y, compiled)
 
 
 def _phase_window(window: Window, phase: Shape) -> tuple[tuple[slice, ...], Window]:

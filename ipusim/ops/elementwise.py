@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -30,6 +31,8 @@ class Elementwise(Op, abstract=True):
 
     operands: ClassVar[str] = "any"
     """The kind of dtype that the op is defined on: a key of `_OPERANDS`."""
+    formula: ClassVar[Any] = None
+    """A function of `compiled.lanes.Lanes` with the bits of `compute` on float32, for a compiled chain."""
 
     def compute(self, *inputs: Any, **_: Any) -> np.ndarray:
         raise NotImplementedError
@@ -95,6 +98,7 @@ def masked(x: np.ndarray, keep: np.ndarray) -> np.ndarray:
 
 class Neg(Ufunc):
     ufunc = np.negative
+    formula = operator.neg
     operands = "numeric"
     exact = True
 
@@ -126,6 +130,7 @@ class Sign(Stepped):
 
 class Add(Ufunc):
     ufunc = np.add
+    formula = operator.add
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
         return dy, dy
@@ -133,6 +138,7 @@ class Add(Ufunc):
 
 class Sub(Ufunc):
     ufunc = np.subtract
+    formula = operator.sub
     operands = "numeric"
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
@@ -143,6 +149,7 @@ class Mul(Ufunc):
     """As in PopART, a float16 tensor may be scaled by a single float32, and the result is float16."""
 
     ufunc = np.multiply
+    formula = operator.mul
 
     def result_dtype(self, *inputs: TensorType) -> np.dtype:
         return FLOAT16 if is_scaled_half(*inputs) else super().result_dtype(*inputs)
@@ -161,6 +168,7 @@ def is_scaled_half(a: TensorType, b: TensorType) -> bool:
 class Div(Elementwise):
     """Integers divide as in C, towards zero."""
 
+    formula = operator.truediv
     operands = "numeric"
 
     def compute(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -175,14 +183,13 @@ class Pow(Elementwise):
     operands = "numeric"
 
     def compute(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        shape, squaring = np.broadcast_shapes(a.shape, b.shape), b == 2
         # Exported layer norms square through an exponent that is stored as a weight, so it is known only now.
-        if squaring.all():
-            return np.square(np.broadcast_to(a, shape))
+        if (squares := np.count_nonzero(b == 2)) == b.size:
+            return np.square(np.broadcast_to(a, np.broadcast_shapes(a.shape, b.shape)))
         # NumPy has shortcuts for an exponent that is one number, and they round differently from the general loop.
-        base, exponent = (np.broadcast_to(x, shape).flatten() for x in (a, b))
-        powers = np.power(base if a.dtype.kind == "f" else base.astype(np.float64), exponent).reshape(shape)
-        return np.where(squaring, a * a, powers) if squaring.any() else powers
+        a, b = (a, b) if a.shape == b.shape else np.broadcast_arrays(a, b)
+        powers = np.power(a.flatten() if a.dtype.kind == "f" else a.astype(np.float64).ravel(), b.flatten())
+        return np.where(b == 2, a * a, powers.reshape(a.shape)) if squares else powers.reshape(a.shape)
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
         # At a base of 0 the result does not depend on the exponent, though the formula gives 0 * -inf.
@@ -191,6 +198,7 @@ class Pow(Elementwise):
 
 class Sqrt(Ufunc):
     ufunc = np.sqrt
+    formula = staticmethod(lambda x: x.sqrt())
     operands = "floating-point"
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
@@ -272,6 +280,7 @@ class Cast(Elementwise):
     """Floats become integers by truncation. Narrowing to float16 or float8 is the engine's rounding."""
 
     dtype: np.dtype
+    formula = staticmethod(lambda x: x)
 
     def result_dtype(self, *inputs: TensorType) -> np.dtype:
         return self.dtype

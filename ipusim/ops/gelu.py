@@ -37,16 +37,25 @@ class Erf(Activation):
 class Gelu(Activation):
     """The tanh form."""
 
+    @staticmethod
+    def formula(x: Any) -> Any:
+        return x * _gate(x)
+
     def compute(self, x: np.ndarray) -> np.ndarray:
-        return _evaluate(_gelu, x)
+        return _evaluate(self.formula, x)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (GeluGrad()(dy, x),)
 
 
 class GeluGrad(Activation):
+    @staticmethod
+    def formula(dy: Any, x: Any) -> Any:
+        p = _gate(x)
+        return dy * (p + (1 - p) * p * x * (x * x * (6 * _CUBIC[1]) + 2 * _CUBIC[0]))
+
     def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return _evaluate(_gelu_gradient, dy, x)
+        return _evaluate(self.formula, dy, x)
 
 
 class GeluErf(Activation):
@@ -67,15 +76,6 @@ class GeluErfGrad(Activation):
         density *= 1 / math.sqrt(2 * math.pi)
         slope += density
         return multiply_into(slope, dy)
-
-
-def _gelu(x: Any) -> Any:
-    return x * _gate(x)
-
-
-def _gelu_gradient(dy: Any, x: Any) -> Any:
-    p = _gate(x)
-    return dy * (p + (1 - p) * p * x * (x * x * (6 * _CUBIC[1]) + 2 * _CUBIC[0]))
 
 
 def _gate(x: Any) -> Any:

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
 
+from ipusim.formats import carrier
 from ipusim.op import Op
+from ipusim.ops.contraction import repays_compiling
 from ipusim.ops.elementwise import aligned
 from ipusim.ops.shape import unbroadcast
-from ipusim.pool import map_shares
-from ipusim.types import TensorType, broadcast_shape, check, check_same_dtype
+from ipusim.types import Shape, TensorType, broadcast_shape, check, check_same_dtype
 from ipusim.value import Value
 
-Tile = tuple[slice, slice]
-
-# With so few rows, or so short an inner axis, a product is bound by memory rather than by arithmetic.
+# With so short an inner axis, a product is bound by memory rather than by arithmetic.
 _THIN = 16
-# Up to this many multiplications OpenBLAS has kernels that read their operands in place, without packing them first.
-_UNPACKED_PRODUCT = 1_000_000
 _LARGE_OUTER_PRODUCT = 1 << 15
-_PARALLEL_PRODUCT = 1 << 25
+_FEWEST_COLUMNS = 4  # The compiled kernel runs its vectors along the columns.
 
 
 class MatMul(Op):
@@ -40,34 +37,15 @@ class MatMul(Op):
         return a.with_shape((*broadcast_shape(a.shape[:-2], b.shape[:-2]), m, n))
 
     def run(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        if np.may_share_memory(a, b):  # NumPy would switch to syrk, which rounds differently.
-            b = b.copy()
         a, b = self.oriented(*aligned((a, b)))
-        if a.dtype == np.float32 and a.ndim == 3 and is_outer_product(a.shape[1], a.shape[2], b.shape[2]):
-            from ipusim.compiled.outer_products import outer_products  # Loads LLVM.
+        return _kernel_for(a.shape[1:], b.shape[1:], a.dtype)(a, b)
 
-            return outer_products(a, b)
-        tiles = _tiles(*a.shape[-2:], b.shape[-1])
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim > 3 else (max(len(a), len(b)),)
-        shape = (*batch, a.shape[-2], b.shape[-1])
-        if len(tiles) == 1 and (a.ndim == 3 or math.prod(shape) * a.shape[-1] < _PARALLEL_PRODUCT):
-            return np.matmul(a, b)
-        result = np.empty(shape, a.dtype)
-
-        def multiply_tiles(share: Sequence[Tile]) -> None:
-            for rows, columns in share:
-                np.matmul(a[..., rows, :], _panel(b, columns, a.shape[-2]), out=result[..., rows, columns])
-
-        def multiply_matrices(share: Sequence[int]) -> None:
-            part = slice(share[0], share[-1] + 1)
-            left, right = (x if x.shape[1] == 1 else x[:, part] for x in (a, b))
-            np.matmul(left, right, out=result[:, part])
-
-        if len(tiles) > 1:
-            map_shares(multiply_tiles, tiles)
-        else:  # Many small products, as in attention.
-            map_shares(multiply_matrices, range(shape[1]))
-        return result
+    def is_compiled(self, a: TensorType, b: TensorType) -> bool:
+        shapes = (
+            (*x.shape[:-2], x.shape[-1], x.shape[-2]) if swapped else x.shape
+            for x, swapped in ((a, self.transpose_a), (b, self.transpose_b))
+        )
+        return _kernel_for(*shapes, carrier(a.dtype)) is _in_tiles
 
     def oriented(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return a.mT if self.transpose_a else a, b.mT if self.transpose_b else b
@@ -88,31 +66,26 @@ def is_outer_product(m: int, k: int, n: int) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _tiles(m: int, k: int, n: int) -> list[Tile]:
-    """Cut the result of an (m, k) by (k, n) product. The cut follows from the shapes alone, so it changes no bit."""
-    height, width = m, n
-    if m <= _THIN and m * k * n > _UNPACKED_PRODUCT // 4:  # A panel of weights stays in cache for all replicas.
-        width = max(16, min(64, _UNPACKED_PRODUCT // (m * k) // 16 * 16))
-    elif m * k * n >= _PARALLEL_PRODUCT:  # Pieces for the pool, few and large: each packs an operand again.
-        parts = 2 if m * k * n < 16 * _PARALLEL_PRODUCT else 4 if m * k * n < 64 * _PARALLEL_PRODUCT else 8
-        height, width = (_even_part(m, -(-m // parts)), n) if m >= n else (m, _even_part(n, -(-n // parts)))
-    rows, columns = (
-        [slice(start, min(start + step, length)) for start in range(0, length, step)] if length else [slice(0, 0)]
-        for length, step in ((m, height), (n, width))
-    )
-    return [(part, other) for part in rows for other in columns]
+def _kernel_for(a: Shape, b: Shape, dtype: np.dtype) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """The kernels round differently, so the choice rests on the shapes of one replica."""
+    if dtype == np.float32 and len(a) == len(b) == 2 and is_outer_product(*a, b[-1]):
+        from ipusim.compiled.outer_products import outer_products  # Loads LLVM.
+
+        return outer_products
+    products = math.prod(broadcast_shape(a[:-2], b[:-2])) * a[-2] * a[-1] * b[-1]
+    return _in_tiles if b[-1] >= _FEWEST_COLUMNS and repays_compiling(dtype, products) else _with_blas
 
 
-def _panel(b: np.ndarray, columns: slice, m: int) -> np.ndarray:
-    # Rows of a wide matrix lie a power of two apart, and would evict each other from the cache.
-    is_scattered = m <= _THIN < b.shape[-2] and b.strides[-1] == b.itemsize
-    return np.ascontiguousarray(b[..., columns]) if is_scattered else b[..., columns]
+def _in_tiles(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    from ipusim.compiled.products import multiply  # Loads LLVM.
+
+    result = np.empty((*map(max, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+    return multiply(a, b[..., None, :, :], result)
 
 
-def _even_part(length: int, limit: int) -> int:
-    """A step of about `limit` at most, a multiple of the vector width, that cuts `length` into near-equal parts."""
-    parts = -(-length // limit)
-    return length if parts == 1 else -(-length // (16 * parts)) * 16
+def _with_blas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # On one buffer NumPy would switch to syrk, which rounds differently.
+    return np.matmul(a, b.copy("K") if np.may_share_memory(a, b) else b)
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.op import Op
+from ipusim.ops import layer_norm_lines
 from ipusim.ops.arithmetic import power
 from ipusim.ops.elementwise import Sqrt, aligned, widened
 from ipusim.ops.pooling import AveragePool
@@ -39,6 +40,8 @@ class Normalize(Op):
         return x, statistic, statistic
 
     def run(self, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, ...]:
+        if layer_norm_lines.apply_to(x.shape[1:], scale.shape[1:], x.dtype, self.axes):
+            return layer_norm_lines.normalize(x, scale, bias, len(self.axes), self.epsilon)
         x, scale, bias = aligned((x, scale, bias))
         count = _count(x.shape[1:], self.axes)
         mean = _sum(x, self.axes) / count
@@ -47,6 +50,9 @@ class Normalize(Op):
         y *= 1 / np.sqrt(variance + self.epsilon)
         y = _update(np.multiply, y, scale)
         return _update(np.add, y, bias), mean, variance
+
+    def is_compiled(self, x: TensorType, scale: TensorType, bias: TensorType) -> bool:
+        return layer_norm_lines.apply_to(x.shape, scale.shape, x.dtype, self.axes)
 
     def grad(self, dys: tuple[Value | None, ...], *saved: Value) -> tuple[Value, ...]:
         (dy, dmean, dvariance), (x, scale, _, y, mean, variance) = dys, saved
@@ -72,6 +78,9 @@ class NormalizeGrad(Op):
         return [x, scale, scale]
 
     def run(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        dy, x, scale, mean, variance = inputs
+        if layer_norm_lines.apply_to(x.shape[1:], scale.shape[1:], x.dtype, self.axes):
+            return layer_norm_lines.gradients(dy, x, scale, mean, variance, self.epsilon)
         dy, x, scale, mean, variance = aligned(inputs)
         count, inverse = _count(x.shape[1:], self.axes), 1 / np.sqrt(variance + self.epsilon)
         whitened = _update(np.multiply, x - mean, inverse)
@@ -86,6 +95,9 @@ class NormalizeGrad(Op):
         dx -= offset / count
         dx *= inverse
         return dx, *(d.reshape(len(d), *inputs[2].shape[1:]) for d in (dscale, dbias))
+
+    def is_compiled(self, dy: TensorType, x: TensorType, scale: TensorType, *statistics: TensorType) -> bool:
+        return layer_norm_lines.apply_to(x.shape, scale.shape, x.dtype, self.axes)
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         return 13 * inputs[0].size

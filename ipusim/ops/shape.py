@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
+from ipusim.compiled import suits_lines
 from ipusim.op import Composite, Op
 from ipusim.types import Shape, TensorType, broadcast_shape, check
 from ipusim.value import Value
@@ -47,6 +49,9 @@ class Reshape(Op):
 
     def run(self, x: np.ndarray) -> np.ndarray:
         return x.reshape(len(x), *self.shape)
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return True
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return dy.reshape(x.shape)
@@ -98,10 +103,28 @@ class ReduceSum(Op):
         return x.with_shape(reduced_shape(x, self.axes))
 
     def run(self, x: np.ndarray) -> np.ndarray:
-        return np.add.reduce(x, tuple(axis + 1 for axis in self.axes), x.dtype)
+        if not self._adds_up_lines(x.shape[1:], x.dtype):
+            return np.add.reduce(x, tuple(axis + 1 for axis in self.axes), x.dtype)
+        from ipusim.compiled.formulas import assign, for_each_line  # Loads LLVM.
+
+        assign(total := np.empty((len(x), *x.shape[1 + len(self.axes) :]), x.dtype), 0)
+        for_each_line(_add_to, [total.reshape(len(x), 1, -1)], [x.reshape(len(x), -1, total[0].size)])
+        return total
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return self._adds_up_lines(x.shape, x.dtype)
+
+    def _adds_up_lines(self, shape: Shape, dtype: np.dtype) -> bool:
+        """As the gradient of a bias does."""
+        leading = len(self.axes)
+        return self.axes == tuple(range(leading)) and suits_lines(shape, dtype, math.prod(shape[leading:]))
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return broadcast_to(keep_dims(dy, x, self.axes), x.shape)
+
+
+def _add_to(total: Any, x: Any) -> None:
+    total.store(total + x)
 
 
 def reduced_shape(x: TensorType, axes: Shape) -> Shape:

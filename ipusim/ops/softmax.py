@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from ipusim.compiled import suits_lines
 from ipusim.graph import Tensor
 from ipusim.op import Op
 from ipusim.ops.elementwise import multiply_into
 from ipusim.ops.loss import NegativeLogLikelihoodGrad, SoftmaxLossGrad
 from ipusim.ops.shape import with_rows
 from ipusim.pool import map_shares
-from ipusim.types import TensorType, check_axis, check_float
+from ipusim.types import Shape, TensorType, check_axis, check_float
 from ipusim.value import Value
 
 _SHORT_AXIS = 16
@@ -25,6 +26,8 @@ class AlongAxis(Op, abstract=True):
     """The inputs and the result have one type, and each line along `axis` is computed on its own."""
 
     axis: int
+    formula: ClassVar[Any] = None
+    """The same as `compute` up to rounding, for `compiled.formulas.for_each_line`."""
 
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
         check_float(x)
@@ -37,6 +40,11 @@ class AlongAxis(Op, abstract=True):
     def run(self, *inputs: np.ndarray) -> np.ndarray:
         """A large input is cut into runs of lines that fit in cache. A line's bits do not depend on the cut."""
         axis, largest = self.axis + 1, max(inputs, key=len)
+        if self._has_compiled_lines(largest.shape[1:], largest.dtype):
+            from ipusim.compiled.formulas import for_each_line  # Loads LLVM.
+
+            for_each_line(self.formula, [result := np.empty_like(largest)], inputs)
+            return result
         if largest.size <= _CACHED_ELEMENTS or axis != largest.ndim - 1:
             return self.compute(axis, *inputs)
         length, result = largest.shape[axis], np.empty_like(largest)
@@ -50,8 +58,20 @@ class AlongAxis(Op, abstract=True):
         map_shares(fill, range(0, len(target), step))
         return result
 
+    def is_compiled(self, x: TensorType, *others: TensorType) -> bool:
+        return self._has_compiled_lines(x.shape, x.dtype)
+
+    def _has_compiled_lines(self, shape: Shape, dtype: np.dtype) -> bool:
+        """A subclass may compute something else than the formula that it inherits."""
+        return "formula" in vars(type(self)) and self.axis == len(shape) - 1 and suits_lines(shape, dtype, shape[-1])
+
 
 class Softmax(AlongAxis):
+    @staticmethod
+    def formula(y: Any, x: Any) -> None:
+        y.store((x - x.max()).exp())
+        y.store(y / y.sum())
+
     def compute(self, axis: int, x: np.ndarray) -> np.ndarray:
         e = x - _peak(x, axis)
         np.exp(e, out=e)
@@ -71,6 +91,10 @@ class Softmax(AlongAxis):
 
 
 class SoftmaxGrad(AlongAxis):
+    @staticmethod
+    def formula(dx: Any, dy: Any, y: Any) -> None:
+        dx.store((dy - (dy * y).sum()) * y)
+
     def compute(self, axis: int, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
         dx = dy * y
         return multiply_into(np.subtract(dy, dx.sum(axis, keepdims=True), out=dx), y)

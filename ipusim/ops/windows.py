@@ -41,18 +41,22 @@ class Window(NamedTuple):
         """The size of the padded image, from the first tap to the last."""
         return tuple(max((p - 1) * s + span, 0) for p, s, span in zip(self.positions, self.strides, self.spans))
 
+    @property
+    def is_unpadded(self) -> bool:
+        return self.extent == self.size and not any(self.before)
+
     def pad(self, x: np.ndarray, fill: float = 0) -> np.ndarray:
         """Pad or crop `[..., *size, channels]` to the extent."""
-        if self.extent == self.size and not any(self.before):
+        if self.is_unpadded:
             return x
         padded = np.full((*x.shape[: -len(self.size) - 1], *self.extent, x.shape[-1]), fill, x.dtype)
-        in_image, in_extent = self._overlap()
+        in_image, in_extent = self.overlap()
         padded[in_extent] = x[in_image]
         return padded
 
     def unpad(self, padded: np.ndarray) -> np.ndarray:
         """The transpose of `pad`."""
-        in_image, in_extent = self._overlap()
+        in_image, in_extent = self.overlap()
         kept = padded[in_extent]
         if kept.shape[-len(self.size) - 1 : -1] == self.size:
             return kept
@@ -67,13 +71,15 @@ class Window(NamedTuple):
             yield padded[in_space(slice(k * d, k * d + p * s, s) for k, d, p, s in axes)]
 
     def patches(self, padded: np.ndarray) -> np.ndarray:
-        """The view `[batch, *positions, *kernel, channels]` of one replica's padded images."""
-        batch, *space, channel = padded.strides
+        """The view `[..., *positions, *kernel, channels]` of padded images."""
+        leading = padded.ndim - len(self.size) - 1
+        *space, channel = padded.strides[leading:]
         steps = [step * factor for factors in (self.strides, self.dilations) for step, factor in zip(space, factors)]
-        shape = (len(padded), *self.positions, *self.kernel, padded.shape[-1])
-        return as_strided(padded, shape, (batch, *steps, channel), writeable=False)
+        shape = (*padded.shape[:leading], *self.positions, *self.kernel, padded.shape[-1])
+        return as_strided(padded, shape, (*padded.strides[:leading], *steps, channel), writeable=False)
 
-    def _overlap(self) -> tuple[tuple, tuple]:
+    def overlap(self) -> tuple[tuple, tuple]:
+        """Where the pixels that windows read lie in the image, and in the padded image."""
         in_image, in_extent = [], []
         for size, extent, before in zip(self.size, self.extent, self.before):
             start = max(-before, 0)

@@ -1,8 +1,8 @@
 """Convolution kernels that need half the multiplications, by Winograd's F(4, 3) along the first spatial axis.
 
 Six lines of input and three of filter become six terms each. Their six convolutions along the remaining axes combine
-into four lines of output. Along one axis every transform is a small matrix times whole contiguous lines, which BLAS
-does at the speed of a copy. The rounding error is about twice that of a direct convolution.
+into four lines of output. Along one axis every transform is a small matrix times runs of contiguous channels, which
+goes at the speed of a copy. The rounding error is about twice that of a direct convolution.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ipusim.ops import unfolding
+from ipusim.ops.contraction import contract, copy
 from ipusim.ops.windows import Window
 
 _OUTPUTS, _TAPS, _TERMS = 4, 3, 6
@@ -41,25 +42,32 @@ def pays(window: Window, groups: int, batch: int, *channels: int) -> bool:
 
 
 def correlate(x: np.ndarray, w: np.ndarray, window: Window, y: np.ndarray) -> None:
-    inner = _inner_window(window)
-    filters = _OF_FILTER.astype(w.dtype) @ np.ascontiguousarray(w).reshape(len(w), _TAPS, -1)
-    filters = filters.reshape(len(w), _TERMS, 1, *w.shape[2:])
-    products = np.empty((_TERMS, x.shape[1], *inner.positions, w.shape[-1]), x.dtype)
-    for row, result in enumerate(y):
-        unfolding.correlate(_terms(x[row % len(x)], window, _OF_INPUT), filters[row % len(w)], inner, 1, products)
-        lines = _OF_OUTPUT.T.astype(x.dtype, order="C") @ _tile_by_tile(products)
-        result[...] = lines.reshape(len(result), -1, *result.shape[2:])[:, : result.shape[1]]
+    inner, compiled = _inner_window(window), _is_compiled(x)
+    filters = np.empty((len(w), _TERMS, 1, *w.shape[2:]), w.dtype)
+    _transform(_OF_FILTER, w, 1, filters[:, :, 0], 1)
+    products = np.empty((len(y), _TERMS, x.shape[1], *inner.positions, w.shape[-1]), x.dtype)
+    unfolding.correlate_groups(_terms(x, window, _OF_INPUT), filters, products, inner, compiled)
+    lines = inner.positions[0] * _OUTPUTS
+    whole = y if lines == y.shape[2] else np.empty((*y.shape[:2], lines, *y.shape[3:]), y.dtype)
+    _transform(_OF_OUTPUT.T, products, 1, _tile_by_tile(whole, _OUTPUTS), 3)
+    if whole is not y:
+        copy(y, whole[:, :, : y.shape[2]], compiled)
 
 
 def filter_gradient(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
     ones = (1,) * len(window.size)
     pointwise = Window(window.positions, window.positions, ones, ones, ones, (0,) * len(ones))
     dw = np.empty((max(len(x), len(dy)), *window.kernel, x.shape[-1], dy.shape[-1]), x.dtype)
-    for row, result in enumerate(dw):
-        terms = _terms(x[row % len(x)], window, _OF_INPUT), _terms(dy[row % len(dy)], pointwise, _OF_OUTPUT)
-        dfilters = unfolding.filter_gradient(*terms, _inner_window(window), 1).reshape(_TERMS, -1)
-        np.matmul(_OF_FILTER.T.astype(x.dtype, order="C"), dfilters, out=result.reshape(_TAPS, -1))
+    dfilters = np.empty((len(dw), _TERMS, 1, *dw.shape[2:]), x.dtype)
+    terms = _terms(x, window, _OF_INPUT), _terms(dy, pointwise, _OF_OUTPUT)
+    unfolding.filter_gradient_of_groups(*terms, dfilters, _inner_window(window), _is_compiled(x))
+    _transform(_OF_FILTER.T, dfilters[:, :, 0], 1, dw, 1)
     return dw
+
+
+def _is_compiled(x: np.ndarray) -> bool:
+    """Whatever repays the transforms also repays compiling."""
+    return x.dtype == np.float32
 
 
 def _tiled(window: Window, lines: int) -> Window:
@@ -79,17 +87,22 @@ def _inner_window(window: Window) -> Window:
 
 
 def _terms(images: np.ndarray, window: Window, transform: np.ndarray) -> np.ndarray:
-    """Transform each tile of one replica's images, into `[terms, batch, tiles, *other axes, channels]`."""
-    tiled = _tiled(window, transform.shape[1])
-    padded, tiles = np.ascontiguousarray(tiled.pad(images)), tiled.positions[0]
-    image, line = padded[0].nbytes, padded[0, 0].nbytes
-    shape = (len(padded), tiles, transform.shape[1], padded[0, 0].size)
-    lines = as_strided(padded, shape, (image, _OUTPUTS * line, line, padded.itemsize), writeable=False)
-    terms = np.empty((_TERMS, len(padded), tiles, *padded.shape[2:]), padded.dtype)
-    np.matmul(transform.astype(padded.dtype, order="C"), lines, out=_tile_by_tile(terms))
+    """Transform each tile of the images, into `[rows, terms, batch, tiles, *other axes, channels]`."""
+    padded = unfolding.pad(images, _tiled(window, transform.shape[1]), _is_compiled(images))
+    tiles = _tile_by_tile(padded, transform.shape[1])
+    terms = np.empty((len(tiles), _TERMS, *tiles.shape[1:3], *tiles.shape[4:]), tiles.dtype)
+    _transform(transform, tiles, 3, terms, 1)
     return terms
 
 
-def _tile_by_tile(terms: np.ndarray) -> np.ndarray:
-    """View terms as a matrix for each tile, `[batch, tiles, terms, line]`."""
-    return terms.reshape(*terms.shape[:3], -1).transpose(1, 2, 0, 3)
+def _tile_by_tile(images: np.ndarray, lines: int) -> np.ndarray:
+    """View images as `[rows, batch, tiles, lines, *other axes, channels]`. Tiles of input overlap."""
+    shape = (*images.shape[:2], (images.shape[2] - lines) // _OUTPUTS + 1, lines, *images.shape[3:])
+    return as_strided(images, shape, (*images.strides[:2], _OUTPUTS * images.strides[2], *images.strides[2:]))
+
+
+def _transform(matrix: np.ndarray, source: np.ndarray, source_axis: int, target: np.ndarray, target_axis: int) -> None:
+    """Multiply one axis of `source` by the matrix, into one of `target`. Their other axes correspond in order."""
+    a = matrix.astype(source.dtype).reshape(*(1,) * (source.ndim - 2), *matrix.shape)
+    b, out = np.moveaxis(source, source_axis, -2), np.moveaxis(target, target_axis, -2)
+    contract(a, b, out, source.ndim - 3, 1, _is_compiled(source))

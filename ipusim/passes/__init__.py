@@ -8,6 +8,7 @@ from functools import partial
 from ipusim.garbage import collector_paused
 from ipusim.passes.fusion import fuse_elementwise
 from ipusim.passes.hoisting import hoist_invariants
+from ipusim.passes.permuted_products import fuse_permuted_products
 from ipusim.passes.prune import prune
 from ipusim.passes.reduced_products import fuse_reduced_products
 from ipusim.passes.rewriting import Pass, everywhere
@@ -20,7 +21,11 @@ def optimise(program: Program, fuse: bool = True) -> Program:
     """Fusing changes no bit, so a run that checks every op gives the results of one that does not."""
     pipeline: list[Pass] = [prune, simplify, prune, hoist_invariants]
     if fuse:
-        pipeline += [fuse_reduced_products, partial(fuse_elementwise, overflow=program.numerics.overflow)]
+        pipeline += [
+            fuse_reduced_products,
+            fuse_permuted_products,
+            partial(fuse_elementwise, overflow=program.numerics.overflow),
+        ]
     entries = dict(program.entries)
     for rewrite in pipeline:
         entries = {name: replace(entry, region=everywhere(rewrite, entry.region)) for name, entry in entries.items()}

@@ -1,83 +1,23 @@
-"""Chains of elementwise ops as one instruction, run in pieces that fit in cache and spread over the pool."""
+"""Finding the chains of elementwise ops in a region."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import takewhile, zip_longest
 
 import numpy as np
 
-from ipusim.formats import Overflow, carrier, round_to
+from ipusim.compiled import FEWEST_ELEMENTS, SHORTEST_LINE
+from ipusim.formats import Overflow, carrier
 from ipusim.op import Op
-from ipusim.ops.elementwise import Elementwise, Ufunc, aligned
+from ipusim.ops.elementwise import Elementwise, Ufunc
+from ipusim.passes.chains import CACHED_ELEMENTS, Chain, CompiledChain, Link
 from ipusim.passes.rewriting import use_counts
-from ipusim.pool import map_shares
 from ipusim.program import Instruction, Region, Slot
-from ipusim.types import Shape
+from ipusim.types import FLOAT16, FLOAT32, Shape
 
-_PIECE_ELEMENTS = 1 << 17
-_CACHED_ELEMENTS = 1 << 18
 _LONGEST_CHAIN = 64
-
-
-class Link(NamedTuple):
-    """One op of a chain. Its operands index the chain's inputs, followed by the results of the earlier links."""
-
-    op: Elementwise
-    operands: tuple[int, ...]
-    carrier: np.dtype
-    rounds_to: np.dtype | None
-    ufunc: np.ufunc | None
-    reusable: int | None
-    """An operand that an earlier link allocated, which this one may overwrite."""
-
-
-class Chain(Op):
-    """Each result but the last is read once, by a later link."""
-
-    links: tuple[Link, ...]
-    shape: Shape
-    overflow: Overflow
-    overwrites = 0
-    exact = True  # The links do their own rounding.
-
-    def run(self, *inputs: np.ndarray) -> np.ndarray:
-        shape = (max(map(len, inputs)), *self.shape)
-        if math.prod(shape) <= _CACHED_ELEMENTS:
-            return self._compute(aligned(inputs), None)
-        return self._fill(np.empty(shape, self.links[-1].carrier), inputs)
-
-    def run_in_place(self, *inputs: np.ndarray) -> np.ndarray:
-        return self.run(*inputs) if inputs[0].size <= _CACHED_ELEMENTS else self._fill(inputs[0], inputs)
-
-    def _fill(self, result: np.ndarray, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
-        arrays = aligned(inputs)
-
-        def compute(pieces: Sequence[tuple[slice, ...]]) -> None:
-            for piece in pieces:
-                parts = [x[tuple(s if n > 1 else slice(None) for s, n in zip(piece, x.shape))] for x in arrays]
-                out = result[piece]
-                if (computed := self._compute(parts, out)) is not out:
-                    out[...] = computed
-
-        map_shares(compute, _pieces(result.shape))
-        return result
-
-    def _compute(self, values: list[np.ndarray], out: np.ndarray | None) -> np.ndarray:
-        """Append each link's result to `values`. The last goes straight into `out` if its op allows."""
-        for link in self.links:
-            op, operands, dtype, rounds_to, ufunc, reusable = link
-            arguments = [values[index] for index in operands]
-            if ufunc and out is not None and link is self.links[-1]:
-                result = ufunc(*arguments, out=out, casting="unsafe")
-            elif ufunc and reusable is not None and all(len(x) <= len(values[reusable]) for x in arguments):
-                result = ufunc(*arguments, out=values[reusable], casting="unsafe")
-            else:
-                result = np.asarray(op.compute(*arguments), dtype, order="C")
-            values.append(result if rounds_to is None else round_to(result, rounds_to, self.overflow))
-        return values[-1]
 
 
 def fuse_elementwise(region: Region, overflow: Overflow) -> Region:
@@ -114,7 +54,8 @@ def _is_fusable(instruction: Instruction) -> bool:
 def _chain(members: list[Instruction], overflow: Overflow) -> Instruction:
     last = members[-1]
     shape = last.outputs[0].shape
-    if len(members) == 1 and math.prod(shape) <= _CACHED_ELEMENTS:
+    compiled = math.prod(shape) >= FEWEST_ELEMENTS and all(map(_has_formula, members))
+    if len(members) == 1 and not compiled and math.prod(shape) <= CACHED_ELEMENTS:
         return last
     made = {member.outputs[0]: member for member in members}
     read = dict.fromkeys(x for member in members for x in member.inputs if x not in made)
@@ -128,19 +69,24 @@ def _chain(members: list[Instruction], overflow: Overflow) -> Instruction:
         fresh = (index[x] for x in member.inputs if x in made and _ufunc(made[x].op) and carrier(x.dtype) == dtype)
         rounds_to = result.dtype if dtype != result.dtype and not op.exact else None
         links.append(Link(op, tuple(index[x] for x in member.inputs), dtype, rounds_to, _ufunc(op), next(fresh, None)))
-    return replace(last, op=Chain(tuple(links), shape, overflow), inputs=inputs)
+    return replace(last, op=(CompiledChain if compiled else Chain)(tuple(links), shape, overflow), inputs=inputs)
+
+
+def _has_formula(member: Instruction) -> bool:
+    """A subclass may compute something else than the formula that it inherits."""
+    (result,) = member.outputs
+    return (
+        "formula" in vars(type(member.op))
+        and all(x.dtype in (FLOAT16, FLOAT32) for x in (result, *member.inputs))
+        and all(_line_length(x.shape, result.shape) >= SHORTEST_LINE for x in member.inputs)
+    )
+
+
+def _line_length(operand: Shape, result: Shape) -> int:
+    """The elements at the end of `result` along which the operand is either contiguous or constant."""
+    pairs = [(own, length) for own, length in zip_longest(operand[::-1], result[::-1], fillvalue=1) if length != 1]
+    return math.prod(length for _, length in takewhile(lambda pair: (pair[0] == 1) == (pairs[0][0] == 1), pairs))
 
 
 def _ufunc(op: Op) -> np.ufunc | None:
     return op.ufunc if isinstance(op, Ufunc) and type(op).compute is Ufunc.compute else None
-
-
-def _pieces(shape: Shape) -> list[tuple[slice, ...]]:
-    """Cut an array into contiguous pieces of at most `_PIECE_ELEMENTS`."""
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= _PIECE_ELEMENTS)
-    step = _PIECE_ELEMENTS // math.prod(shape[axis + 1 :])
-    return [
-        (*(slice(i, i + 1) for i in outer), slice(start, start + step))
-        for outer in np.ndindex(shape[:axis])
-        for start in range(0, shape[axis], step)
-    ]

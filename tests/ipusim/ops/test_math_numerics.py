@@ -59,7 +59,7 @@ def test_exponentials_do_not_overflow():
 @pytest.mark.parametrize("length", [7, 1001])
 @pytest.mark.parametrize("op", [Softmax(1), LogSoftmax(1), SoftmaxGrad(1), LogSoftmaxGrad(1)], ids=str)
 def test_cutting_a_large_softmax_changes_no_bit(op, length, rng):
-    x = rng.standard_normal((3, 100_000 // length, length), np.float32)
+    x = rng.standard_normal((3, 100_000 // length, length))  # float32 would be compiled.
     inputs = [x[:1], x] if op.name.endswith("Grad") else [x]
     assert_same_bits(op.run(*inputs), op.compute(2, *inputs))
 

@@ -1,0 +1,66 @@
+"""Matrix products of strided views, whose rows and terms may each span several axes.
+
+BLAS needs two strides an operand, and gives a row bits that depend on the size of the call. This kernel reads any view
+in place, and its bits depend on neither, so replicas that share `b` become one product, which threads cut freely.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from ipusim.compiled.axes import Axis, offsets, steps_of
+from ipusim.compiled.calls import Call, Shares
+from ipusim.compiled.tiles import BAND, LANES, Extent, Tile, kernel
+from ipusim.pool import free_threads
+from ipusim.types import Shape
+
+_THREADED_PRODUCTS = 1 << 23
+# For each width in vectors, the rows of a tile. There are 32 registers with AVX-512, and otherwise at least 16.
+_HEIGHTS = {4: 4, 2: 8, 1: 8} if LANES == 16 else {2: 6, 1: 8}
+
+
+def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, terms: int = 1) -> np.ndarray:
+    """Set `out[..., j]` to the sum of `a[..., *k] * b[..., *k, j]` over the `terms` axes of k, and return it.
+
+    The leading axes are as many in all three, and broadcast. The arrays are float32, and none is empty. The last axis
+    of `out` is contiguous. So is that of `b`, or else its only axis of terms.
+    """
+    threads = free_threads() if out.size * math.prod(a.shape[-terms:]) >= _THREADED_PRODUCTS else 1
+    _plan(a.shape, a.strides, b.shape, b.strides, out.shape, out.strides, threads).run(out, a, b)
+    return out
+
+
+@lru_cache(maxsize=1024)
+def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_steps: Shape, threads: int) -> Shares:
+    a_steps, b_steps, out_steps = steps_of(a, a_steps), steps_of(b, b_steps), steps_of(out, out_steps)
+    *leading, columns = out
+    axes = [Axis(length, strides) for length, strides in zip(leading, zip(out_steps, a_steps, b_steps))]
+    terms = [Axis(length, strides) for length, strides in zip(a, zip(a_steps, b_steps))][len(leading) :]
+    batches, rows = [axis for axis in axes if axis.strides[2]], [axis for axis in axes if not axis.strides[2]]
+    while math.prod(axis.length for axis in rows[1:]) >= BAND:  # More rows would only lengthen their table.
+        batches.append(rows.pop(0))
+
+    vectors = min(_HEIGHTS, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))  # Wider tiles load less.
+    tile = Tile(_HEIGHTS[vectors], vectors, columns % (vectors * LANES) > 0, b_steps[-1] not in (0, 1))
+    batch_table, row_table = offsets(batches, 3), offsets(rows, 3)[:, :2]
+    a_terms, b_terms = offsets(terms, 2).T.copy()
+    term_fields = a_terms, b_terms, len(a_terms)
+    calls = []
+    for some_batches, some_rows, span in _shares((len(batch_table), len(row_table), columns), tile, threads):
+        starts, places = batch_table[some_batches], row_table[some_rows]
+        filled = np.concatenate([places, places[[-1] * (tile.height - 1)]])
+        extent = Extent(starts, len(starts), filled, len(places), *term_fields, span.start, span.stop, b_steps[-1])
+        calls.append(Call(kernel(tile), *extent))
+    return Shares(calls, outputs=1, inputs=2)
+
+
+def _shares(lengths: Shape, tile: Tile, threads: int) -> list[tuple[slice, ...]]:
+    """Cut the batches, the rows or the columns: whichever leaves the least to the busiest thread."""
+    cuts = [list(Axis(length, ()).parts(threads, unit)) for length, unit in zip(lengths, (1, tile.height, tile.width))]
+    # Each share of the rows packs all of `b` again, which costs about as much as two more tiles.
+    axis = min(range(3), key=lambda i: (cuts[i][0][1].length + 2 * tile.height * (i == 1)) / lengths[i])
+    whole = [slice(0, length) for length in lengths]
+    return [(*whole[:axis], slice(first, first + part.length), *whole[axis + 1 :]) for first, part in cuts[axis]]

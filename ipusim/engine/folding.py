@@ -1,0 +1,121 @@
+"""The steps that fold a block's share of a reduction, right after its input is made and while that is in cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from collectives import Operator
+from collectives.reduction import Reduction, subtrees_of
+from ipusim.compiled import suits_lines
+from ipusim.engine.exchange import start_reduction
+from ipusim.engine.rows import Rows, is_exclusive
+from ipusim.engine.runs import is_compiled, join_runs
+from ipusim.engine.steps import Step
+from ipusim.engine.team import Runtime, Team
+from ipusim.formats import carrier
+from ipusim.op import Op
+from ipusim.ops.collective import AllReduce, ReduceScatter
+from ipusim.program import Instruction, Slot
+from ipusim.types import FLOAT32, TensorType
+
+Folded = dict[Instruction, Reduction]
+
+_ROWS_AT_ONCE = 8
+
+
+class _Folds(threading.local):
+    """The partial sums of the thread that is running blocks."""
+
+    reductions: Folded
+
+
+_folds = _Folds()
+
+
+class _BlockSum(Op, abstract=True):
+    """The sum over a block that is one node of the tree. Inside a run, it spares the addends the trip to memory."""
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return True
+
+
+@contextmanager
+def folding() -> Iterator[Folded]:
+    """Collect what this thread's steps fold."""
+    _folds.reductions = {}
+    try:
+        yield _folds.reductions
+    finally:
+        del _folds.reductions
+
+
+def with_folds(steps: list[Step], folds: list[Instruction], teams: Sequence[Team], keep: frozenset[Slot]) -> list[Step]:
+    """Return the steps, joined into runs, with those that fold each of `folds` on each of the teams."""
+    makers = {x: step for step in steps for x in step.outputs}
+    sums: dict[Slot, list[Step]] = {}
+    additions: dict[Slot, list[Step]] = {}
+    for instruction in folds:
+        (x,) = instruction.inputs
+        is_large = suits_lines(x.shape, x.dtype, x.type.size)
+        if (is_large or is_compiled(makers[x])) and _sums_nodes(instruction, teams):
+            total = Slot(TensorType(x.shape, FLOAT32))
+            summing = Instruction(_BlockSum(), (x,), (total,), instruction.site)
+            sums.setdefault(x, []).append(Step(summing, _sum_block, (x,), (total,)))
+            additions[total] = [_add_node(instruction, total)]
+        else:
+            additions.setdefault(x, []).append(_add_rows(instruction))
+    return _followed_by(additions, join_runs(_followed_by(sums, steps), keep | additions.keys()))
+
+
+def _followed_by(readers: dict[Slot, list[Step]], steps: list[Step]) -> list[Step]:
+    return [s for step in steps for s in (step, *(reader for x in step.outputs for reader in readers.get(x, ())))]
+
+
+def _sums_nodes(instruction: Instruction, teams: Sequence[Team]) -> bool:
+    op = instruction.op
+    assert isinstance(op, AllReduce | ReduceScatter)
+    is_sum = op.operator in (Operator.ADD, Operator.MEAN) and carrier(instruction.inputs[0].dtype) == FLOAT32
+    return is_sum and all(team.size > 1 and len(subtrees_of(op.grouping, team.replicas)) == 1 for team in teams)
+
+
+def _sum_block(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+    from ipusim.compiled.formulas import evaluate  # Loads LLVM.
+
+    x = arguments[0].per_replica()
+    while len(x) > 1:
+        count = min(len(x), _ROWS_AT_ONCE)
+        x = evaluate(_tree_sum, *(x[first::count] for first in range(count)))
+    return [Rows(x, team.same)]
+
+
+def _tree_sum(*terms: Any) -> Any:
+    half = len(terms) // 2
+    return _tree_sum(*terms[:half]) + _tree_sum(*terms[half:]) if half else terms[0]
+
+
+def _add_node(instruction: Instruction, total: Slot) -> Step:
+    def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+        reduction = _reduction(instruction)
+        ((group, node, _),) = subtrees_of(reduction.grouping, team.replicas)
+        reduction.tree(group).add(node, arguments[0].data.reshape(-1), scratch=True)
+        return []
+
+    return Step(instruction, perform, (total,), ())
+
+
+def _add_rows(instruction: Instruction) -> Step:
+    def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+        scratch = is_exclusive(arguments, 0)
+        _reduction(instruction).add(team.replicas, arguments[0].data, arguments[0].sharing.row_of, scratch)
+        return []
+
+    return Step(instruction, perform, instruction.inputs, ())
+
+
+def _reduction(instruction: Instruction) -> Reduction:
+    if instruction not in _folds.reductions:
+        _folds.reductions[instruction] = start_reduction(instruction)
+    return _folds.reductions[instruction]

@@ -1,0 +1,75 @@
+"""Runs of steps whose kernels are all compiled, as one step that costs the Python of one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from ipusim.engine.rows import Rows
+from ipusim.engine.steps import Step, run_steps, with_lifetimes
+from ipusim.engine.team import Runtime, Team
+from ipusim.ops.shape import Reshape
+from ipusim.pool import free_threads
+from ipusim.program import Slot
+from ipusim.types import FLOAT16, FLOAT32, Shape
+
+# A run holds its inputs and results until it ends. These bound that memory; a larger op hides its Python anyway.
+_LONGEST_RUN = 48
+_LARGEST_RESULT = 1 << 19
+
+
+def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
+    """Return equivalent steps, given the values that are needed after them. Their lifetimes are not marked yet."""
+    parts: list[list[Step]] = []
+    for compiled, group in groupby(steps, is_compiled):
+        members, length = list(group), _LONGEST_RUN if compiled else 1
+        parts += [members[first : first + length] for first in range(0, len(members), length)]
+    needed = set(keep)
+    joined: list[Step] = []
+    for part in reversed(parts):
+        kernels = sum(not isinstance(step.instruction.op, Reshape) for step in part)
+        joined += [_Run(part, needed).step] if kernels > 1 else reversed(part)
+        needed.update(x for step in part for x in step.inputs)
+    return joined[::-1]
+
+
+def is_compiled(step: Step) -> bool:
+    results = (x.dtype in (FLOAT16, FLOAT32) and 0 < x.type.size <= _LARGEST_RESULT for x in step.outputs)
+    return all(results) and step.instruction.op.is_compiled(*(x.type for x in step.inputs))
+
+
+class _Run:
+    def __init__(self, steps: list[Step], needed: Collection[Slot]) -> None:
+        made = dict.fromkeys(x for step in steps for x in step.outputs)
+        inputs = tuple(dict.fromkeys(x for step in steps for x in step.inputs if x not in made))
+        self.step = Step(steps[0].instruction, self.perform, inputs, tuple(x for x in made if x in needed))
+        self._steps = with_lifetimes(steps, set(self.step.outputs))
+        self._routines: dict[tuple[int, Shape], Any] = {}
+
+    def perform(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+        # A routine runs on one thread, and takes row i of every argument for replica i.
+        rows = tuple([len(x.data) for x in arguments])
+        if not {1, team.size}.issuperset(rows) or runtime.observer or free_threads() > 1:
+            return self._one_by_one(arguments, team, runtime)
+        if (team.size, rows) not in self._routines:
+            self._routines[team.size, rows] = self._record([x.data.shape for x in arguments], team, runtime)
+        results = self._routines[team.size, rows]([x.data for x in arguments])
+        return [Rows(data, team.distinct if len(data) > 1 else team.same) for data in results]
+
+    def _one_by_one(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+        values = dict(zip(self.step.inputs, arguments))
+        arguments.clear()
+        run_steps(self._steps, values, team, runtime)
+        return [values[slot] for slot in self.step.outputs]
+
+    def _record(self, shapes: list[Shape], team: Team, runtime: Runtime) -> Any:
+        from ipusim.compiled.routines import Routine  # Loads LLVM.
+
+        def function(*placeholders: np.ndarray) -> list[np.ndarray]:
+            arguments = [Rows.of(x, team.size) for x in placeholders]
+            return [result.data for result in self._one_by_one(arguments, team, runtime)]
+
+        return Routine(function, shapes)

@@ -1,0 +1,125 @@
+"""Chains of elementwise ops as one op: compiled, or run in pieces that fit in cache and spread over the pool."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipusim.formats import Overflow, round_to
+from ipusim.op import Op
+from ipusim.ops.elementwise import Elementwise, aligned
+from ipusim.pool import map_shares
+from ipusim.types import FLOAT32, Shape, TensorType
+
+_PIECE_ELEMENTS = 1 << 17
+CACHED_ELEMENTS = 1 << 18
+
+
+class Link(NamedTuple):
+    """One op of a chain. Its operands index the chain's inputs, followed by the results of the earlier links."""
+
+    op: Elementwise
+    operands: tuple[int, ...]
+    carrier: np.dtype
+    rounds_to: np.dtype | None
+    ufunc: np.ufunc | None
+    reusable: int | None
+    """An operand that an earlier link allocated, which this one may overwrite."""
+
+
+class Chain(Op):
+    """Each result but the last is read once, by a later link."""
+
+    links: tuple[Link, ...]
+    shape: Shape
+    overflow: Overflow
+    overwrites = 0
+    exact = True  # The links do their own rounding.
+
+    def run(self, *inputs: np.ndarray) -> np.ndarray:
+        shape = (max(map(len, inputs)), *self.shape)
+        if math.prod(shape) <= CACHED_ELEMENTS:
+            return self._compute(aligned(inputs), None)
+        return self._fill(np.empty(shape, self.links[-1].carrier), inputs)
+
+    def run_in_place(self, *inputs: np.ndarray) -> np.ndarray:
+        return self.run(*inputs) if inputs[0].size <= CACHED_ELEMENTS else self._fill(inputs[0], inputs)
+
+    def _fill(self, result: np.ndarray, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
+        arrays = aligned(inputs)
+
+        def compute(pieces: Sequence[tuple[slice, ...]]) -> None:
+            for piece in pieces:
+                parts = [x[tuple(s if n > 1 else slice(None) for s, n in zip(piece, x.shape))] for x in arrays]
+                out = result[piece]
+                if (computed := self._compute(parts, out)) is not out:
+                    out[...] = computed
+
+        map_shares(compute, _pieces(result.shape))
+        return result
+
+    def _compute(self, values: list[np.ndarray], out: np.ndarray | None) -> np.ndarray:
+        """Append each link's result to `values`. The last goes straight into `out` if its op allows."""
+        for link in self.links:
+            op, operands, dtype, rounds_to, ufunc, reusable = link
+            arguments = [values[index] for index in operands]
+            if ufunc and out is not None and link is self.links[-1]:
+                result = ufunc(*arguments, out=out, casting="unsafe")
+            elif ufunc and reusable is not None and all(len(x) <= len(values[reusable]) for x in arguments):
+                result = ufunc(*arguments, out=values[reusable], casting="unsafe")
+            else:
+                result = np.asarray(op.compute(*arguments), dtype, order="C")
+            values.append(result if rounds_to is None else round_to(result, rounds_to, self.overflow))
+        return values[-1]
+
+
+class CompiledChain(Chain):
+    """A chain of float32 formulas as one loop, whose intermediate values stay in registers."""
+
+    def run(self, *inputs: np.ndarray) -> np.ndarray:
+        return self._fill(np.empty((max(map(len, inputs)), *self.shape), FLOAT32), inputs)
+
+    def run_in_place(self, *inputs: np.ndarray) -> np.ndarray:
+        return self._fill(inputs[0], inputs)
+
+    def is_compiled(self, *inputs: TensorType) -> bool:
+        return True
+
+    def _fill(self, result: np.ndarray, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
+        from ipusim.compiled.formulas import evaluate  # Loads LLVM.
+
+        return evaluate(self._formula, *aligned(inputs), out=result)
+
+    @cached_property
+    def _formula(self) -> Callable[..., Any]:
+        steps = tuple((link.op.formula, link.operands, link.rounds_to is not None) for link in self.links)
+        return _composed(steps, self.overflow)
+
+
+@cache
+def _composed(steps: tuple[tuple[Any, Shape, bool], ...], overflow: Overflow) -> Callable[..., Any]:
+    """Equal chains get one function, and so one kernel."""
+
+    def formula(*inputs: Any) -> Any:
+        values = list(inputs)
+        for step, operands, rounds in steps:
+            value = step(*(values[index] for index in operands))
+            values.append(value.rounded_to_half(overflow) if rounds else value)
+        return values[-1]
+
+    return formula
+
+
+def _pieces(shape: Shape) -> list[tuple[slice, ...]]:
+    """Cut an array into contiguous pieces of at most `_PIECE_ELEMENTS`."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= _PIECE_ELEMENTS)
+    step = _PIECE_ELEMENTS // math.prod(shape[axis + 1 :])
+    return [
+        (*(slice(i, i + 1) for i in outer), slice(start, start + step))
+        for outer in np.ndindex(shape[:axis])
+        for start in range(0, shape[axis], step)
+    ]
