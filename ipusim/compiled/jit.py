@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ SIZES = SIZE.as_pointer()
 WORD = ir.IntType(32)
 OBJECT = ir.IntType(8).as_pointer()
 """A parameter that takes a Python object."""
+CACHE_LINE = 16
+"""In floats."""
 
 _C_TYPES: dict[ir.Type, Any] = {SIZE: ctypes.c_int64, FLOAT: ctypes.c_float, OBJECT: ctypes.py_object}
 _compiling = threading.Lock()
@@ -93,6 +96,12 @@ class Function(ir.IRBuilder):
         else:
             self.intrinsic(f"masked.store.v{vector.type.count}f32.p0", ir.VoidType(), vector, address, WORD(4), mask)
 
+    def scratch(self, floats: int) -> Any:
+        """Memory on the stack, at the start of a cache line."""
+        memory = self.alloca(FLOAT, SIZE(floats))
+        memory.align = 4 * CACHE_LINE
+        return memory
+
     def prefetch(self, base: Any, offset: Any) -> None:
         self.intrinsic("prefetch.p0", ir.VoidType(), self.gep(base, [offset]), WORD(0), WORD(3), WORD(1))
 
@@ -103,6 +112,24 @@ class Function(ir.IRBuilder):
     def shuffle(self, a: Any, b: Any, order: Sequence[int]) -> Any:
         """Pick lanes of `a` followed by `b`."""
         return self.shuffle_vector(a, b, ir.VectorType(WORD, len(order))(list(order)))
+
+    def transposed(self, square: list[Any]) -> list[Any]:
+        """First each 4 x 4 block, then the square of blocks, because CPUs shuffle fastest within four lanes."""
+        blocks = [self._interleaved(square[first : first + 4], 1) for first in range(0, len(square), 4)]
+        turned = [self._interleaved(list(vectors), 4) for vectors in zip(*blocks)]
+        return [vector for vectors in zip(*turned) for vector in vectors]
+
+    def _interleaved(self, vectors: list[Any], unit: int) -> list[Any]:
+        """Transpose the squares that lie side by side in the vectors. Their elements are `unit` lanes wide."""
+        count, lanes = len(vectors), vectors[0].type.count
+        places = list(itertools.product(range(0, lanes, count * unit), range(count), range(unit)))
+        low = [first + element // 2 * unit + lane + element % 2 * lanes for first, element, lane in places]
+        high = [lane + count * unit // 2 for lane in low]
+        for _ in range(count.bit_length() - 1):
+            vectors = [
+                self.shuffle(*pair, order) for pair in zip(vectors, vectors[count // 2 :]) for order in (low, high)
+            ]
+        return vectors
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         """`a * b + c`, rounded once where the CPU can."""

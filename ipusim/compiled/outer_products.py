@@ -7,14 +7,13 @@ each replica's product is made in registers and folded at once. One kernel serve
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from ipusim.compiled.half_rounding import emit_rounding, overflow_value
-from ipusim.compiled.jit import FLOAT, FLOATS, SIZE, Function, vector_lanes
+from ipusim.compiled.jit import FLOAT, FLOATS, SIZE, Function, compiled_once, vector_lanes
 from ipusim.formats import Overflow
 from ipusim.pool import map_shares
 
@@ -66,12 +65,11 @@ def _panels(x: np.ndarray, width: int) -> np.ndarray:
     return np.ascontiguousarray(x.reshape(*x.shape[:2], -1, width).transpose(2, 0, 1, 3))
 
 
-@cache
+@compiled_once
 def _kernel(rounds: bool) -> Any:
     code = Function(FLOATS, FLOATS, FLOATS, SIZE, SIZE, SIZE, SIZE, SIZE, FLOAT)
     left, right, out, rows, columns, members, k, out_stride, overflow = code.arguments
-    pending = code.alloca(FLOAT, SIZE(_TREE_LEVELS * _HEIGHT * _WIDTH))  # For each level, a tile awaiting its sibling.
-    pending.align = 64
+    pending = code.scratch(_TREE_LEVELS * _HEIGHT * _WIDTH)  # For each level, a tile awaiting its sibling.
     steps = code.mul(members, k)
     with code.loop(SIZE(0), rows) as (row, _), code.loop(SIZE(0), columns) as (column, _):
         a = code.gep(left, [code.mul(row, code.mul(steps, SIZE(_HEIGHT)))])
@@ -89,15 +87,13 @@ def _kernel(rounds: bool) -> Any:
 
 
 def _product(code: Function, a: Any, b: Any, first: Any, k: Any, zeros: list[Any]) -> list[Any]:
-    vector = zeros[0].type
-    multiply_add = ir.Function(code.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{_LANES}f32")
     with code.loop(first, code.add(first, k), carried=zeros) as (step, tile):
         heights, widths = (code.gep(x, [code.mul(step, SIZE(length))]) for x, length in ((a, _HEIGHT), (b, _WIDTH)))
         across = [code.read(widths, SIZE(j * _LANES), _LANES) for j in range(_VECTORS)]
         for i in range(_HEIGHT):
             factor = code.splat(code.load(code.gep(heights, [SIZE(i)])), _LANES)
             for place, other in enumerate(across, start=i * _VECTORS):
-                tile[place] = code.call(multiply_add, [factor, other, tile[place]])
+                tile[place] = code.multiply_add(factor, other, tile[place])
     return tile
 
 

@@ -11,13 +11,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from ipusim.compiled.axes import Axis, offsets, steps_of
+from ipusim.compiled.axes import Axis, merged, offsets, steps_of
 from ipusim.compiled.calls import Call, Shares
 from ipusim.compiled.tiles import BAND, LANES, Extent, Tile, kernel
 from ipusim.pool import free_threads
 from ipusim.types import Shape
 
 _THREADED_PRODUCTS = 1 << 23
+_PACKED_TILES = 4  # In each direction, for packing a transposed `a` to pay.
 # For each width in vectors, the rows of a tile. There are 32 registers with AVX-512, and otherwise at least 16.
 _HEIGHTS = {4: 4, 2: 8, 1: 8} if LANES == 16 else {2: 6, 1: 8}
 
@@ -43,16 +44,23 @@ def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_st
     while math.prod(axis.length for axis in rows[1:]) >= BAND:  # More rows would only lengthen their table.
         batches.append(rows.pop(0))
 
+    rows = merged(rows) or [Axis(1, (0, 0, 0))]
     vectors = min(_HEIGHTS, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))  # Wider tiles load less.
-    tile = Tile(_HEIGHTS[vectors], vectors, columns % (vectors * LANES) > 0, b_steps[-1] not in (0, 1))
-    batch_table, row_table = offsets(batches, 3), offsets(rows, 3)[:, :2]
+    height, width, line = _HEIGHTS[vectors], vectors * LANES, rows[-1]
+    adjacent_rows = line.strides[1] == 1 and line.length >= _PACKED_TILES * height and columns >= _PACKED_TILES * width
+    tile = Tile(height, vectors, columns % width > 0, b_steps[-1] not in (0, 1), adjacent_rows)
+    # Packed rows are read as one vector, so a tile must not span two lines of them.
+    batch_table, lines = (
+        offsets(batches, 3),
+        offsets(rows, 3).reshape((-1, line.length, 3) if adjacent_rows else (1, -1, 3)),
+    )
+    row_table = np.pad(lines, ((0, 0), (0, -lines.shape[1] % height), (0, 0)), "edge").reshape(-1, 3)[:, :2]
     a_terms, b_terms = offsets(terms, 2).T.copy()
     term_fields = a_terms, b_terms, len(a_terms)
     calls = []
     for some_batches, some_rows, span in _shares((len(batch_table), len(row_table), columns), tile, threads):
         starts, places = batch_table[some_batches], row_table[some_rows]
-        filled = np.concatenate([places, places[[-1] * (tile.height - 1)]])
-        extent = Extent(starts, len(starts), filled, len(places), *term_fields, span.start, span.stop, b_steps[-1])
+        extent = Extent(starts, len(starts), places, len(places), *term_fields, span.start, span.stop, b_steps[-1])
         calls.append(Call(kernel(tile), *extent))
     return Shares(calls, outputs=1, inputs=2)
 

@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ipusim.compiled.calls import Place, Recorded, Table, recording
+from ipusim.compiled.jit import CACHE_LINE
 from ipusim.types import Shape
-
-_CACHE_LINE = 16
 
 
 class Routine:
@@ -45,8 +44,8 @@ class Routine:
 
     def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The arguments are C-contiguous."""
-        scratch = np.empty(self._scratch + _CACHE_LINE, np.float32)
-        aligned = scratch[-scratch.ctypes.data // scratch.itemsize % _CACHE_LINE :]
+        scratch = np.empty(self._scratch + CACHE_LINE, np.float32)
+        aligned = scratch[-scratch.ctypes.data // scratch.itemsize % CACHE_LINE :]
         arrays = (*arguments, *[np.empty(size, np.float32) for size in self._sizes], *self._constants, aligned)
         self._table.run(arrays)
         return [arrays[index].reshape(shape) for index, shape in self._results]
@@ -70,5 +69,5 @@ def _share_memory(calls: list[Recorded], temporaries: set[int]) -> tuple[dict[in
                 start = 0
                 for taken, end in sorted(span for other, span in spans.items() if last_use[other] >= time):
                     start = end if taken < start + size else start
-                spans[key] = start, start + size + -size % _CACHE_LINE
+                spans[key] = start, start + size + -size % CACHE_LINE
     return {key: start for key, (start, _) in spans.items()}, max([end for _, end in spans.values()], default=0)
