@@ -93,8 +93,13 @@ class Function(ir.IRBuilder):
         address = self.bitcast(self.gep(base, [offset]), vector.type.as_pointer())
         if mask is None:
             self.store(vector, address, align=4)
-        else:
-            self.intrinsic(f"masked.store.v{vector.type.count}f32.p0", ir.VoidType(), vector, address, WORD(4), mask)
+            return
+        lanes = vector.type.count
+        with self.if_else(self.extract_element(mask, WORD(lanes - 1))) as (whole, part):
+            with whole:  # On some CPUs a masked store takes dozens of cycles.
+                self.store(vector, address, align=4)
+            with part:
+                self.intrinsic(f"masked.store.v{lanes}f32.p0", ir.VoidType(), vector, address, WORD(4), mask)
 
     def scratch(self, floats: int) -> Any:
         """Memory on the stack, at the start of a cache line."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from ipusim.compiled.axes import steps_of
 from ipusim.compiled.half_rounding import emit_rounding, overflow_value
 from ipusim.compiled.jit import FLOAT, FLOATS, SIZE, Function, compiled_once, vector_lanes
 from ipusim.formats import Overflow
@@ -60,9 +61,29 @@ def _multiply(a: np.ndarray, b: np.ndarray, half: Overflow | None, out: np.ndarr
 
 def _panels(x: np.ndarray, width: int) -> np.ndarray:
     """Repack (members, k, n) as (n / width, members, k, width), so that a tile reads its factors in sequence."""
-    if padding := -x.shape[2] % width:
-        x = np.pad(x, ((0, 0), (0, 0), (0, padding)))
-    return np.ascontiguousarray(x.reshape(*x.shape[:2], -1, width).transpose(2, 0, 1, 3))
+    x = x if x.strides[2] == x.itemsize else np.ascontiguousarray(x)
+    panels = np.empty((-(-x.shape[2] // width), *x.shape[:2], width), np.float32)
+    kernel, steps = _packing(width), steps_of(x.shape, x.strides)[:2]
+
+    def pack(members: Sequence[int]) -> None:
+        first = members[0]
+        kernel(x[first].ctypes.data, panels[0, first].ctypes.data, len(members), *x.shape[1:], *steps, panels[0].size)
+
+    map_shares(pack, range(len(x)))
+    return panels
+
+
+@compiled_once
+def _packing(width: int) -> Any:
+    code = Function(FLOATS, FLOATS, *[SIZE] * 6)
+    x, panels, members, k, n, member_stride, stride, panel_size = code.arguments
+    with code.loop(SIZE(0), members) as (member, _), code.pieces(SIZE(0), n, SIZE(width)) as (first, stop):
+        source = code.gep(x, [code.add(code.mul(member, member_stride), first)])
+        panel = code.gep(panels, [code.mul(code.sdiv(first, SIZE(width)), panel_size)])
+        with code.loop(SIZE(0), k) as (step, _):
+            vector = code.read(source, code.mul(step, stride), width, code.mask(code.sub(stop, first), width))
+            code.write(vector, panel, code.mul(code.add(code.mul(member, k), step), SIZE(width)))
+    return code.compile()
 
 
 @compiled_once

@@ -44,7 +44,9 @@ class ReducedProduct(Collective):
         half = overflow if self.product_type.dtype == FLOAT16 else None
         reduction = Reduction(self.grouping, self.collective.operator, FLOAT32)
         for group, node, positions in subtrees_of(self.grouping, replicas):
-            total = sum_of_outer_products(a[positions], b[positions], half)
+            are_adjacent = positions[-1] - positions[0] == len(positions) - 1  # Then a view spares a copy.
+            rows = slice(positions[0], positions[-1] + 1) if are_adjacent else positions
+            total = sum_of_outer_products(a[rows], b[rows], half)
             reduction.tree(group).add(node, total.reshape(-1), scratch=True)
         return reduction
 
