@@ -1,14 +1,17 @@
 """Running Graphs on the engine, without a front end."""
 
 import numpy as np
+import pytest
 
-from ipusim.engine import ArrayIO, Engine
+from collectives import Layout
+from ipusim.engine import ArrayIO, Engine, blocks
 from ipusim.graph import Ir
 from ipusim.lowering import lower
 from ipusim.op import as_tuple, current_emitter
 from ipusim.ops.transfer import HostLoad, HostStore
 from ipusim.state import Stream
 from ipusim.types import TensorType
+from tests.threaded_ranks import on_threaded_ranks
 
 
 def build(function, types, replicas):
@@ -37,6 +40,21 @@ def run(function, inputs, replicas=None):
     """Apply `function` of Values to arrays that have a leading axis of 1 or `replicas` rows."""
     ir = build(function, types_of(inputs), replicas or max(map(len, inputs), default=1))
     return run_once(Engine(lower(ir)), inputs)
+
+
+def run_on_layout(function, inputs, ranks=1, threads=1, block_bytes=1 << 20):
+    replicas = max(map(len, inputs))
+    program = lower(build(function, types_of(inputs), replicas))
+
+    def rank(transport):
+        layout = Layout(replicas, ranks, transport.rank)
+        own = [x if len(x) == 1 else x[layout.owned] for x in inputs]
+        return run_once(Engine(program, layout, transport), own)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POPREP_THREADS", str(threads))
+        patch.setattr(blocks, "_BLOCK_BYTES", block_bytes)
+        return [np.concatenate(parts) for parts in zip(*on_threaded_ranks(rank, ranks))]
 
 
 def types_of(inputs):

@@ -38,6 +38,8 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, terms: int = 1) -> n
 def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_steps: Shape, threads: int) -> Shares:
     a_steps, b_steps, out_steps = steps_of(a, a_steps), steps_of(b, b_steps), steps_of(out, out_steps)
     *leading, columns = out
+    is_transposed = b_steps[-1] not in (0, 1)
+    assert out_steps[-1] in (0, 1) and not (is_transposed and (len(b) > len(out) + 1 or b_steps[-2] not in (0, 1)))
     axes = [Axis(length, strides) for length, strides in zip(leading, zip(out_steps, a_steps, b_steps))]
     terms = [Axis(length, strides) for length, strides in zip(a, zip(a_steps, b_steps))][len(leading) :]
     batches, rows = [axis for axis in axes if axis.strides[2]], [axis for axis in axes if not axis.strides[2]]
@@ -48,7 +50,7 @@ def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_st
     vectors = min(_HEIGHTS, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))  # Wider tiles load less.
     height, width, line = _HEIGHTS[vectors], vectors * LANES, rows[-1]
     adjacent_rows = line.strides[1] == 1 and line.length >= _PACKED_TILES * height and columns >= _PACKED_TILES * width
-    tile = Tile(height, vectors, columns % width > 0, b_steps[-1] not in (0, 1), adjacent_rows)
+    tile = Tile(height, vectors, columns % width > 0, is_transposed, adjacent_rows)
     # Packed rows are read as one vector, so a tile must not span two lines of them.
     batch_table, lines = (
         offsets(batches, 3),

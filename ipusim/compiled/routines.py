@@ -43,7 +43,7 @@ class Routine:
         self._results = [(index[id(_owner(x))], x.shape) for x in results]
 
     def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The arguments are C-contiguous."""
+        arguments = [np.ascontiguousarray(x, np.float32) for x in arguments]  # Kernels trust the recorded strides.
         scratch = np.empty(self._scratch + CACHE_LINE, np.float32)
         aligned = scratch[-scratch.ctypes.data // scratch.itemsize % CACHE_LINE :]
         arrays = (*arguments, *[np.empty(size, np.float32) for size in self._sizes], *self._constants, aligned)

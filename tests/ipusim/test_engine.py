@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collectives import Grouping, Layout, Operator, reference
+from collectives import Grouping, Operator, reference
 from collectives.grouping import divisors
-from ipusim.engine import Engine, Rows, blocks
+from ipusim.engine import Engine, Rows
 from ipusim.errors import popart_runtime_error, poplar_application_runtime_error
 from ipusim.lowering import lower
 from ipusim.op import current_emitter
@@ -22,23 +22,7 @@ from ipusim.state import Numerics, RemoteBuffer, Variable
 from ipusim.types import TensorType
 from ipusim.value import zeros_like
 from tests.collectives.problems import groupings
-from tests.running import assert_same_bits, build, in_place, run, run_once, subgraph, types_of, view
-from tests.threaded_ranks import on_threaded_ranks
-
-
-def run_on_layout(function, inputs, ranks=1, threads=1, block_bytes=1 << 20):
-    replicas = max(map(len, inputs))
-    program = lower(build(function, types_of(inputs), replicas))
-
-    def rank(transport):
-        layout = Layout(replicas, ranks, transport.rank)
-        own = [x if len(x) == 1 else x[layout.owned] for x in inputs]
-        return run_once(Engine(program, layout, transport), own)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("POPREP_THREADS", str(threads))
-        patch.setattr(blocks, "_BLOCK_BYTES", block_bytes)
-        return [np.concatenate(parts) for parts in zip(*on_threaded_ranks(rank, ranks))]
+from tests.running import assert_same_bits, build, in_place, run, run_on_layout, run_once, subgraph, types_of, view
 
 
 def variable(name, shape):

@@ -5,6 +5,7 @@ import pytest
 
 from ipusim.engine import Engine
 from ipusim.lowering import lower
+from ipusim.ops.activation import Relu
 from ipusim.ops.control import Loop
 from ipusim.ops.elementwise import Exp, Maximum, Sqrt, where
 from ipusim.ops.matmul import MatMul
@@ -73,4 +74,20 @@ def test_fusing_a_chain_changes_no_bit(dtype, shape, rng):
     lowered = lower(build(program, types_of(inputs), 3))
     fused, unfused = Engine(lowered), Engine(lowered, observer=lambda *seen: None)
     assert "Chain" in op_counts(fused.program.entries["main"].region)
+    assert_same_bits(run_once(fused, inputs)[0], run_once(unfused, inputs)[0])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("length", [3, 150])
+def test_compiling_a_chain_changes_no_bit(dtype, length, rng):
+    def program(x, bias, scale):
+        for _ in range(length):
+            x = (Relu()(x * scale + bias).astype(np.float32) / 3).astype(dtype) - 0.1
+        return Sqrt()(x)
+
+    inputs = [rng.uniform(2.5, 3, shape).astype(dtype) for shape in ((3, 301, 67), (1, 67), (3, 301, 1))]
+    inputs[0][:, 0, :5] = np.inf, np.nan, -0.0, 60_000, -7
+    lowered = lower(build(program, types_of(inputs), 3))
+    fused, unfused = Engine(lowered), Engine(lowered, observer=lambda *seen: None)
+    assert "CompiledChain" in op_counts(fused.program.entries["main"].region)
     assert_same_bits(run_once(fused, inputs)[0], run_once(unfused, inputs)[0])

@@ -24,14 +24,17 @@ FUNCTIONS = {
     "a sum of one column": (ReduceLogSumExp((0,)), (20011, 1)),
     "a softmax cut only beside others": (Softmax(1), (11, 9001)),
     "a softmax of short lines": (LogSoftmax(1), (9001, 11)),
+    "a compiled softmax": (Softmax(1), (301, 1001)),
+    "the gradient of a bias": (lambda x, b: x + b, (1001, 301), (301,)),
     "a layer norm": (lambda x, w, b: layer_norm(x, w, b, 1, 1e-5), (3, 9001), (9001,), (9001,)),
     "a batch norm": (lambda x, w, b: batch_norm(x, w, b, 1e-5), (3, 4, 61, 53), (4,), (4,)),
     "a global pool": (global_average_pool, (1, 1, 101, 103)),
     "a dot product": (matmul, (9001,), (9001,)),
     "a thin product": (matmul, (7, 515), (515, 131)),
     "a product for the pool": (matmul, (331, 321), (321, 333)),
+    "many small products": (matmul, (5, 7, 61, 33), (7, 33, 67)),
     "Winograd": (lambda x, w: conv(x, w, None, Sliding(pads=[1] * 4)), (2, 33, 19, 17), (35, 33, 3, 3)),
-    "a convolution in bands": (lambda x, w: conv(x, w, None, Sliding([2, 1])), (3, 3, 67, 61), (9, 3, 5, 5)),
+    "a strided convolution": (lambda x, w: conv(x, w, None, Sliding([2, 1])), (3, 3, 67, 61), (9, 3, 5, 5)),
     "a depthwise convolution": (lambda x, w: conv(x, w, None, Sliding(), 6), (2, 6, 71, 67), (6, 1, 3, 3)),
 }
 

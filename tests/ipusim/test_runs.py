@@ -1,0 +1,89 @@
+"""Replayed runs of compiled ops give the bits of the same ops run one by one, for one replica at a time."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from collectives import Grouping, Operator
+from ipusim.compiled.routines import Routine
+from ipusim.engine import Engine
+from ipusim.lowering import lower
+from ipusim.op import current_emitter
+from ipusim.ops.activation import Relu
+from ipusim.ops.collective import AllReduce
+from ipusim.ops.convolution import conv
+from ipusim.ops.gelu import Gelu
+from ipusim.ops.matmul import matmul
+from ipusim.ops.normalization import layer_norm
+from ipusim.ops.shape import Transpose
+from ipusim.ops.softmax import Softmax
+from ipusim.ops.windows import Sliding
+from poprep.autodiff import backpropagate
+from tests.running import assert_same_bits, build, run_on_layout, run_once, types_of
+
+
+def attention(x, w, bias):
+    q = Transpose((1, 0, 2))(Gelu()(matmul(x, w) + bias).reshape((130, 4, 33)))
+    mixed = matmul(Softmax(2)(matmul(q, Transpose((0, 2, 1))(q)) * 0.1), q)
+    return layer_norm(Transpose((1, 0, 2))(mixed).reshape(x.shape) + x, bias, bias, 1, 1e-5)[0]
+
+
+def convolutions(x, first, second):
+    y = Relu()(conv(x, first, None, Sliding(pads=[1] * 4)))
+    return conv(y, second, None, Sliding([3, 2], pads=[0, 1, 2, -1]))
+
+
+MODELS = {
+    attention: [(130, 132), (132, 132), (132,)],
+    convolutions: [(2, 33, 19, 17), (35, 33, 3, 3), (66, 35, 2, 3)],
+}
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    calls, replay = [], Routine.__call__
+    monkeypatch.setattr(Routine, "__call__", lambda self, arguments: calls.append(self) or replay(self, arguments))
+    return calls
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: model.__name__)
+@pytest.mark.parametrize(("replicas", "grouped"), [(8, False), (6, False), (8, True)])
+def test_a_training_step_has_the_bits_of_its_separate_ops(model, dtype, replicas, grouped, replays, rng):
+    def step(x, *weights):
+        graph = current_emitter()
+        if grouped:  # Pairs of replicas then share their weights.
+            weights = [AllReduce(Grouping.strided(replicas, 1, 2), Operator.MAX)(w) for w in weights]
+        y = model(x, *weights)
+        found = backpropagate(graph.schedule(), {y: y}, [x, *weights], graph)
+        return y, found[x], *(AllReduce(Grouping.strided(replicas), Operator.MEAN)(found[w]) for w in weights)
+
+    rows = [replicas, *[replicas if grouped else 1] * 2]
+    inputs = [rng.normal(0, 0.1, (count, *shape)).astype(dtype) for count, shape in zip(rows, MODELS[model])]
+    separate = Engine(lower(build(step, types_of(inputs), replicas)), observer=lambda *seen: None)
+    expected = run_once(separate, inputs)
+    assert not replays and all(np.isfinite(x).all() and x.any() for x in expected)
+    for ranks, threads, block_bytes in [(1, 1, 1), (1, 1, 1 << 40), (1, 2, 1 << 22), (2, 1, 1 << 21), (2, 3, 1 << 40)]:
+        for result, wanted in zip(run_on_layout(step, inputs, ranks, threads, block_bytes), expected, strict=True):
+            assert_same_bits(result, wanted)
+    assert replays
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.parametrize("places", [(0,), (1,), (2,), (0, 1, 2)], ids=str)
+def test_a_product_absorbs_transposes_without_changing_a_bit(order, places, rng):
+    def program(a, b):
+        a, b = (Transpose(order)(x) if place in places else x for place, x in enumerate((a, b)))
+        return Transpose(order)(matmul(a, b)) if 2 in places else matmul(a, b)
+
+    a, b = operands = [rng.standard_normal((2, *shape), np.float32) for shape in [(5, 49, 50), (5, 50, 51)]]
+    undone = (0, *np.argsort(order) + 1)
+    inputs = [x.transpose(undone).copy() if place in places else x for place, x in enumerate(operands)]
+    lowered = lower(build(program, types_of(inputs), 2))
+    fused, separate = Engine(lowered), Engine(lowered, observer=lambda *seen: None)
+    (result,) = run_once(fused, inputs)
+    assert_same_bits(result, run_once(separate, inputs)[0])
+    np.testing.assert_allclose(result.transpose(undone) if 2 in places else result, a @ b, atol=1e-4)
+    if order == (1, 0, 2):
+        assert "Transpose" not in [instruction.op.name for instruction in fused.program.entries["main"].region.walk()]
