@@ -16,6 +16,8 @@ from ipusim.types import FLOAT32, Shape
 FEWEST_ELEMENTS = 1 << 14
 """Of one replica's tensor, for a formula to repay the tens of milliseconds that compiling it takes."""
 SHORTEST_LINE = 16
+THREADED_ELEMENTS = 1 << 18
+"""Of all rows together, for a formula to repay waking other threads."""
 
 
 def suits_lines(shape: Shape, dtype: np.dtype, length: int) -> bool:

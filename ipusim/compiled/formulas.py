@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.compiled import THREADED_ELEMENTS
 from ipusim.compiled.axes import Axis, merged, offsets, steps_of
 from ipusim.compiled.calls import KERNEL, Call, Shares
 from ipusim.compiled.jit import SIZE, compiled_once
 from ipusim.compiled.lanes import Lanes, LineFunction, Operand
 from ipusim.pool import free_threads
 from ipusim.types import Shape
-
-_THREADED_ELEMENTS = 1 << 18
 
 
 def evaluate(formula: Callable[..., Any], *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -47,7 +46,7 @@ def _run(formula: Any, outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarra
     arrays = (*outputs, *inputs)
     if not outputs[0].size:
         return
-    threads = free_threads() if outputs[0].size >= _THREADED_ELEMENTS else 1
+    threads = free_threads() if outputs[0].size >= THREADED_ELEMENTS else 1
     _plan(formula, tuple([(x.shape, x.strides) for x in arrays]), len(outputs), elementwise, threads).run(*arrays)
 
 

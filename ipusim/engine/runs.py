@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from itertools import groupby
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from ipusim.compiled import THREADED_ELEMENTS
 from ipusim.engine.rows import Rows
 from ipusim.engine.steps import Step, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
+from ipusim.ops.elementwise import Elementwise
 from ipusim.ops.shape import Reshape
+from ipusim.passes.chains import Chain
 from ipusim.pool import free_threads
-from ipusim.program import Slot
+from ipusim.program import Literal, Slot
 from ipusim.types import FLOAT16, FLOAT32, Shape
 
 # A run holds its inputs and results until it ends. These bound that memory; a larger op hides its Python anyway.
@@ -23,13 +25,9 @@ _LARGEST_RESULT = 1 << 19
 
 def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
     """Return equivalent steps, given the values that are needed after them. Their lifetimes are not marked yet."""
-    parts: list[list[Step]] = []
-    for compiled, group in groupby(steps, is_compiled):
-        members, length = list(group), _LONGEST_RUN if compiled else 1
-        parts += [members[first : first + length] for first in range(0, len(members), length)]
     needed = set(keep)
     joined: list[Step] = []
-    for part in reversed(parts):
+    for part in reversed(list(_parts(steps))):
         kernels = sum(not isinstance(step.instruction.op, Reshape) for step in part)
         joined += [_Run(part, needed).step] if kernels > 1 else reversed(part)
         needed.update(x for step in part for x in step.inputs)
@@ -41,18 +39,47 @@ def is_compiled(step: Step) -> bool:
     return all(results) and step.instruction.op.is_compiled(*(x.type for x in step.inputs))
 
 
+def _parts(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    """Runs of compiled steps, and other steps alone. Arithmetic on scalars moves ahead of a run that it would cut."""
+    run: list[Step] = []
+    made: set[Slot] = set()
+    for step in steps:
+        if compiled := is_compiled(step):
+            run.append(step)
+            made.update(step.outputs)
+        if run and (len(run) == _LONGEST_RUN or not (compiled or _can_overtake(step, made))):
+            yield run
+            run, made = [], set()
+        if not compiled:
+            yield [step]
+    yield run
+
+
+def _can_overtake(step: Step, made: set[Slot]) -> bool:
+    op = step.instruction.op
+    is_pure = isinstance(op, Elementwise | Chain | Literal) and not op.effect
+    return is_pure and made.isdisjoint(step.inputs) and all(x.type.size == 1 for x in step.outputs)
+
+
+def _work(step: Step) -> int:
+    inputs, outputs = ([x.type for x in slots] for slots in (step.inputs, step.outputs))
+    return max(step.instruction.op.flops(inputs, outputs), *(x.size for x in outputs))
+
+
 class _Run:
     def __init__(self, steps: list[Step], needed: Collection[Slot]) -> None:
         made = dict.fromkeys(x for step in steps for x in step.outputs)
         inputs = tuple(dict.fromkeys(x for step in steps for x in step.inputs if x not in made))
         self.step = Step(steps[0].instruction, self.perform, inputs, tuple(x for x in made if x in needed))
         self._steps = with_lifetimes(steps, set(self.step.outputs))
+        self._largest_work = max(map(_work, steps))
         self._routines: dict[tuple[int, Shape], Any] = {}
 
     def perform(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         # A routine runs on one thread, and takes row i of every argument for replica i.
         rows = tuple([len(x.data) for x in arguments])
-        if not {1, team.size}.issuperset(rows) or runtime.observer or free_threads() > 1:
+        wants_threads = self._largest_work * max(rows) >= THREADED_ELEMENTS and free_threads() > 1
+        if wants_threads or runtime.observer or not {1, team.size}.issuperset(rows):
             return self._one_by_one(arguments, team, runtime)
         if (team.size, rows) not in self._routines:
             self._routines[team.size, rows] = self._record([x.data.shape for x in arguments], team, runtime)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import takewhile, zip_longest
 
@@ -39,8 +40,10 @@ def fuse_elementwise(region: Region, overflow: Overflow) -> Region:
             ):
                 members += chains.pop(x)
         chains[result] = [*members, instruction]
+    # A small chain does not repay compiling, but it can use the kernel of a large one, as in an optimizer's step.
+    kernels = {_kinds(members) for result, members in chains.items() if _is_large(result, members)}
     instructions = [
-        _chain(chains[instruction.outputs[0]], overflow) if _is_fusable(instruction) else instruction
+        _chain(chains[instruction.outputs[0]], kernels, overflow) if _is_fusable(instruction) else instruction
         for instruction in region.instructions
         if not _is_fusable(instruction) or instruction.outputs[0] in chains
     ]
@@ -51,10 +54,18 @@ def _is_fusable(instruction: Instruction) -> bool:
     return isinstance(instruction.op, Elementwise) and not instruction.op.effect and len(instruction.outputs) == 1
 
 
-def _chain(members: list[Instruction], overflow: Overflow) -> Instruction:
+def _is_large(result: Slot, members: list[Instruction]) -> bool:
+    return result.type.size >= FEWEST_ELEMENTS and all(map(_has_formula, members))
+
+
+def _kinds(members: list[Instruction]) -> Hashable:
+    return tuple((type(member.op), member.outputs[0].dtype) for member in members)
+
+
+def _chain(members: list[Instruction], kernels: set[Hashable], overflow: Overflow) -> Instruction:
     last = members[-1]
     shape = last.outputs[0].shape
-    compiled = math.prod(shape) >= FEWEST_ELEMENTS and all(map(_has_formula, members))
+    compiled = _kinds(members) in kernels and all(map(_has_formula, members))
     if len(members) == 1 and not compiled and math.prod(shape) <= CACHED_ELEMENTS:
         return last
     made = {member.outputs[0]: member for member in members}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +37,9 @@ class PermutedProduct(Op):
 
     def is_compiled(self, *inputs: TensorType) -> bool:
         return True
+
+    def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
+        return 2 * outputs[0].size * inputs[0].shape[self.orders[0][-1] - 1]
 
 
 def fuse_permuted_products(region: Region) -> Region:

@@ -20,7 +20,7 @@ from ipusim.ops.shape import Transpose
 from ipusim.ops.softmax import Softmax
 from ipusim.ops.windows import Sliding
 from poprep.autodiff import backpropagate
-from tests.running import assert_same_bits, build, run_on_layout, run_once, types_of
+from tests.running import assert_same_bits, build, run, run_on_layout, run_once, types_of
 
 
 def attention(x, w, bias):
@@ -87,3 +87,14 @@ def test_a_product_absorbs_transposes_without_changing_a_bit(order, places, rng)
     np.testing.assert_allclose(result.transpose(undone) if 2 in places else result, a @ b, atol=1e-4)
     if order == (1, 0, 2):
         assert "Transpose" not in [instruction.op.name for instruction in fused.program.entries["main"].region.walk()]
+
+
+def test_the_updates_of_large_and_small_weights_are_one_run(replays, monkeypatch, rng):
+    def updates(step, *weights):
+        return [w - w * w / (1 - step.lift(beta) ** step) for beta, w in zip((0.5, 0.25, 0.125), weights)]
+
+    monkeypatch.setenv("POPREP_THREADS", "2")
+    step, *weights = inputs = [np.float32([2]), *(rng.random((1, n), np.float32) for n in (20_000, 40, 30_000))]
+    for result, w, beta in zip(run(updates, inputs), weights, (0.5, 0.25, 0.125), strict=True):
+        assert_same_bits(result, w - w * w / (1 - beta**step))
+    assert len(replays) == 1
