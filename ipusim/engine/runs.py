@@ -11,6 +11,7 @@ from ipusim.compiled import THREADED_ELEMENTS
 from ipusim.engine.rows import Rows
 from ipusim.engine.steps import Step, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
+from ipusim.ops.creation import Full
 from ipusim.ops.elementwise import Elementwise
 from ipusim.ops.shape import Reshape
 from ipusim.passes.chains import Chain
@@ -57,7 +58,7 @@ def _parts(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 def _can_overtake(step: Step, made: set[Slot]) -> bool:
     op = step.instruction.op
-    is_pure = isinstance(op, Elementwise | Chain | Literal) and not op.effect
+    is_pure = isinstance(op, Elementwise | Chain | Literal | Full) and not op.effect
     return is_pure and made.isdisjoint(step.inputs) and all(x.type.size == 1 for x in step.outputs)
 
 

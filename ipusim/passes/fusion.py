@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from dataclasses import replace
 from itertools import takewhile, zip_longest
 
@@ -58,11 +57,11 @@ def _is_large(result: Slot, members: list[Instruction]) -> bool:
     return result.type.size >= FEWEST_ELEMENTS and all(map(_has_formula, members))
 
 
-def _kinds(members: list[Instruction]) -> Hashable:
+def _kinds(members: list[Instruction]) -> tuple[object, ...]:
     return tuple((type(member.op), member.outputs[0].dtype) for member in members)
 
 
-def _chain(members: list[Instruction], kernels: set[Hashable], overflow: Overflow) -> Instruction:
+def _chain(members: list[Instruction], kernels: set[tuple[object, ...]], overflow: Overflow) -> Instruction:
     last = members[-1]
     shape = last.outputs[0].shape
     compiled = _kinds(members) in kernels and all(map(_has_formula, members))
