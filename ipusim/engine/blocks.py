@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.engine.exchange import reduces
-from ipusim.engine.folding import Folded, folding, with_folds
+from ipusim.engine.folding import Folded, folding, joined_with_folds, with_folds
 from ipusim.engine.prediction import predict
 from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.stages import Stage
@@ -73,9 +73,11 @@ def plan_blocks(stage: Stage, values: Values, team: Team, runtime: Runtime, unit
     needed = stage.after_collectives | {c.inputs[0] for c in stage.collectives if c not in folds}
     inputs = list(dict.fromkeys(x for step in blocked for x in step.inputs if x not in made))
     outputs = {x: sharing[x] for x in made if x in needed}
+    teams = [block.team for block in blocks]
+    blocked = with_folds(blocked, folds) if runtime.observer else joined_with_folds(blocked, folds, teams, needed)
     return BlockPlan(
         shared=with_lifetimes(shared, needed | set(inputs)),
-        blocked=with_lifetimes(with_folds(blocked, folds, [block.team for block in blocks], needed), outputs),
+        blocked=with_lifetimes(blocked, outputs),
         blocks=blocks,
         inputs=inputs,
         dying=[x for x in inputs if x not in needed],

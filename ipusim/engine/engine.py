@@ -39,7 +39,7 @@ class Engine:
         transport: Transport | None = None,
         observer: Observer | None = None,
     ) -> None:
-        """An `observer` sees every op on its own, so ops are then not fused."""
+        """An `observer` sees every op on its own, so ops are then neither fused nor joined."""
         self.observer = observer or (trap_faults if program.numerics.trap else None)
         self.program = optimise(program, fuse=self.observer is None)
         self.layout = layout or Layout(program.replicas)
@@ -68,7 +68,7 @@ class Engine:
         """Run one entry. If it raises, variables keep their old values, except those that it updates in slices."""
         entry, io = self.program.entries[entry_name], io or ArrayIO({}, {})
         if io.ordered not in self._stagers:
-            self._stagers[io.ordered] = Stager(self.program, self.layout, io.ordered)
+            self._stagers[io.ordered] = Stager(self.program, self.layout, io.ordered, self.observer is not None)
         runtime = Runtime(self.program, self.layout, self.transport, self.remote, io, self.observer, self._run_region)
         arguments = [self._current(name, slot.type) for name, slot in zip(entry.reads, entry.region.parameters)]
         # The engine lets go of these, or its own reference would force a copy of the whole tensor.

@@ -52,26 +52,36 @@ def folding() -> Iterator[Folded]:
         del _folds.reductions
 
 
-def with_folds(steps: list[Step], folds: list[Instruction], teams: Sequence[Team], keep: frozenset[Slot]) -> list[Step]:
+def with_folds(steps: list[Step], folds: list[Instruction]) -> list[Step]:
+    """Return the steps with one more for each of `folds`, which shows an observer no result."""
+    return _followed_by([_add_rows(instruction) for instruction in folds], steps)
+
+
+def joined_with_folds(
+    steps: list[Step], folds: list[Instruction], teams: Sequence[Team], keep: frozenset[Slot]
+) -> list[Step]:
     """Return the steps, joined into runs, with those that fold each of `folds` on each of the teams."""
     makers = {x: step for step in steps for x in step.outputs}
-    sums: dict[Slot, list[Step]] = {}
-    additions: dict[Slot, list[Step]] = {}
+    sums, additions = [], []
     for instruction in folds:
         (x,) = instruction.inputs
         is_large = suits_lines(x.shape, x.dtype, x.type.size)
         if (is_large or is_compiled(makers[x])) and _sums_nodes(instruction, teams):
             total = Slot(TensorType(x.shape, FLOAT32))
             summing = Instruction(_BlockSum(), (x,), (total,), instruction.site)
-            sums.setdefault(x, []).append(Step(summing, _sum_block, (x,), (total,)))
-            additions[total] = [_add_node(instruction, total)]
+            sums.append(Step(summing, _sum_block, (x,), (total,)))
+            additions.append(_add_node(instruction, total))
         else:
-            additions.setdefault(x, []).append(_add_rows(instruction))
-    return _followed_by(additions, join_runs(_followed_by(sums, steps), keep | additions.keys()))
+            additions.append(_add_rows(instruction))
+    return _followed_by(additions, join_runs(_followed_by(sums, steps), keep | {s.inputs[0] for s in additions}))
 
 
-def _followed_by(readers: dict[Slot, list[Step]], steps: list[Step]) -> list[Step]:
-    return [s for step in steps for s in (step, *(reader for x in step.outputs for reader in readers.get(x, ())))]
+def _followed_by(readers: list[Step], steps: list[Step]) -> list[Step]:
+    """Put each reader right after the step that makes its input."""
+    readers_of: dict[Slot, list[Step]] = {}
+    for reader in readers:
+        readers_of.setdefault(reader.inputs[0], []).append(reader)
+    return [s for step in steps for s in (step, *(reader for x in step.outputs for reader in readers_of.get(x, ())))]
 
 
 def _sums_nodes(instruction: Instruction, teams: Sequence[Team]) -> bool:

@@ -80,7 +80,7 @@ class _Run:
         # A routine runs on one thread, and takes row i of every argument for replica i.
         rows = tuple([len(x.data) for x in arguments])
         wants_threads = self._largest_work * max(rows) >= THREADED_ELEMENTS and free_threads() > 1
-        if wants_threads or runtime.observer or not {1, team.size}.issuperset(rows):
+        if wants_threads or not {1, team.size}.issuperset(rows):
             return self._one_by_one(arguments, team, runtime)
         if (team.size, rows) not in self._routines:
             self._routines[team.size, rows] = self._record([x.data.shape for x in arguments], team, runtime)

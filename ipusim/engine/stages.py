@@ -46,9 +46,10 @@ class Stage:
 class Stager:
     """Decides what is a barrier, for one Program on one layout with one kind of host IO."""
 
-    def __init__(self, program: Program, layout: Layout, ordered_io: bool) -> None:
+    def __init__(self, program: Program, layout: Layout, ordered_io: bool, observed: bool = False) -> None:
         self.program = program
         self.ordered_io = ordered_io
+        self.observed = observed
         self.small_groupings, self.unit_of = _block_units(program, layout)
         """`unit_of` labels the replicas that must stay in one block, because a small group joins them."""
         self._stages: dict[Region, list[Stage]] = {}
@@ -86,11 +87,11 @@ class Stager:
                 (stages[level].barriers if is_barrier else stages[level].stretch).append(
                     make_step(instruction, self.program)
                 )
-        _mark_lifetimes(stages, region.results)
+        _mark_lifetimes(stages, region.results, self.observed)
         return stages
 
 
-def _mark_lifetimes(stages: list[Stage], results: Collection[Slot]) -> None:
+def _mark_lifetimes(stages: list[Stage], results: Collection[Slot], observed: bool) -> None:
     live = set(results)
     for stage in reversed(stages):
         stage.barriers = with_lifetimes(stage.barriers, live)
@@ -98,7 +99,7 @@ def _mark_lifetimes(stages: list[Stage], results: Collection[Slot]) -> None:
         touched = [*(step.instruction for step in stage.stretch), *stage.collectives]
         stage.after_collectives = frozenset(x for i in touched for x in (*i.inputs, *i.outputs) if x in live)
         live.update(instruction.inputs[0] for instruction in stage.collectives)
-        stage.joined = with_lifetimes(join_runs(stage.stretch, live), live)
+        stage.joined = with_lifetimes(stage.stretch if observed else join_runs(stage.stretch, live), live)
         made = {x for step in stage.stretch for x in step.outputs}
         stage.inputs = tuple(dict.fromkeys(x for step in stage.stretch for x in step.inputs if x not in made))
         live.update(stage.inputs)

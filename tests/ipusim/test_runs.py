@@ -7,7 +7,7 @@ import pytest
 
 from collectives import Grouping, Operator
 from ipusim.compiled.routines import Routine
-from ipusim.engine import Engine
+from ipusim.engine import Engine, blocks
 from ipusim.lowering import lower
 from ipusim.op import current_emitter
 from ipusim.ops.activation import Relu
@@ -98,3 +98,27 @@ def test_the_updates_of_large_and_small_weights_are_one_run(replays, monkeypatch
     for result, w, beta in zip(run(updates, inputs), weights, (0.5, 0.25, 0.125), strict=True):
         assert_same_bits(result, w - w * w / (1 - beta**step))
     assert len(replays) == 1
+
+
+@pytest.mark.parametrize("block_bytes", [1 << 20, 1 << 40])
+def test_an_observer_sees_each_op_with_its_own_results_and_no_partial_sum(block_bytes, monkeypatch):
+    def program(x):
+        return AllReduce(Grouping.strided(8), Operator.ADD)(
+            Softmax(1)(matmul(x, x.reshape((200, 100)))).reshape((10_000,))
+        )
+
+    def observer(instruction, team, inputs, outputs):
+        if outputs:
+            seen.add((instruction.op.name, *(x.data.shape[1:] for x in outputs)))
+
+    monkeypatch.setenv("POPREP_THREADS", "1")
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", block_bytes)
+    inputs, seen = [np.ones((8, 100, 200), np.float32)], set()
+    run_once(Engine(lower(build(program, types_of(inputs), 8)), observer=observer), inputs)
+    assert {entry for entry in seen if entry[0] not in ("HostLoad", "HostStore", "Full")} == {
+        ("Reshape", (200, 100)),
+        ("MatMul", (100, 100)),
+        ("Softmax", (100, 100)),
+        ("Reshape", (10_000,)),
+        ("AllReduce", (10_000,)),
+    }
