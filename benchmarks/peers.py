@@ -53,7 +53,7 @@ def plot(results):
 def main():
     results = {}
     for workload, speedup in SPEEDUPS.items():
-        measured = results[workload] = compare(workload, rounds=5)
+        measured = results[workload] = compare(workload, rounds=10)
         fastest, leanest = (min(getattr(measured[name], figure) for name in JAX) for figure in ("seconds", "megabytes"))
         for name in OURS:
             report(f"{name}: speed against the faster JAX", fastest / measured[name].seconds, at_least=speedup)

@@ -3,7 +3,7 @@
 from benchmarks.targets import report
 from benchmarks.worker import Contender, measure
 
-ROUNDS = 3
+ROUNDS = 6
 
 
 def main():
@@ -18,7 +18,7 @@ def main():
                 contenders["tenfold"] = Contender(engine, workload, sizes={"replicas": 2560}, threads=2)
             results = measure(contenders, ROUNDS)
             ratio = {name: result.seconds / results["base"].seconds for name, result in results.items()}
-            report(f"{engine}, {workload}: 2 ranks against 2 threads", ratio["ranks"], at_most=1.15)
+            report(f"{engine}, {workload}: 2 ranks against 2 threads", ratio["ranks"], at_least=0.85, at_most=1.15)
             report(f"{engine}, {workload}: float16 against float32", ratio["half"], at_most=2)
             if "tenfold" in ratio:
                 report(f"{engine}, {workload}: 2,560 replicas against 256", ratio["tenfold"], at_most=11)

@@ -2,6 +2,7 @@
 
 
 def report(label, value, *, at_least=None, at_most=None, unit="x"):
-    met = value >= at_least if at_most is None else value <= at_most
-    target = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
+    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+    bounds = {"at least": at_least, "at most": at_most}
+    target = ", ".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
     print(f"  {label:<64}{value:8.2f} {unit:<3}({target}) {'met' if met else 'MISSED'}", flush=True)
