@@ -8,7 +8,7 @@ import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -32,6 +32,8 @@ class _Status(threading.local):
 _status = _Status()
 _working: set[object] = set()
 """A token for each thread that has been given a task."""
+_invitations: dict[object, Callable[[], None]] = {}
+"""Joint work in progress, once for each further thread that it can use."""
 
 
 def thread_count() -> int:
@@ -69,6 +71,23 @@ def map_shares(work: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
     return [first, *(future.result() for future in futures)]
 
 
+def run_jointly(work: Callable[[], None], threads: int) -> None:
+    """Call `work` on up to `threads` threads: the free ones, and any that finishes its task meanwhile.
+
+    The calls must divide the work among themselves, whenever they arrive, and return only when all of it is done.
+    """
+    if threads == 1:
+        return work()
+    free = min(threads, free_threads())
+    invitations = {object(): work for _ in range(threads - free)}
+    try:
+        _invitations.update(invitations)
+        map_shares(lambda _: work(), range(free))
+    finally:
+        for token in invitations:
+            _invitations.pop(token, None)
+
+
 @contextmanager
 def kernel_environment() -> Iterator[None]:
     """Run kernels with one BLAS thread, since its results depend on their number, and without NumPy's warnings."""
@@ -81,7 +100,11 @@ def _as_task(work: Callable[[Sequence[T]], R], share: Sequence[T], token: object
     outer, _status.threads = _status.threads, threads
     try:
         with np.errstate(all="ignore"):  # Threads do not inherit it.
-            return work(share)
+            result = work(share)
+        with suppress(KeyError):
+            while not outer:
+                _invitations.popitem()[1]()
+        return result
     finally:
         _status.threads = outer
         _working.discard(token)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ipusim.compiled.jit import FLOATS, OBJECT, SIZE, SIZES, Function, compiled_once
-from ipusim.pool import map_shares
+from ipusim.compiled.jit import FLOATS, OBJECT, SIZE, SIZES, WORD, Function, compiled_once
+from ipusim.pool import free_threads, run_jointly
 
 KERNEL = (SIZES, FLOATS.as_pointer())
 """The parameters of every kernel: the fields of a call, and the address of each operand."""
@@ -27,34 +27,51 @@ class Call:
 
     def __init__(self, kernel: Any, *fields: int | np.ndarray) -> None:
         """An array among the fields becomes the address of a table of int64."""
-        self.kernel = kernel
+        self._kernel, self.address = kernel, _address_of(kernel)
         self._tables = [np.ascontiguousarray(x, np.int64) if isinstance(x, np.ndarray) else x for x in fields]
         self.fields = np.array([x.ctypes.data if isinstance(x, np.ndarray) else x for x in self._tables], np.int64)
 
 
 class Table:
-    """Calls to make in order, each with the places of its operands."""
+    """Operations to run in order. Each is some calls that may run at once, and the places of their operands."""
 
-    def __init__(self, calls: Sequence[tuple[Call, Sequence[Place]]]) -> None:
-        self._calls = calls  # They own the memory that the entries point to.
-        entries = [len(calls), max([len(places) for _, places in calls], default=0)]
-        for call, places in calls:
-            entries += [ctypes.cast(call.kernel, ctypes.c_void_p).value or 0, call.fields.ctypes.data, len(places)]
-            entries += [number for place in places for number in place]
+    def __init__(self, operations: Sequence[tuple[Sequence[Call], Sequence[Place]]]) -> None:
+        self._operations = operations  # They own the memory that the entries point to.
+        self._threads = max([len(calls) for calls, _ in operations], default=1)
+        self._places = [np.array(places, np.int64) for _, places in operations]
+        entries: list[tuple[int, ...]] = []
+        for (calls, _), places in zip(operations, self._places):
+            entries += [
+                _Entry(x.address, x.fields.ctypes.data, places.ctypes.data, len(places), len(entries)) for x in calls
+            ]
         self._entries = np.array(entries, np.int64)
-        self._run = _table_runner()
+        self._run = partial(_table_runner(), self._entries, len(entries), max(map(len, self._places), default=0))
 
     def run(self, arrays: tuple[np.ndarray, ...]) -> None:
-        self._run(self._entries, arrays)
+        run_jointly(partial(self._run, arrays, np.zeros(2, np.int64)), self._threads)
+
+
+class _Entry(NamedTuple):
+    kernel: Any
+    fields: Any
+    places: Any
+    place_count: Any
+    earlier: Any
+    """The number of calls in the operations before this one."""
 
 
 class Recorded(NamedTuple):
-    call: Call
+    calls: Sequence[Call]
     outputs: tuple[np.ndarray, ...]
     inputs: tuple[np.ndarray, ...]
 
 
-_recorded: ContextVar[list[Recorded] | None] = ContextVar("recorded", default=None)
+class _Recording(NamedTuple):
+    operations: list[Recorded]
+    threads: int
+
+
+_recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
 
 
 class Shares:
@@ -62,50 +79,66 @@ class Shares:
 
     def __init__(self, calls: Sequence[Call], outputs: int, inputs: int) -> None:
         self._calls, self._outputs = calls, outputs
-        self._tables = [Table([(call, [(index, 0) for index in range(outputs + inputs)])]) for call in calls]
+        self._table = Table([(calls, [(index, 0) for index in range(outputs + inputs)])])
 
     def run(self, *operands: np.ndarray) -> None:
-        if (recorded := _recorded.get()) is not None:
-            recorded += [Recorded(call, operands[: self._outputs], operands[self._outputs :]) for call in self._calls]
-        elif len(self._tables) == 1:
-            self._tables[0].run(operands)
+        if current := _recording.get():
+            current.operations.append(Recorded(self._calls, operands[: self._outputs], operands[self._outputs :]))
         else:
-            map_shares(partial(_run_tables, operands), self._tables)
+            self._table.run(operands)
 
 
-def _run_tables(operands: tuple[np.ndarray, ...], tables: Sequence[Table]) -> None:
-    for table in tables:
-        table.run(operands)
+def threads_for(work: int, worth_waking: int) -> int:
+    """How many shares to cut an operation into. The threads of a replay are awake already, so it cuts smaller ones."""
+    if current := _recording.get():
+        return current.threads if work >= worth_waking // 8 else 1
+    return free_threads() if work >= worth_waking else 1
 
 
 @contextmanager
-def recording() -> Iterator[list[Recorded]]:
-    """List the calls that this thread asks for inside the block, and make none of them."""
-    recorded: list[Recorded] = []
-    token = _recorded.set(recorded)
+def recording(threads: int) -> Iterator[list[Recorded]]:
+    """List the operations that this thread asks for inside the block, and run none of them."""
+    token = _recording.set(current := _Recording([], threads))
     try:
-        yield recorded
+        yield current.operations
     finally:
-        _recorded.reset(token)
+        _recording.reset(token)
 
 
 @compiled_once
 def _table_runner() -> Any:
-    """It finds the arrays' data itself, since asking Python for an address takes longer than a small kernel."""
-    code = Function(OBJECT, OBJECT)
-    entries = code.bitcast(_data_of(code, code.arguments[0]), SIZES)
-    arrays = code.bitcast(code.gep(code.arguments[1], [SIZE(tuple.__basicsize__)]), OBJECT.as_pointer())
-    addresses = code.alloca(FLOATS, code.item(entries, SIZE(1)))
-    with code.loop(SIZE(0), code.item(entries, SIZE(0)), carried=[code.gep(entries, [SIZE(2)])]) as (_, entry):
-        kernel, fields, count = (code.item(entry[0], SIZE(i)) for i in range(3))
-        with code.loop(SIZE(0), count, carried=[code.gep(entry[0], [SIZE(3)])]) as (operand, place):
-            data = _data_of(code, code.item(arrays, code.item(place[0], SIZE(0))))
-            code.store(code.gep(data, [code.item(place[0], SIZE(1))]), code.gep(addresses, [operand]))
-            place[0] = code.gep(place[0], [SIZE(2)])
-        function = code.inttoptr(kernel, ir.FunctionType(ir.VoidType(), KERNEL).as_pointer())
-        code.call(function, [code.inttoptr(fields, SIZES), addresses])
-        entry[0] = place[0]
+    """Each thread that enters it claims the next call until none is left, and returns when all have been made.
+
+    It finds the arrays' data itself, since asking Python for an address takes longer than a small kernel.
+    """
+    code = Function(OBJECT, SIZE, SIZE, OBJECT, OBJECT)
+    table, count, most_operands, arrays, progress = code.arguments
+    entries, claimed = (code.bitcast(_data_of(code, x), SIZES) for x in (table, progress))
+    finished, addresses = code.gep(claimed, [SIZE(1)]), code.alloca(FLOATS, most_operands)
+    arrays = code.bitcast(code.gep(arrays, [SIZE(tuple.__basicsize__)]), OBJECT.as_pointer())
+    with code.while_below(lambda: code.atomic_rmw("add", claimed, SIZE(1), "seq_cst"), count) as index:
+        row = code.gep(entries, [code.mul(index, SIZE(len(_Entry._fields)))])
+        entry = _Entry(*(code.item(row, SIZE(i)) for i in range(len(_Entry._fields))))
+        with code.loop(SIZE(0), entry.place_count) as (operand, _):
+            array, offset = (code.entry(entry.places, operand, i, 2) for i in range(2))
+            code.store(code.gep(_data_of(code, code.item(arrays, array)), [offset]), code.gep(addresses, [operand]))
+        _await(code, finished, entry.earlier)
+        kernel = code.inttoptr(entry.kernel, ir.FunctionType(ir.VoidType(), KERNEL).as_pointer())
+        code.call(kernel, [code.inttoptr(entry.fields, SIZES), addresses])
+        code.atomic_rmw("add", finished, SIZE(1), "seq_cst")
+    _await(code, finished, count)
     return code.compile()
+
+
+def _await(code: Function, counter: Any, target: Any) -> None:
+    """Waits are shorter than waking a thread. Yielding keeps them harmless when there are more threads than cores."""
+    sched_yield = SIZE(_address_of(ctypes.CDLL(None).sched_yield))
+    with code.while_below(lambda: code.load_atomic(counter, "acquire", 8), target):
+        code.call(code.inttoptr(sched_yield, ir.FunctionType(WORD, []).as_pointer()), [])
+
+
+def _address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _data_of(code: Function, array: Any) -> Any:

@@ -10,10 +10,9 @@ import numpy as np
 
 from ipusim.compiled import THREADED_ELEMENTS
 from ipusim.compiled.axes import Axis, merged, offsets, steps_of
-from ipusim.compiled.calls import KERNEL, Call, Shares
+from ipusim.compiled.calls import KERNEL, Call, Shares, threads_for
 from ipusim.compiled.jit import SIZE, compiled_once
 from ipusim.compiled.lanes import Lanes, LineFunction, Operand
-from ipusim.pool import free_threads
 from ipusim.types import Shape
 
 
@@ -46,7 +45,7 @@ def _run(formula: Any, outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarra
     arrays = (*outputs, *inputs)
     if not outputs[0].size:
         return
-    threads = free_threads() if outputs[0].size >= THREADED_ELEMENTS else 1
+    threads = threads_for(max([x.size for x in arrays]), THREADED_ELEMENTS)
     _plan(formula, tuple([(x.shape, x.strides) for x in arrays]), len(outputs), elementwise, threads).run(*arrays)
 
 

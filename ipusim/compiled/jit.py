@@ -66,6 +66,18 @@ class Function(ir.IRBuilder):
             first = self.add(start, self.mul(index, length))
             yield first, self.least(self.add(first, length), stop)
 
+    @contextmanager
+    def while_below(self, value: Callable[[], Any], bound: Any) -> Iterator[Any]:
+        """`value` emits the number that is found anew before each run of the block."""
+        test, body, after = (self.append_basic_block() for _ in range(3))
+        self.branch(test)
+        self.position_at_end(test)
+        self.cbranch(self.icmp_signed("<", current := value(), bound), body, after)
+        self.position_at_end(body)
+        yield current
+        self.branch(test)
+        self.position_at_end(after)
+
     def least(self, a: Any, b: Any) -> Any:
         return self.select(self.icmp_signed("<", a, b), a, b)
 

@@ -12,9 +12,8 @@ from functools import lru_cache
 import numpy as np
 
 from ipusim.compiled.axes import Axis, merged, offsets, steps_of
-from ipusim.compiled.calls import Call, Shares
+from ipusim.compiled.calls import Call, Shares, threads_for
 from ipusim.compiled.tiles import BAND, LANES, Extent, Tile, kernel
-from ipusim.pool import free_threads
 from ipusim.types import Shape
 
 _THREADED_PRODUCTS = 1 << 23
@@ -29,7 +28,7 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, terms: int = 1) -> n
     The leading axes are as many in all three, and broadcast. The arrays are float32, and none is empty. The last axis
     of `out` is contiguous. So is that of `b`, or else its only axis of terms.
     """
-    threads = free_threads() if out.size * math.prod(a.shape[-terms:]) >= _THREADED_PRODUCTS else 1
+    threads = threads_for(out.size * math.prod(a.shape[-terms:]), _THREADED_PRODUCTS)
     _plan(a.shape, a.strides, b.shape, b.strides, out.shape, out.strides, threads).run(out, a, b)
     return out
 

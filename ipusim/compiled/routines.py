@@ -15,13 +15,16 @@ from ipusim.types import Shape
 
 
 class Routine:
-    def __init__(self, function: Callable[..., Sequence[np.ndarray]], shapes: Sequence[Shape]) -> None:
+    def __init__(
+        self, function: Callable[..., Sequence[np.ndarray]], shapes: Sequence[Shape], threads: int = 1
+    ) -> None:
         """`function` takes float32 arrays of these shapes. It may allocate, take views, and fill in constants.
 
-        Each of its results is the whole of an argument, or of an array that it allocated.
+        Each of its results is the whole of an argument, or of an array that it allocated. Up to `threads`
+        threads can work on one replay.
         """
         arguments = [np.empty(shape, np.float32) for shape in shapes]  # Never touched, so they take no memory.
-        with recording() as calls:
+        with recording(threads) as calls:
             results = function(*arguments)
         written = {id(_owner(x)) for call in calls for x in call.outputs}
         read = {id(_owner(x)): _owner(x) for call in calls for x in call.inputs}
@@ -37,7 +40,7 @@ class Routine:
             key, offset = id(_owner(x)), (x.ctypes.data - _owner(x).ctypes.data) // x.itemsize
             return (index[key], offset) if key in index else (len(index), starts[key] + offset)
 
-        self._table = Table([(call, [place(x) for x in (*outputs, *inputs)]) for call, outputs, inputs in calls])
+        self._table = Table([(shares, [place(x) for x in (*outputs, *inputs)]) for shares, outputs, inputs in calls])
         self._constants = list(constants.values())
         self._sizes = [x.size for x in made.values()]
         self._results = [(index[id(_owner(x))], x.shape) for x in results]

@@ -15,13 +15,14 @@ from ipusim.ops.creation import Full
 from ipusim.ops.elementwise import Elementwise
 from ipusim.ops.shape import Reshape
 from ipusim.passes.chains import Chain
-from ipusim.pool import free_threads
+from ipusim.pool import thread_count
 from ipusim.program import Literal, Slot
 from ipusim.types import FLOAT16, FLOAT32, Shape
 
 # A run holds its inputs and results until it ends. These bound that memory; a larger op hides its Python anyway.
-_LONGEST_RUN = 48
+_LONGEST_RUN = 128
 _LARGEST_RESULT = 1 << 19
+_THREADS_OF_A_BLOCK = 4  # It mostly runs on one, for which a finer cut only costs time.
 
 
 def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
@@ -73,18 +74,18 @@ class _Run:
         inputs = tuple(dict.fromkeys(x for step in steps for x in step.inputs if x not in made))
         self.step = Step(steps[0].instruction, self.perform, inputs, tuple(x for x in made if x in needed))
         self._steps = with_lifetimes(steps, set(self.step.outputs))
-        self._largest_work = max(map(_work, steps))
-        self._routines: dict[tuple[int, Shape], Any] = {}
+        self._work = sum(_work(step) for step in steps if not isinstance(step.instruction.op, Reshape))
+        self._routines: dict[tuple[int, Shape, int], Any] = {}
 
     def perform(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
-        # A routine runs on one thread, and takes row i of every argument for replica i.
         rows = tuple([len(x.data) for x in arguments])
-        wants_threads = self._largest_work * max(rows) >= THREADED_ELEMENTS and free_threads() > 1
-        if wants_threads or not {1, team.size}.issuperset(rows):
+        if not {1, team.size}.issuperset(rows):  # A routine takes row i of every argument for replica i.
             return self._one_by_one(arguments, team, runtime)
-        if (team.size, rows) not in self._routines:
-            self._routines[team.size, rows] = self._record([x.data.shape for x in arguments], team, runtime)
-        results = self._routines[team.size, rows]([x.data for x in arguments])
+        threads = thread_count() if self._work * max(rows) >= THREADED_ELEMENTS else 1
+        threads = min(threads, _THREADS_OF_A_BLOCK) if team.is_block else threads
+        if (key := (team.size, rows, threads)) not in self._routines:
+            self._routines[key] = self._record([x.data.shape for x in arguments], threads, team, runtime)
+        results = self._routines[key]([x.data for x in arguments])
         return [Rows(data, team.distinct if len(data) > 1 else team.same) for data in results]
 
     def _one_by_one(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
@@ -93,11 +94,11 @@ class _Run:
         run_steps(self._steps, values, team, runtime)
         return [values[slot] for slot in self.step.outputs]
 
-    def _record(self, shapes: list[Shape], team: Team, runtime: Runtime) -> Any:
+    def _record(self, shapes: list[Shape], threads: int, team: Team, runtime: Runtime) -> Any:
         from ipusim.compiled.routines import Routine  # Loads LLVM.
 
         def function(*placeholders: np.ndarray) -> list[np.ndarray]:
             arguments = [Rows.of(x, team.size) for x in placeholders]
             return [result.data for result in self._one_by_one(arguments, team, runtime)]
 
-        return Routine(function, shapes)
+        return Routine(function, shapes, threads)

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from ipusim.pool import free_threads, map_shares
+from ipusim.pool import free_threads, map_shares, run_jointly
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +39,16 @@ def test_a_failed_task_raises_in_the_caller_and_frees_its_thread(failing):
     with pytest.raises(ZeroDivisionError):
         map_shares(lambda share: 1 / (share[0] - failing), range(2))
     test_a_task_borrows_a_thread_that_has_finished(0)
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_thread_that_finishes_joins_work_in_progress(slow):
+    started, both, members = threading.Event(), threading.Barrier(2, timeout=60), set()
+
+    def joint():
+        started.set()
+        members.add(threading.get_ident())
+        both.wait()
+
+    map_shares(lambda share: run_jointly(joint, 2) if share[0] == slow else started.wait(60), range(2))
+    assert len(members) == 2

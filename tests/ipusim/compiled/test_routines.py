@@ -41,3 +41,17 @@ def test_dead_temporaries_give_up_their_memory():
 def test_a_result_that_no_kernel_wrote_is_refused():
     with pytest.raises(AssertionError, match="Only kernels write"):
         Routine(lambda x: [x.copy()], [(4,)])
+
+
+@pytest.mark.parametrize(("shares", "threads"), [(4, "1"), (2, "2"), (3, "9"), (9, "9")])
+def test_threads_that_share_a_replay_wait_for_each_other(shares, threads, monkeypatch, rng):
+    def mirrored_often(x):
+        for _ in range(50):  # Each share reads what the others have just written.
+            x = evaluate(Lanes.__sub__, evaluate(Lanes.sigmoid, x[::-1]), x)
+        return [x]
+
+    monkeypatch.setenv("POPREP_THREADS", threads)
+    x = rng.standard_normal((180, 300), np.float32)
+    routine, (expected,) = Routine(mirrored_often, [x.shape], shares), mirrored_often(x)
+    for _ in range(20):
+        assert_same_bits(routine([x])[0], expected)
