@@ -8,6 +8,8 @@ from benchmarks.engines import with_popart, with_popxl
 from benchmarks.targets import report
 from benchmarks.workloads import mlp
 
+ROUNDS = 7
+
 
 def seconds(engine, layers):
     gc.collect()
@@ -16,10 +18,15 @@ def seconds(engine, layers):
     return time.perf_counter() - start
 
 
+def one_round(engine):
+    """Ten short runs take as long as the long one and surround it, so the machine's drift touches both alike."""
+    times = [seconds(engine, layers) for layers in [100] * 5 + [1000] + [100] * 5]
+    long = times.pop(5)
+    return long, long / statistics.mean(times)
+
+
 def main():
     for name, engine in (("popart", with_popart), ("popxl", with_popxl)):
         seconds(engine, 10)  # Imports and caches.
-        # Ten short runs take as long as the long one, so the machine's drift touches both alike.
-        rounds = [(statistics.mean(seconds(engine, 100) for _ in range(10)), seconds(engine, 1000)) for _ in range(3)]
-        short, long = map(statistics.median, zip(*rounds))
-        report(f"{name}: 1,000 layers ({long:.2f} s) against 100", long / short, at_most=12)
+        long, ratio = map(statistics.median, zip(*(one_round(engine) for _ in range(ROUNDS))))
+        report(f"{name}: 1,000 layers ({long:.2f} s) against 100", ratio, at_most=12)
