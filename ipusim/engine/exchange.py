@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from collectives import Grouping, Layout, Operator, distributed
+from collectives.buckets import Part, bucketed
 from collectives.reduction import Reduction
 from collectives.reference import reduce_groups
 from collectives.shards import to_shards
@@ -42,21 +43,18 @@ def run_collectives(
 ) -> list[Rows]:
     """Run independent collectives through one exchange. An operand may be a reduction that blocks have folded."""
     results: dict[Instruction, Rows] = {}
-    exchanges: dict[Instruction, distributed.Exchange] = {}
+    exchanged: dict[Instruction, Rows | Reduction] = {}
     for instruction, operand in zip(instructions, operands):
         op = instruction.op
         assert isinstance(op, Collective)
         if isinstance(operand, Rows) and _runs_locally(op, runtime.layout):
             results[instruction] = _within_rank(op, operand, team)
         else:
-            exchanges[instruction] = _start(instruction, operand, team, runtime)
-    if exchanges:
-        label = " and ".join(dict.fromkeys(_plain(instruction.op).name for instruction in exchanges))
-        finished = distributed.run_together(list(exchanges.values()), runtime.transport, label)
-        for instruction, data in zip(exchanges, finished):
-            op = _plain(instruction.op)
-            sharing = team.distinct if isinstance(op, ReduceScatter) else _by_group(op.grouping, team.key)
-            results[instruction] = Rows(data.reshape(len(data), *instruction.outputs[0].shape), sharing)
+            exchanged[instruction] = operand
+    for instruction, data in _exchange(exchanged, team, runtime).items():
+        op = _plain(instruction.op)
+        sharing = team.distinct if isinstance(op, ReduceScatter) else _by_group(op.grouping, team.key)
+        results[instruction] = Rows(data.reshape(len(data), *instruction.outputs[0].shape), sharing)
     for instruction, rows in results.items():
         finish = finisher(instruction, instruction.outputs[0], runtime.program.numerics)
         results[instruction] = Rows(finish(rows.data), rows.sharing)
@@ -103,20 +101,43 @@ def _within_rank(op: Collective, operand: Rows, team: Team) -> Rows:
     return Rows(to_shards(operand.data, op.grouping.size)[rows, positions], sharing)
 
 
-def _start(instruction: Instruction, operand: Rows | Reduction, team: Team, runtime: Runtime) -> distributed.Exchange:
-    op, layout, elements = instruction.op, runtime.layout, instruction.inputs[0].type.size
+def _exchange(
+    operands: dict[Instruction, Rows | Reduction], team: Team, runtime: Runtime
+) -> dict[Instruction, np.ndarray]:
+    replicas, layout = team.replicas, runtime.layout
+    alone: dict[Instruction, distributed.Exchange] = {}
+    parts: dict[Instruction, Part] = {}
+    for instruction, operand in operands.items():
+        op = _plain(instruction.op)
+        if isinstance(op, AllGather):
+            assert isinstance(operand, Rows)
+            rows, row_of = operand.data, operand.sharing.row_of
+            alone[instruction] = distributed.all_gather(rows, row_of, op.grouping, replicas, layout)
+        elif isinstance(op, ReduceScatter):
+            reduction, elements = _folded(instruction, operand, team, runtime)
+            alone[instruction] = distributed.reduce_scatter(reduction, replicas, elements, layout)
+        else:
+            parts[instruction] = _folded(instruction, operand, team, runtime)
+    buckets = bucketed(parts, layout)
+    joined = [distributed.all_reduce(bucket.reduction, replicas, bucket.elements, layout) for bucket in buckets]
+    label = " and ".join(dict.fromkeys(_plain(instruction.op).name for instruction in operands))
+    finished = distributed.run_together([*alone.values(), *joined], runtime.transport, label)
+    results = dict(zip(alone, finished))
+    for bucket in reversed(buckets):
+        results |= bucket.split(finished.pop())
+    return results
+
+
+def _folded(instruction: Instruction, operand: Rows | Reduction, team: Team, runtime: Runtime) -> Part:
+    op, elements = instruction.op, instruction.inputs[0].type.size
     if isinstance(operand, Reduction):
-        reduction = operand
-    elif isinstance(op, AllGather):
-        return distributed.all_gather(operand.data, operand.sharing.row_of, op.grouping, team.replicas, layout)
-    elif isinstance(op, ReducedProduct):
+        return Part(operand, elements)
+    if isinstance(op, ReducedProduct):
         reduction = op.fold(operand.per_replica(), team.replicas, runtime.program.numerics.overflow)
-        elements = op.product_type.size
-    else:
-        reduction = start_reduction(instruction)
-        reduction.add(team.replicas, operand.data, operand.sharing.row_of)
-    finish = distributed.reduce_scatter if isinstance(_plain(op), ReduceScatter) else distributed.all_reduce
-    return finish(reduction, team.replicas, elements, layout)
+        return Part(reduction, op.product_type.size)
+    reduction = start_reduction(instruction)
+    reduction.add(team.replicas, operand.data, operand.sharing.row_of)
+    return Part(reduction, elements)
 
 
 @lru_cache(maxsize=8192)
