@@ -7,7 +7,6 @@ so joining changes no bit.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,8 +16,6 @@ from collectives.reduction import Reduction
 
 _LARGEST_PART_BYTES = 1 << 18  # Above this, copying a tensor costs more than its messages.
 _BUCKET_BYTES = 1 << 22  # Bounds the memory that joining takes.
-
-_keeps_local = lru_cache(maxsize=256)(Layout.keeps_local)
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -52,7 +49,7 @@ def bucketed(parts: Mapping[Key, Part], layout: Layout) -> list[Bucket[Key]]:
     filling: dict[Hashable, tuple[dict[Key, Part], int]] = {}
     for key, part in parts.items():
         reduction, size = part.reduction, part.elements * part.reduction.dtype.itemsize
-        if size > _LARGEST_PART_BYTES or _keeps_local(layout, reduction.grouping):
+        if size > _LARGEST_PART_BYTES or layout.keeps_local(reduction.grouping):
             buckets.append({key: part})
             continue
         kind = reduction.grouping, reduction.operator, reduction.dtype

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from collectives.errors import CollectiveError
 from collectives.grouping import Grouping, divisors
@@ -34,6 +35,7 @@ class Layout:
     def owned(self) -> range:
         return range(self.rank * self.per_rank, (self.rank + 1) * self.per_rank)
 
+    @lru_cache(maxsize=256)  # noqa: B019 (A layout is three integers: keeping one alive costs nothing.)
     def keeps_local(self, grouping: Grouping) -> bool:
         """Tell whether every group, on every rank, lies within one rank."""
         first, last = grouping.members[:, 0], grouping.members[:, -1]

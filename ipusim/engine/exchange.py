@@ -20,8 +20,6 @@ from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatte
 from ipusim.passes.reduced_products import ReducedProduct
 from ipusim.program import Instruction
 
-_keeps_local = lru_cache(maxsize=256)(Layout.keeps_local)
-
 
 def reduces(op: object) -> bool:
     """Tell whether blocks can fold the op's input as they make it."""
@@ -84,7 +82,7 @@ def _runs_locally(op: Collective, layout: Layout) -> bool:
     if isinstance(op, ReducedProduct):
         return False
     # One large group is better served by a `Reduction`, which copies nothing and knows equal members.
-    return not communicates(op) or (op.grouping.count > 1 and _keeps_local(layout, op.grouping))
+    return not communicates(op) or (op.grouping.count > 1 and layout.keeps_local(op.grouping))
 
 
 def _within_rank(op: Collective, operand: Rows, team: Team) -> Rows:
@@ -123,8 +121,8 @@ def _exchange(
     label = " and ".join(dict.fromkeys(_plain(instruction.op).name for instruction in operands))
     finished = distributed.run_together([*alone.values(), *joined], runtime.transport, label)
     results = dict(zip(alone, finished))
-    for bucket in reversed(buckets):
-        results |= bucket.split(finished.pop())
+    for bucket, totals in zip(buckets, finished[len(alone) :]):
+        results |= bucket.split(totals)
     return results
 
 
