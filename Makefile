@@ -9,7 +9,7 @@ demo: $(VENV)/.examples
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/train_digits.py --replicas 8
 
 test: lint
-	$(BIN)/python -m pytest -q -m "not mpi"
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not mpi"
 	$(BIN)/mpiexec -n 3 $(BIN)/python -m mpi4py -m pytest -qx -p no:cacheprovider --with-mpi -m mpi tests/mpi
 
 test-install:

@@ -11,9 +11,9 @@ import popart
 import popxl
 from benchmarks.targets import report
 from benchmarks.worker import launcher
-from collectives import Grouping, Layout, Operator, distributed
-from collectives.job import connect
-from collectives.reduction import Reduction
+from poprep_collectives import Grouping, Layout, Operator, distributed
+from poprep_collectives.job import connect
+from poprep_collectives.reduction import Reduction
 
 TAIL = 1000  # A session returns only this much of the sum, so that host transfers are not what is timed.
 

@@ -13,14 +13,14 @@ import numpy as np
 import onnx
 
 import popart
-from collectives import Grouping
 from ipusim.state import Variable
-from popart.importing import import_for_session
+from popart._session.importing import import_for_session
 from poprep.optimizers.base import Batching
 from poprep.reporting import Report
 from poprep.training.editing import rewire
 from poprep.training.settings import Anchor, Location, Locations, Placement, StepSettings
 from poprep.training.step import build_program
+from poprep_collectives import Grouping
 
 PUBLISHED_SECONDS = 3.72  # A step, in the Graphcore tutorial of EPCC's Edinburgh International Data Facility.
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import popart
 import poprep
-from launch.mpiexec import find_mpiexec
+from poprep_launch.mpiexec import find_mpiexec
 
 BATCH, FEATURES, HIDDEN = 64, 16, 32
 SAVE_EVERY = 10

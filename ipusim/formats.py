@@ -10,7 +10,9 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
+from ipusim import kernels
 from ipusim.types import FLOAT8S, FLOAT16, FLOAT32
+from ipusim.types import carrier as carrier
 
 Overflow = Literal["clip", "nan"]
 """What a finite result beyond float16's range becomes. An IPU never makes an infinity of it."""
@@ -21,17 +23,10 @@ _SMALLEST_NORMAL = np.float32(2.0**-14).view(np.uint32)
 _TOP_BINADE = np.float32(2.0**15).view(np.uint32)
 
 
-def carrier(dtype: np.dtype) -> np.dtype:
-    """The dtype in which kernels see a tensor of `dtype`."""
-    return FLOAT32 if dtype == FLOAT16 or dtype in FLOAT8S else dtype
-
-
 def round_to(x: np.ndarray, dtype: np.dtype, overflow: Overflow = "clip") -> np.ndarray:
     """Round a carrier array to the nearest values of `dtype`, ties to even. `x` is left as it is."""
     if dtype == FLOAT16:
-        from ipusim.compiled.half_rounding import round_to_half  # Only programs that need LLVM pay for loading it.
-
-        return round_to_half(x, overflow)
+        return kernels.round_to_half(x, overflow)
     return x.astype(dtype).astype(FLOAT32) if dtype in FLOAT8S else x
 
 

@@ -69,7 +69,7 @@ class Op:
         raise NotImplementedError
 
     def is_compiled(self, *inputs: Any, **_: Any) -> bool:
-        """Tell whether, for these types, `run` reaches data only through the kernels of `ipusim.compiled`.
+        """Tell whether, for these types, `run` reaches data only through the kernels of `ipusim.kernels`.
 
         The engine may then record those calls once, and replay them without Python.
         """

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from collectives.launcher import current_launch
 from ipusim.errors import popart_exception
+from poprep_collectives.launcher import current_launch
 
 T = TypeVar("T")
 R = TypeVar("R")

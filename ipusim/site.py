@@ -10,7 +10,7 @@ MAIN = "main"
 WEIGHTS_FROM_HOST = "weights_from_host"
 WEIGHTS_TO_HOST = "weights_to_host"
 
-_OUR_PACKAGES = frozenset({"collectives", "ipusim", "poprep", "popart", "popdist", "popxl", "contextlib"})
+_OUR_PACKAGES = frozenset({"poprep_collectives", "ipusim", "poprep", "popart", "popdist", "popxl", "contextlib"})
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from collectives import Grouping
 from ipusim.formats import Overflow
 from ipusim.types import Shape, TensorType
+from poprep_collectives import Grouping
 
 Role = Literal["weight", "optimizer_state", "accumulator", "hyperparameter", "loss_scale", "seed", "rng_state"]
 

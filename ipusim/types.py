@@ -94,3 +94,8 @@ def broadcast_shape(*shapes: Shape) -> Shape:
         raise popart_exception(
             f"np broadcasting failed on {listed}: aligned from the right, lengths must be equal or 1."
         ) from None
+
+
+def carrier(dtype: np.dtype) -> np.dtype:
+    """The dtype in which kernels see a tensor of `dtype`."""
+    return FLOAT32 if dtype == FLOAT16 or dtype in FLOAT8S else dtype

@@ -8,8 +8,8 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from collectives.job import guard_job
-from collectives.launcher import current_launch
+from poprep_collectives.job import guard_job
+from poprep_collectives.launcher import current_launch
 
 __version__ = version("poprep")
 

@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from collectives import Grouping, Operator
 from ipusim.errors import popart_exception
 from ipusim.formats import carrier
 from ipusim.op import OPS, Composite, Op, as_tuple
 from ipusim.types import TensorType, check, is_float
 from ipusim.value import Value, zeros_like
+from poprep_collectives import Grouping, Operator
 
 DOCS = "docs/custom-ops.md"
 ADDERS: dict[type, Callable[..., tuple[Any, ...]]] = {Value: lambda op, inputs: op.apply(*inputs)}

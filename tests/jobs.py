@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from launch.mpiexec import find_mpiexec, outside_any_job
+from poprep_launch.mpiexec import find_mpiexec, outside_any_job
 
-POPRUN = [sys.executable, "-m", "launch"]
+POPRUN = [sys.executable, "-m", "poprep_launch"]
 OPEN_MPI = {
     "POPREP_MPIEXEC": shutil.which("mpiexec.openmpi") or "",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from collectives import Layout
 from ipusim.engine import ArrayIO, Engine, blocks
 from ipusim.graph import Ir
 from ipusim.lowering import lower
@@ -11,6 +10,7 @@ from ipusim.op import as_tuple, current_emitter
 from ipusim.ops.transfer import HostLoad, HostStore
 from ipusim.state import Stream
 from ipusim.types import TensorType
+from poprep_collectives import Layout
 from tests.threaded_ranks import on_threaded_ranks
 
 

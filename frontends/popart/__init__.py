@@ -11,11 +11,7 @@ from popart.locations import TensorLocation, TensorLocationSettings
 from popart.logs import Logger, getLogger
 from popart.numerics_report import NumericsReport
 from popart.optimizers import *
-from popart.options import SessionOptions
-from popart.patterns import Patterns
-from popart.reserved import *
-from popart.session import InferenceSession, TrainingSession
-from popart.settings import (
+from popart.option_groups import (
     AccumulateOuterFragmentSettings,
     AutodiffSettings,
     AutomaticLossScalingSettings,
@@ -24,6 +20,10 @@ from popart.settings import (
     ExperimentalSettings,
     ReplicatedCollectivesSettings,
 )
+from popart.options import SessionOptions
+from popart.patterns import Patterns
+from popart.reserved import *
+from popart.session import InferenceSession, TrainingSession
 from popart.stepio import IStepIO, PyStepIO, PyStepIOCallback
 from popart.version import __version__, packageHash, versionNumber, versionString
 from popart.weights import IWeightsIO, PyWeightsIO

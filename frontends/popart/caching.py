@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from ipusim.program import Program
 from ipusim.site import MAIN, WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
+from popart._internal.records import Record
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType
 from popart.options import SessionOptions
-from popart.records import Record
 from poprep.custom import definitions_digest
 from poprep.files import write_once
 from poprep.session import Distribution

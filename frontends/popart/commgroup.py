@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from collectives import Grouping
 from ipusim.errors import popart_exception
+from popart._internal.records import Record
 from popart.enums import CommGroupType
-from popart.records import Record
 from poprep.onnx.marks import GROUP_KINDS, Sharing
+from poprep_collectives import Grouping
 
 
 @dataclass(slots=True, init=False)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from popart._internal.records import Record
 from popart.commgroup import CommGroup
 from popart.enums import ReplicatedTensorSharding, TensorStorage, TileSet
-from popart.records import Record
 
 
 @dataclass(slots=True, init=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ipusim.errors import popart_exception
-from popart.checkpoint import Checkpoint
+from popart._session.model_file import Checkpoint
 from poprep.onnx.files import ModelSource
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from dataclasses import dataclass, field, fields
 
+from popart._internal.records import Record, deprecated_alias
 from popart.enums import (
     Instrumentation,
     MeanReductionStrategy,
@@ -17,8 +18,7 @@ from popart.enums import (
     VirtualGraphMode,
 )
 from popart.locations import TensorLocation, TensorLocationSettings
-from popart.records import Record, deprecated_alias
-from popart.settings import (
+from popart.option_groups import (
     AccumulateOuterFragmentSettings,
     AutomaticLossScalingSettings,
     BatchSerializationSettings,

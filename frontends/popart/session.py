@@ -15,25 +15,25 @@ from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.program import Program
 from ipusim.site import MAIN
 from ipusim.state import Role
+from popart._session.compilation import hyperparameter_values
+from popart._session.executables import ModelExecutable, Source
+from popart._session.inspection import serialised, tensor_types
+from popart._session.model_file import Checkpoint
+from popart._session.option_checks import check_engine_options, check_options
+from popart._session.ports import Ports
+from popart._session.randomness import Randomness
 from popart.builder import InputShapeInfo
-from popart.checkpoint import Checkpoint
-from popart.compilation import hyperparameter_values
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType, IrSerializationFormat, SyntheticDataMode
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
-from popart.executables import ModelExecutable, Source
 from popart.holder import PopartHolder
-from popart.inspection import serialised, tensor_types
 from popart.numerics import resolve_numerics
 from popart.optimizers import Optimizer
-from popart.option_checks import check_engine_options, check_options
 from popart.options import SessionOptions
 from popart.patterns import Patterns
 from popart.placement import distribution_for
-from popart.ports import Ports
 from popart.profiling import review_program, summary_report
-from popart.randomness import Randomness
 from popart.stepio import IStepIO, SyntheticIO
 from popart.tensorinfo import TensorInfo
 from popart.weights import IWeightsIO, Weights

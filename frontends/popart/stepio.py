@@ -11,9 +11,9 @@ import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.types import TensorType
+from popart._session.host_arrays import check_writable, in_place, typed
+from popart._session.ports import Port, Ports
 from popart.enums import SyntheticDataMode
-from popart.host_arrays import check_writable, in_place, typed
-from popart.ports import Port, Ports
 from poprep.session import SessionCore
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.state import Variable
-from popart.host_arrays import check_writable, in_place, typed
+from popart._session.host_arrays import check_writable, in_place, typed
 from poprep.onnx.tensors import device_dtype, narrowed
 from poprep.session import SessionCore
 from poprep.session.agreement import agree

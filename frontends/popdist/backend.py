@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from collectives.participants import confined_to
 from poprep.session.agreement import agree
 from poprep.session.distribution import job_distribution, join_job
 from poprep.session.instances import current_instance, runs_as_instances
+from poprep_collectives.participants import confined_to
 
 Result = TypeVar("Result")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from popxl.placement import place_of
+from popxl.locating import place_of
 from popxl.tensor.base import Tensor
 
 if TYPE_CHECKING:

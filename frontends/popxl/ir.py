@@ -13,10 +13,10 @@ from urllib.parse import quote
 import numpy as np
 
 import popdist.popart
-from collectives import Grouping
 from ipusim import graph as core
 from popart._internal import ir as _ir
 from poprep.session.distribution import check_replicas
+from poprep_collectives import Grouping
 from popxl.dot import to_dot
 from popxl.graph import Graph
 from popxl.module import Module

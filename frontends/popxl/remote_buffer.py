@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from collectives.shards import shard_length
 from ipusim import state
 from ipusim.types import TensorType
+from poprep_collectives.shards import shard_length
 from popxl import dtypes
 from popxl.context import gir
 from popxl.tensor.spec import tensor_type

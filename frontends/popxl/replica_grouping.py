@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from collectives import Grouping
-from collectives.errors import GroupingError
 from popart import VariableRetrievalMode, VariableSettings
 from popart._internal import ir as _ir
+from poprep_collectives import Grouping
+from poprep_collectives.errors import GroupingError
 
 
 class ReplicaGrouping:

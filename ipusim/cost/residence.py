@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
-from collectives import Grouping
-from collectives.shards import shard_length
 from ipusim.cost.steps import Block, Buffer, Schedule, Step
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter
 from ipusim.ops.transfer import RemoteLoad, RemoteStore
 from ipusim.site import Site
+from poprep_collectives import Grouping
+from poprep_collectives.shards import shard_length
 
 NO_BUFFER = -1
 """The remote buffer of a transfer that the Program does not spell out."""

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from collectives.shards import shard_length
 from ipusim.op import Op
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Elementwise
 from ipusim.ops.transfer import IpuCopy
 from ipusim.site import Site
 from ipusim.types import TensorType
+from poprep_collectives.shards import shard_length
 
 Kind = Literal["weight", "optimizer_state", "accumulator", "constant", "other_state", "stash", "activation", "gradient"]
 

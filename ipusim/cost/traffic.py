@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
-from collectives import Grouping, Operator
-from collectives.shards import shard_length
 from ipusim.cost.residence import NO_BUFFER
 from ipusim.cost.steps import Schedule, Step
 from ipusim.devices import Link, Placement
 from ipusim.ops.across_ipus import IpuAllReduce
 from ipusim.ops.collective import AllGather, AllReduce, Collective
 from ipusim.ops.transfer import HostLoad, IpuCopy, RemoteLoad, RemoteOp, StreamOp
+from poprep_collectives import Grouping, Operator
+from poprep_collectives.shards import shard_length
 
 Category = Literal["collective", "copy", "host", "remote"]
 

@@ -12,8 +12,8 @@ from ipusim.engine.exchange import reduces
 from ipusim.engine.folding import Folded, folding, joined_with_folds, with_folds
 from ipusim.engine.prediction import predict
 from ipusim.engine.rows import Rows, Sharing
-from ipusim.engine.stages import Stage
-from ipusim.engine.steps import Step, Values, run_steps, with_lifetimes
+from ipusim.engine.segments import Stage
+from ipusim.engine.sequence import Step, Values, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
 from ipusim.formats import carrier
 from ipusim.pool import map_shares, thread_count

@@ -6,16 +6,13 @@ import weakref
 
 import numpy as np
 
-from collectives import Layout
-from collectives.reduction import Reduction
-from collectives.transport import SoloTransport, Transport
 from ipusim.engine.blocks import BlockPlan, Folded, plan_blocks, run_blocks
 from ipusim.engine.exchange import run_collectives
 from ipusim.engine.host import ArrayIO, HostIO
 from ipusim.engine.remote import RemoteMemory
 from ipusim.engine.rows import Rows
-from ipusim.engine.stages import Stage, Stager
-from ipusim.engine.steps import Values, run_steps
+from ipusim.engine.segments import Stage, Stager
+from ipusim.engine.sequence import Values, run_steps
 from ipusim.engine.team import Observer, Runtime, Team
 from ipusim.engine.traps import trap_faults
 from ipusim.errors import popart_runtime_error
@@ -25,6 +22,9 @@ from ipusim.pool import kernel_environment, thread_count
 from ipusim.program import Entry, Program, Region
 from ipusim.site import MAIN
 from ipusim.types import TensorType
+from poprep_collectives import Layout
+from poprep_collectives.reduction import Reduction
+from poprep_collectives.transport import SoloTransport, Transport
 
 _PLANS_PER_STAGE = 32
 

@@ -7,18 +7,18 @@ from functools import lru_cache
 
 import numpy as np
 
-from collectives import Grouping, Layout, Operator, distributed
-from collectives.buckets import Part, bucketed
-from collectives.reduction import Reduction
-from collectives.reference import reduce_groups
-from collectives.shards import to_shards
-from ipusim.engine.kernels import finisher
+from ipusim.engine.invoking import finisher
 from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.team import Runtime, Team
 from ipusim.formats import carrier
 from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
 from ipusim.passes.reduced_products import ReducedProduct
 from ipusim.program import Instruction
+from poprep_collectives import Grouping, Layout, Operator, distributed
+from poprep_collectives.buckets import Part, bucketed
+from poprep_collectives.reduction import Reduction
+from poprep_collectives.reference import reduce_groups
+from poprep_collectives.shards import to_shards
 
 
 def reduces(op: object) -> bool:

@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from collectives import Operator
-from collectives.reduction import Reduction, subtrees_of
-from ipusim.compiled import suits_lines
+from ipusim import kernels
 from ipusim.engine.exchange import start_reduction
 from ipusim.engine.rows import Rows, is_exclusive
 from ipusim.engine.runs import is_compiled, join_runs
-from ipusim.engine.steps import Step
+from ipusim.engine.sequence import Step
 from ipusim.engine.team import Runtime, Team
 from ipusim.formats import carrier
+from ipusim.kernels import suits_lines
 from ipusim.op import Op
 from ipusim.ops.collective import AllReduce, ReduceScatter
 from ipusim.program import Instruction, Slot
 from ipusim.types import FLOAT32, TensorType
+from poprep_collectives import Operator
+from poprep_collectives.reduction import Reduction, subtrees_of
 
 Folded = dict[Instruction, Reduction]
 
@@ -92,12 +93,10 @@ def _sums_nodes(instruction: Instruction, teams: Sequence[Team]) -> bool:
 
 
 def _sum_block(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
-    from ipusim.compiled.formulas import evaluate  # Loads LLVM.
-
     x = arguments[0].per_replica()
     while len(x) > 1:
         count = min(len(x), _ROWS_AT_ONCE)
-        x = evaluate(_tree_sum, *(x[first::count] for first in range(count)))
+        x = kernels.evaluate(_tree_sum, *(x[first::count] for first in range(count)))
     return [Rows(x, team.same)]
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.compiled import THREADED_ELEMENTS
+from ipusim import kernels
 from ipusim.engine.rows import Rows
-from ipusim.engine.steps import Step, run_steps, with_lifetimes
+from ipusim.engine.sequence import Step, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
+from ipusim.kernels import THREADED_ELEMENTS
 from ipusim.ops.creation import Full
 from ipusim.ops.elementwise import Elementwise
 from ipusim.ops.shape import Reshape
@@ -95,10 +96,8 @@ class _Run:
         return [values[slot] for slot in self.step.outputs]
 
     def _record(self, shapes: list[Shape], threads: int, team: Team, runtime: Runtime) -> Any:
-        from ipusim.compiled.routines import Routine  # Loads LLVM.
-
         def function(*placeholders: np.ndarray) -> list[np.ndarray]:
             arguments = [Rows.of(x, team.size) for x in placeholders]
             return [result.data for result in self._one_by_one(arguments, team, runtime)]
 
-        return Routine(function, shapes, threads)
+        return kernels.Routine(function, shapes, threads)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives import Layout
-from collectives.transport import Transport
 from ipusim.engine.rows import Rows, Sharing, selector
 from ipusim.program import Instruction, Program, Region
+from poprep_collectives import Layout
+from poprep_collectives.transport import Transport
 
 if TYPE_CHECKING:
     from ipusim.engine.host import HostIO

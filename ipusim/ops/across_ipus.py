@@ -6,11 +6,11 @@ import functools
 
 import numpy as np
 
-from collectives import Operator
 from ipusim.errors import popart_exception
 from ipusim.op import Op
 from ipusim.types import TensorType, check
 from ipusim.value import Value, zeros_like
+from poprep_collectives import Operator
 
 
 class AcrossIpus(Op, abstract=True):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from collectives import Grouping, Operator
-from collectives.shards import shard_length
 from ipusim.errors import popart_exception
 from ipusim.op import Op
 from ipusim.ops.slicing import trim
 from ipusim.types import Shape, TensorType, check
 from ipusim.value import Value
+from poprep_collectives import Grouping, Operator
+from poprep_collectives.shards import shard_length
 
 
 class Collective(Op, abstract=True):

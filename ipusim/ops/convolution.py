@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ipusim.ops import unfolding, winograd
-from ipusim.ops.contraction import copy, repays_compiling
+from ipusim.kernels import unfolding, winograd
+from ipusim.kernels.contraction import copy, repays_compiling
 from ipusim.ops.shape import Transpose, move_axis
 from ipusim.ops.windows import (
     Sliding,

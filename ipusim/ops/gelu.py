@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ipusim import kernels
 from ipusim.ops.activation import Activation
 from ipusim.ops.elementwise import Exp, multiply_into
 from ipusim.value import Value
@@ -87,9 +88,7 @@ def _gate(x: Any) -> Any:
 def _evaluate(formula: Callable[..., Any], *inputs: np.ndarray) -> np.ndarray:
     if inputs[0].dtype != np.float32:
         return formula(*inputs)
-    from ipusim.compiled.formulas import evaluate  # Loads LLVM.
-
-    return evaluate(formula, *inputs)
+    return kernels.evaluate(formula, *inputs)
 
 
 def _normal_cdf(x: np.ndarray, square: np.ndarray) -> np.ndarray:

@@ -8,9 +8,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from ipusim import kernels
 from ipusim.formats import carrier
+from ipusim.kernels.contraction import repays_compiling
 from ipusim.op import Op
-from ipusim.ops.contraction import repays_compiling
 from ipusim.ops.elementwise import aligned
 from ipusim.ops.shape import unbroadcast
 from ipusim.types import Shape, TensorType, broadcast_shape, check, check_same_dtype
@@ -69,18 +70,14 @@ def is_outer_product(m: int, k: int, n: int) -> bool:
 def _kernel_for(a: Shape, b: Shape, dtype: np.dtype) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """The kernels round differently, so the choice rests on the shapes of one replica."""
     if dtype == np.float32 and len(a) == len(b) == 2 and is_outer_product(*a, b[-1]):
-        from ipusim.compiled.outer_products import outer_products  # Loads LLVM.
-
-        return outer_products
+        return kernels.outer_products
     products = math.prod(broadcast_shape(a[:-2], b[:-2])) * a[-2] * a[-1] * b[-1]
     return _in_tiles if b[-1] >= _FEWEST_COLUMNS and repays_compiling(dtype, products) else _with_blas
 
 
 def _in_tiles(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    from ipusim.compiled.products import multiply  # Loads LLVM.
-
     result = np.empty((*map(max, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
-    return multiply(a, b[..., None, :, :], result)
+    return kernels.multiply(a, b[..., None, :, :], result)
 
 
 def _with_blas(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipusim.errors import popart_exception
+from ipusim.kernels import layer_norm_lines
 from ipusim.op import Op
-from ipusim.ops import layer_norm_lines
 from ipusim.ops.arithmetic import power
 from ipusim.ops.elementwise import Sqrt, aligned, widened
 from ipusim.ops.pooling import AveragePool

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.compiled import suits_lines
+from ipusim import kernels
+from ipusim.kernels import suits_lines
 from ipusim.op import Composite, Op
 from ipusim.types import Shape, TensorType, broadcast_shape, check
 from ipusim.value import Value
@@ -105,10 +106,8 @@ class ReduceSum(Op):
     def run(self, x: np.ndarray) -> np.ndarray:
         if not self._adds_up_lines(x.shape[1:], x.dtype):
             return np.add.reduce(x, tuple(axis + 1 for axis in self.axes), x.dtype)
-        from ipusim.compiled.formulas import assign, for_each_line  # Loads LLVM.
-
-        assign(total := np.empty((len(x), *x.shape[1 + len(self.axes) :]), x.dtype), 0)
-        for_each_line(_add_to, [total.reshape(len(x), 1, -1)], [x.reshape(len(x), -1, total[0].size)])
+        kernels.assign(total := np.empty((len(x), *x.shape[1 + len(self.axes) :]), x.dtype), 0)
+        kernels.for_each_line(_add_to, [total.reshape(len(x), 1, -1)], [x.reshape(len(x), -1, total[0].size)])
         return total
 
     def is_compiled(self, x: TensorType) -> bool:

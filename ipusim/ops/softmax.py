@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ipusim.compiled import suits_lines
+from ipusim import kernels
 from ipusim.graph import Tensor
+from ipusim.kernels import suits_lines
 from ipusim.op import Op
 from ipusim.ops.elementwise import multiply_into
 from ipusim.ops.loss import NegativeLogLikelihoodGrad, SoftmaxLossGrad
@@ -41,9 +42,7 @@ class AlongAxis(Op, abstract=True):
         """A large input is cut into runs of lines that fit in cache. A line's bits do not depend on the cut."""
         axis, largest = self.axis + 1, max(inputs, key=len)
         if self._has_compiled_lines(largest.shape[1:], largest.dtype):
-            from ipusim.compiled.formulas import for_each_line  # Loads LLVM.
-
-            for_each_line(self.formula, [result := np.empty_like(largest)], inputs)
+            kernels.for_each_line(self.formula, [result := np.empty_like(largest)], inputs)
             return result
         if largest.size <= _CACHED_ELEMENTS or axis != largest.ndim - 1:
             return self.compute(axis, *inputs)

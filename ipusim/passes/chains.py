@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ipusim import kernels
 from ipusim.formats import Overflow, round_to
 from ipusim.op import Op
 from ipusim.ops.elementwise import Elementwise, aligned
@@ -90,9 +91,7 @@ class CompiledChain(Chain):
         return True
 
     def _fill(self, result: np.ndarray, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
-        from ipusim.compiled.formulas import evaluate  # Loads LLVM.
-
-        return evaluate(self._formula, *aligned(inputs), out=result)
+        return kernels.evaluate(self._formula, *aligned(inputs), out=result)
 
     @cached_property
     def _formula(self) -> Callable[..., Any]:

@@ -8,8 +8,8 @@ from itertools import takewhile, zip_longest
 
 import numpy as np
 
-from ipusim.compiled import FEWEST_ELEMENTS, SHORTEST_LINE
 from ipusim.formats import Overflow, carrier
+from ipusim.kernels import FEWEST_ELEMENTS, SHORTEST_LINE
 from ipusim.op import Op
 from ipusim.ops.elementwise import Elementwise, Ufunc
 from ipusim.passes.chains import CACHED_ELEMENTS, Chain, CompiledChain, Link

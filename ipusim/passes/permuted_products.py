@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ipusim import kernels
 from ipusim.op import Op
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.shape import Transpose
@@ -26,13 +27,11 @@ class PermutedProduct(Op):
     shape: Shape
 
     def run(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        from ipusim.compiled.products import multiply  # Loads LLVM.
-
         result = np.empty((max(len(a), len(b)), *self.shape), FLOAT32)
         a, b, out = map(np.ndarray.transpose, (a, b, result), self.orders)
         if self.orders[2][-1] != len(self.shape):  # The transposed product has the same terms, so the same bits.
             a, b, out = b.mT, a.mT, out.mT
-        multiply(a, b[..., None, :, :], out)
+        kernels.multiply(a, b[..., None, :, :], out)
         return result
 
     def is_compiled(self, *inputs: TensorType) -> bool:

@@ -10,8 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from collectives import Operator
-from collectives.reduction import Reduction, subtrees_of
+from ipusim import kernels
 from ipusim.formats import Overflow
 from ipusim.ops.collective import AllReduce, Collective, ReduceScatter
 from ipusim.ops.matmul import MatMul, is_outer_product
@@ -21,6 +20,8 @@ from ipusim.passes.prune import prune
 from ipusim.passes.rewriting import use_counts
 from ipusim.program import Instruction, Region, Slot
 from ipusim.types import FLOAT16, FLOAT32, TensorType
+from poprep_collectives import Operator
+from poprep_collectives.reduction import Reduction, subtrees_of
 
 _SMALLEST_GROUP = 4
 _FACTOR_BYTES = 1 << 28
@@ -36,8 +37,6 @@ class ReducedProduct(Collective):
 
     def fold(self, joined: np.ndarray, replicas: np.ndarray, overflow: Overflow) -> Reduction:
         """Return what folding each replica's product would have given, bit for bit."""
-        from ipusim.compiled.outer_products import sum_of_outer_products  # Loads LLVM.
-
         first, second = self.factors
         a, b = np.split(joined, [first.size], axis=1)
         a, b = self.product.oriented(a.reshape(-1, *first.shape), b.reshape(-1, *second.shape))
@@ -46,7 +45,7 @@ class ReducedProduct(Collective):
         for group, node, positions in subtrees_of(self.grouping, replicas):
             are_adjacent = positions[-1] - positions[0] == len(positions) - 1  # Then a view spares a copy.
             rows = slice(positions[0], positions[-1] + 1) if are_adjacent else positions
-            total = sum_of_outer_products(a[rows], b[rows], half)
+            total = kernels.sum_of_outer_products(a[rows], b[rows], half)
             reduction.tree(group).add(node, total.reshape(-1), scratch=True)
         return reduction
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import ClassVar
 
-from collectives import Grouping, Operator
 from ipusim.graph import Graph
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter, gather_shards
 from ipusim.ops.shape import Identity
 from ipusim.types import TensorType, check
 from ipusim.value import Value
 from poprep.addons.base import AddonsComposite
+from poprep_collectives import Grouping, Operator
 
 
 class _Reduction(AddonsComposite, abstract=True):

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse
 
-from collectives import Grouping
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Sqrt, widened
 from ipusim.ops.shape import reduce_sum
 from ipusim.types import TensorType, check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
 from poprep.addons.base import AddonsComposite, AddonsOp
+from poprep_collectives import Grouping
 
 
 class LinearLayout(AddonsComposite):

@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from collectives import Grouping, Operator
 from ipusim.ops.across_ipus import AcrossIpus
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Add, Exp, Log, Maximum, widened
@@ -19,6 +18,7 @@ from ipusim.ops.shape import reduce_sum
 from ipusim.types import check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
 from poprep.addons.base import AddonsComposite
+from poprep_collectives import Grouping, Operator
 
 Combine = Callable[[Operator, Sequence[Value]], Value]
 

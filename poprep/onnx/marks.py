@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import onnx
 
-from collectives import Grouping
-from collectives.errors import GroupingError
 from ipusim.errors import popart_exception
 from ipusim.site import Site
 from ipusim.types import Shape, check
+from poprep_collectives import Grouping
+from poprep_collectives.errors import GroupingError
 
 BUILDER = "popart.Builder"
 """The producer name of a model that a Builder began, or whose data it moved to a file."""

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from collectives import Grouping
 from ipusim.cost import Estimate
 from ipusim.cost.memory import KINDS
 from ipusim.devices import SOURCES
@@ -19,6 +18,7 @@ from poprep.reporting.pod_picture import pod_picture
 from poprep.reporting.tables import Table
 from poprep.reporting.timeline_picture import timeline_picture
 from poprep.reporting.wording import KIND_NAMES, LEFT_OUT, counted, duration, operations, printable, share, size
+from poprep_collectives import Grouping
 
 _ACTIVITIES = {
     "forward": "forward",

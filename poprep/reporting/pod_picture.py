@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from collectives import Grouping
 from ipusim.devices import Placement
 from poprep.reporting.markup import box, label, picture
+from poprep_collectives import Grouping
 
 _CELL, _PITCH = 26, 30
 _ROWS = 2  # IPU-Links form a ladder, with a pair of IPUs on each rung.

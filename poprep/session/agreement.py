@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from collectives.errors import CollectiveError, RankLeftError
-from collectives.transport import share
 from ipusim.errors import popart_runtime_error
 from ipusim.site import user_source
 from poprep.session.distribution import Distribution
+from poprep_collectives.errors import CollectiveError, RankLeftError
+from poprep_collectives.transport import share
 
 SEEDING_REMEDY = (
     "Under plain mpirun every rank must pass the same weights and inputs. Seed every generator with one number on all "

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from collectives import Layout
 from ipusim.errors import popart_exception
 from ipusim.formats import carrier
 from ipusim.program import Program
 from ipusim.types import TensorType
+from poprep_collectives import Layout
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 

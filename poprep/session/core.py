@@ -15,10 +15,10 @@ from ipusim.site import MAIN, WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
 from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, joint_runs, sample
 from poprep.session.capacity import check_capacity
 from poprep.session.checks import requested_checks
+from poprep.session.device_variables import DeviceVariables
 from poprep.session.distribution import Distribution, translated_errors
 from poprep.session.drift import out_of_sync
 from poprep.session.facts import program_facts
-from poprep.session.variables import DeviceVariables
 
 Arrays = Mapping[str, np.ndarray]
 

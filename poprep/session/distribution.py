@@ -13,14 +13,14 @@ from typing import Literal
 
 import numpy as np
 
-from collectives import CollectiveError, Layout
-from collectives.job import connect
-from collectives.launcher import current_launch
-from collectives.layout import MAX_REPLICAS
-from collectives.participants import check_reachable, participants
-from collectives.transport import SoloTransport, Transport
 from ipusim.errors import popart_exception, popart_runtime_error
 from poprep.session.instances import export_instance, runs_as_instances
+from poprep_collectives import CollectiveError, Layout
+from poprep_collectives.job import connect
+from poprep_collectives.launcher import current_launch
+from poprep_collectives.layout import MAX_REPLICAS
+from poprep_collectives.participants import check_reachable, participants
+from poprep_collectives.transport import SoloTransport, Transport
 
 _serials = itertools.count(1)
 

@@ -11,8 +11,8 @@ import numpy as np
 from ipusim.engine import Rows
 from ipusim.state import Variable
 from poprep.session.agreement import agree, exchange
+from poprep.session.device_variables import DeviceVariables
 from poprep.session.distribution import translated_errors
-from poprep.session.variables import DeviceVariables
 
 _PRIVATE_ROLES = ("accumulator", "seed", "rng_state")  # Each replica is meant to have its own.
 _CALL = "a check that replicas are in sync"

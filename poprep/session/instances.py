@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from collectives.launcher import current_launch
 from ipusim.errors import popart_exception
+from poprep_collectives.launcher import current_launch
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from collectives import Grouping
 from ipusim.state import Role
 from poprep.storage.container import Container, FileName, Stored, dataset_path, writing
 from poprep.storage.values import Decoder, Encoder
+from poprep_collectives import Grouping
 
 STATE_NAME = re.compile(r"(?P<prefix>(Accl\d?|Step)___|PreviousLossScaling_)(?P<weight>.*)", re.DOTALL)
 """How PopART names a weight's optimizer state."""

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 import ipusim.ops
-from collectives import Grouping, Operator
 from ipusim.errors import popart_exception
 from ipusim.op import OPS, Op
 from ipusim.program import Entry, Execution, Instruction, Program, Region, Slot
@@ -24,6 +23,7 @@ from ipusim.types import TensorType
 from poprep.custom import find_op
 from poprep.storage.container import dtype_name, named_dtype
 from poprep.storage.values import Decoder, Encoder
+from poprep_collectives import Grouping, Operator
 
 _OP_PREFIX = "op:"
 _UNIQUE = (Slot, Instruction, Region)  # The engine tells these apart by identity.

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from collectives.participants import check_reachable
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.site import WEIGHTS_TO_HOST
 from ipusim.state import Variable
@@ -21,6 +20,7 @@ from poprep.storage.checkpoint_file import EncodedMetadata, SavedTensor, write_c
 from poprep.storage.container import FileName
 from poprep.storage.errors import jointly
 from poprep.storage.holder import Holder, holder_of
+from poprep_collectives.participants import check_reachable
 
 _CALL = "save_checkpoint"
 _ROOT = 0

@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from collectives import Layout
-from launch.mpiexec import find_mpiexec, outside_any_job
-from launch.processes import running
 from poprep.testing.pickling import dumps
+from poprep_collectives import Layout
+from poprep_launch.mpiexec import find_mpiexec, outside_any_job
+from poprep_launch.processes import running
 
 Result = TypeVar("Result")
 
@@ -96,7 +96,13 @@ def _launcher(
     if replicas is not None:
         Layout(replicas, ranks)  # Refuses an uneven split.
     if launcher == "poprun":
-        return [sys.executable, "-m", "launch", f"--num-instances={ranks}", f"--num-replicas={replicas or ranks}"], {}
+        return [
+            sys.executable,
+            "-m",
+            "poprep_launch",
+            f"--num-instances={ranks}",
+            f"--num-replicas={replicas or ranks}",
+        ], {}
     if launcher != "mpirun":
         raise ValueError(f"launcher is {launcher!r}. Give 'mpirun' or 'poprun'.")
     mpiexec = find_mpiexec(environment)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import pytest
 
-from collectives.job import abort
-from collectives.launcher import current_launch
+from poprep_collectives.job import abort
+from poprep_collectives.launcher import current_launch
 
 
 def pytest_configure(config: pytest.Config) -> None:

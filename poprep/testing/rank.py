@@ -16,8 +16,8 @@ from typing import Any
 
 import cloudpickle
 
-from collectives.job import abort
-from collectives.launcher import current_launch
+from poprep_collectives.job import abort
+from poprep_collectives.launcher import current_launch
 
 
 def main(folder: Path) -> None:

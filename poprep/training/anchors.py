@@ -18,7 +18,7 @@ from ipusim.value import Value, full, zeros_like
 from poprep.training.editing import assign
 from poprep.training.run import Run
 from poprep.training.settings import Anchor
-from poprep.training.storage import whole
+from poprep.training.sharding import whole
 
 
 def anchor_stream(name: str) -> str:

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from collectives import Grouping
 from ipusim.formats import HALF_MAX
 from ipusim.graph import Ir, Tensor
 from ipusim.state import Variable
 from ipusim.types import FLOAT16, TensorType
 from poprep.optimizers.base import Batching, Optimizer
+from poprep_collectives import Grouping
 
 _LOSS_SCALE = "lossScaling_"
 _SEPARATOR = "___"

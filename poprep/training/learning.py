@@ -6,7 +6,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from collectives import Grouping
 from ipusim.errors import popart_exception
 from ipusim.graph import Tensor
 from ipusim.ops.normalization import FrozenBatchNorm
@@ -25,9 +24,10 @@ from poprep.training.pipeline import check_single_restore
 from poprep.training.placement import Extent
 from poprep.training.run import Run
 from poprep.training.settings import StepSettings
+from poprep.training.sharding import add_state, variable_of
 from poprep.training.staleness import Recomputer, delay_weights, stash_matmul_weights
-from poprep.training.storage import add_state, variable_of
 from poprep.training.update import WeightUpdate
+from poprep_collectives import Grouping
 
 GRADIENT_PREFIX = "Gradient___"
 # PopART's names for a tensor at points of its update, by the variable that holds it afterwards.

@@ -7,7 +7,6 @@ from typing import cast
 
 import numpy as np
 
-from collectives import Grouping
 from ipusim.errors import popart_exception
 from ipusim.formats import HALF_MAX
 from ipusim.graph import Graph, Tensor
@@ -26,7 +25,8 @@ from poprep.training.hyperparameters import host_value, hyperparameter, loss_sca
 from poprep.training.model import Model
 from poprep.training.run import Run
 from poprep.training.settings import AutomaticScaling, StepSettings
-from poprep.training.storage import add_state
+from poprep.training.sharding import add_state
+from poprep_collectives import Grouping
 
 _PREFIX = "[AutomaticLossScale transform]"
 # Beyond this scale even float16's smallest number overflows. Gradients of zero would double the scale for ever.

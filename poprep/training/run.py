@@ -9,7 +9,7 @@ from ipusim.graph import Graph, Node, Tensor
 from ipusim.ops.control import Loop
 from ipusim.site import MAIN, Site
 from poprep.training.editing import rewire
-from poprep.training.storage import whole
+from poprep.training.sharding import whole
 
 
 class Run:

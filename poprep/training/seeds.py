@@ -7,7 +7,6 @@ from typing import cast
 
 import numpy as np
 
-from collectives import Grouping
 from ipusim.graph import Graph, Tensor
 from ipusim.ops.creation import ReplicaIndex
 from ipusim.ops.elementwise import Add
@@ -15,6 +14,7 @@ from ipusim.ops.random import SEED, DeriveSeed
 from ipusim.site import Site
 from ipusim.state import Role, Variable
 from ipusim.value import Value, constant
+from poprep_collectives import Grouping
 
 SEED_NAME = "randomSeed___fromHost"
 ROUNDING_STATE_NAME = "rngStateTensor"

@@ -19,7 +19,7 @@ from ipusim.site import Site
 from ipusim.value import Value
 from poprep.training.editing import assign, rewire, walk
 from poprep.training.run import Run
-from poprep.training.storage import whole
+from poprep.training.sharding import whole
 
 
 def delay_weights(run: Run, updated_at: Mapping[Tensor, Site]) -> list[str]:

@@ -19,7 +19,7 @@ from poprep.training.placement import place
 from poprep.training.recomputation import keep_aliased_outputs, mark_recomputation
 from poprep.training.run import Run
 from poprep.training.settings import StepSettings
-from poprep.training.storage import locate_weights, mark_off_chip_activations
+from poprep.training.sharding import locate_weights, mark_off_chip_activations
 
 FORWARD_ONLY = "implicitPipeliningFwdOnly"
 _RESTORED_PREFIX = "Restored___"

@@ -8,7 +8,6 @@ from typing import cast
 
 import numpy as np
 
-from collectives import Grouping, Operator
 from ipusim.graph import Tensor
 from ipusim.ops.collective import AllReduce, ReduceScatter, gather_shards
 from ipusim.ops.shape import Identity, reduce_sum
@@ -24,7 +23,8 @@ from poprep.training.loss_scaling import LossScale
 from poprep.training.model import Model
 from poprep.training.run import Run
 from poprep.training.settings import StepSettings
-from poprep.training.storage import add_state, located, own_shard, shard_count, shard_grouping, variable_of
+from poprep.training.sharding import add_state, located, own_shard, shard_count, shard_grouping, variable_of
+from poprep_collectives import Grouping, Operator
 
 
 class WeightUpdate:

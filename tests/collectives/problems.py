@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from hypothesis import strategies as st
 
-from collectives import Grouping, Layout, Operator, distributed, reference
-from collectives.grouping import divisors
-from collectives.reduction import Reduction
+from poprep_collectives import Grouping, Layout, Operator, distributed, reference
+from poprep_collectives.grouping import divisors
+from poprep_collectives.reduction import Reduction
 from tests.running import assert_same_bits
 
 

@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collectives import Grouping, Layout, Operator, distributed, reference
-from collectives.buckets import Part, bucketed
-from collectives.grouping import divisors
-from collectives.reduction import Reduction
+from poprep_collectives import Grouping, Layout, Operator, distributed, reference
+from poprep_collectives.buckets import Part, bucketed
+from poprep_collectives.grouping import divisors
+from poprep_collectives.reduction import Reduction
 from tests.collectives.problems import Problem, problems
 from tests.running import assert_same_bits
 from tests.threaded_ranks import on_threaded_ranks

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collectives.grouping import divisors
-from collectives.transport import share
+from poprep_collectives.grouping import divisors
+from poprep_collectives.transport import share
 from tests.collectives.problems import check_rank, problems
 from tests.threaded_ranks import on_threaded_ranks
 

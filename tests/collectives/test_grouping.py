@@ -1,6 +1,6 @@
 import pytest
 
-from collectives import CollectiveError, Grouping, GroupingError, Layout
+from poprep_collectives import CollectiveError, Grouping, GroupingError, Layout
 
 
 @pytest.mark.parametrize(

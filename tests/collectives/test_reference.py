@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from collectives import Grouping, Operator, reference
-from collectives.reduction import Reduction
-from collectives.shards import from_shards, to_shards
-from collectives.tree import tree_reduce
+from poprep_collectives import Grouping, Operator, reference
+from poprep_collectives.reduction import Reduction
+from poprep_collectives.shards import from_shards, to_shards
+from poprep_collectives.tree import tree_reduce
 from tests.running import assert_same_bits
 
 

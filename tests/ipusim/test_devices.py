@@ -1,7 +1,7 @@
 import pytest
 
-from collectives import Grouping
 from ipusim.devices import BOW, C600, MK1, MK2, SOURCES, Placement, UnsuitableSystem, default_system, find_system
+from poprep_collectives import Grouping
 
 
 @pytest.mark.parametrize(("chip", "megabytes"), [(MK1, 304), (MK2, 897), (BOW, 897), (C600, 897)])

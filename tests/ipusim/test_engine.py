@@ -5,8 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collectives import Grouping, Operator, reference
-from collectives.grouping import divisors
 from ipusim.engine import Engine, Rows
 from ipusim.errors import popart_runtime_error, poplar_application_runtime_error
 from ipusim.lowering import lower
@@ -21,6 +19,8 @@ from ipusim.ops.transfer import RemoteLoad, RemoteStore
 from ipusim.state import Numerics, RemoteBuffer, Variable
 from ipusim.types import TensorType
 from ipusim.value import zeros_like
+from poprep_collectives import Grouping, Operator, reference
+from poprep_collectives.grouping import divisors
 from tests.collectives.problems import groupings
 from tests.running import assert_same_bits, build, in_place, run, run_on_layout, run_once, subgraph, types_of, view
 

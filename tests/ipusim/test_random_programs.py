@@ -5,8 +5,6 @@ import random
 import numpy as np
 import pytest
 
-from collectives import Grouping, Layout, Operator
-from collectives.grouping import divisors
 from ipusim import passes
 from ipusim.engine import Engine, Rows, blocks, engine
 from ipusim.lowering import lower
@@ -22,6 +20,8 @@ from ipusim.ops.transfer import HostLoad, RemoteLoad, RemoteStore
 from ipusim.state import RemoteBuffer, Variable
 from ipusim.types import TensorType
 from ipusim.value import zeros_like
+from poprep_collectives import Grouping, Layout, Operator
+from poprep_collectives.grouping import divisors
 from tests.running import assert_same_bits, build, in_place, run_once, subgraph, view
 from tests.threaded_ranks import on_threaded_ranks
 

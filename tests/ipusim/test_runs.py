@@ -5,9 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from collectives import Grouping, Operator
-from ipusim.compiled.routines import Routine
 from ipusim.engine import Engine, blocks
+from ipusim.kernels.routines import Routine
 from ipusim.lowering import lower
 from ipusim.op import current_emitter
 from ipusim.ops.activation import Relu
@@ -20,6 +19,7 @@ from ipusim.ops.shape import Transpose
 from ipusim.ops.softmax import Softmax
 from ipusim.ops.windows import Sliding
 from poprep.autodiff import backpropagate
+from poprep_collectives import Grouping, Operator
 from tests.running import assert_same_bits, build, run, run_on_layout, run_once, types_of
 
 

@@ -2,12 +2,12 @@ import re
 
 import pytest
 
-from launch.errors import LaunchError
-from launch.lists import expand_hosts
-from launch.mpiargs import translate
-from launch.mpiexec import Mpiexec, find_mpiexec
-from launch.options import parse_options
-from launch.poprun import main
+from poprep_launch.errors import LaunchError
+from poprep_launch.lists import expand_hosts
+from poprep_launch.mpiargs import translate
+from poprep_launch.mpiexec import Mpiexec, find_mpiexec
+from poprep_launch.options import parse_options
+from poprep_launch.poprun import main
 
 
 def test_options_end_at_the_program():
@@ -136,7 +136,7 @@ def exit_status(words):
     ],
 )
 def test_bad_requests_are_refused_before_launch(capsys, monkeypatch, words, message):
-    monkeypatch.setattr("launch.poprun.Supervisor", None)
+    monkeypatch.setattr("poprep_launch.poprun.Supervisor", None)
     assert exit_status(words.split()) == 2
     assert message in capsys.readouterr().err
 

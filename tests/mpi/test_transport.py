@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 
-from collectives.job import connect
+from poprep_collectives.job import connect
 from tests.collectives.problems import check_rank, problems
 
 pytestmark = pytest.mark.mpi(min_size=2)

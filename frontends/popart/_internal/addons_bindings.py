@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from collectives import Grouping
 from ipusim import graph as core
 from ipusim.op import Op
 from ipusim.site import Site
 from ipusim.types import check
 from popart._internal import ir as _ir
 from poprep import addons
+from poprep_collectives import Grouping
 
 Ids = Mapping[int, str]
 

@@ -21,7 +21,6 @@ from popart.builder.opsets import (
     defaultAiOnnxOpset,
 )
 from popart.builder.scopes import AttributeContextManager, KeyValueContextManager, NameContextManager
-from popart.builder.settings import InputSettings, InputShapeInfo, VariableSettings
 from popart.builder.supported import (
     OpDefinition,
     OperatorIdentifier,
@@ -29,6 +28,7 @@ from popart.builder.supported import (
     getSupportedOperationsDefinition,
     getUnsupportedOperations,
 )
+from popart.builder.tensor_settings import InputSettings, InputShapeInfo, VariableSettings
 from popart.builder.transformer import GraphTransformer
 from popart.tensorinfo import TensorInfo, getTensorInfo
 

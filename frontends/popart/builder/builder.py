@@ -21,7 +21,7 @@ from popart.builder.graphcore import AiGraphcoreOpset1
 from popart.builder.methods import Request, strings
 from popart.builder.opsets import defaultAiGraphcoreOpset, defaultAiOnnxOpset, opset_class
 from popart.builder.scopes import AttributeContextManager, Scopes
-from popart.builder.settings import InputSettings, VariableSettings
+from popart.builder.tensor_settings import InputSettings, VariableSettings
 from popart.enums import ReplicatedStreamMode
 from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
 from poprep.onnx import external, marks

@@ -9,7 +9,7 @@ from ipusim.ops.transfer import IpuCopy
 from popxl.building import apply
 from popxl.checks import check_in_graph
 from popxl.context import gcg
-from popxl.placement import COPIES_TILES, place_of
+from popxl.locating import COPIES_TILES, place_of
 from popxl.tensor import Tensor
 
 

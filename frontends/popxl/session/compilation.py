@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from collectives import Grouping
 from ipusim import graph as core
 from ipusim.garbage import collector_paused
 from ipusim.ops.collective import Collective
@@ -17,9 +16,10 @@ from ipusim.ops.random import SEED
 from ipusim.program import Program
 from ipusim.state import Variable
 from popart import DeviceInfo
+from popart._session.option_checks import check_engine_options
 from popart.numerics import numerics_for, resolve_numerics
-from popart.option_checks import check_engine_options
 from poprep.training.seeds import ROUNDING_STATE_NAME
+from poprep_collectives import Grouping
 from popxl.ir import Ir
 
 

@@ -13,7 +13,7 @@ from ipusim import state
 from popart._internal import ir as _ir
 from popxl import dtypes
 from popxl.errors import UndefinedValue
-from popxl.placement import Place, place_of
+from popxl.locating import Place, place_of
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.tensor.spec import TensorSpec
 from popxl.tensorlocation import ReplicatedTensorSharding, TensorLocation, TensorStorage

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from collectives import Grouping
 from ipusim import state
 from ipusim.types import Shape, TensorType
 from poprep.autodiff import add_outputs
+from poprep_collectives import Grouping
 from popxl import dtypes
 from popxl.checks import check_in_graph
 from popxl.context import gcg

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from collectives import Grouping
-from collectives.grouping import divisors
-from collectives.shards import shard_length
 from ipusim import state
 from ipusim.site import user_source
 from ipusim.types import TensorType
+from poprep_collectives import Grouping
+from poprep_collectives.grouping import divisors
+from poprep_collectives.shards import shard_length
 from popxl import dtypes
 from popxl.context import _execution_context, gir
 from popxl.remote_buffer import RemoteBuffer

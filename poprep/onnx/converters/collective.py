@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collectives import Grouping, Operator
 from ipusim.ops.across_ipus import IpuAllReduce
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter
 from ipusim.types import check
 from ipusim.value import Value
 from poprep.onnx.marks import COMM_GROUP, GROUP_KINDS, Sharing
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
+from poprep_collectives import Grouping, Operator
 
 _OPERATORS = {
     "Add": Operator.ADD,

@@ -14,7 +14,7 @@ from ipusim.types import check
 from ipusim.value import Value
 from poprep.onnx.limits import follows_popart
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
-from poprep.onnx.wording import shape_text
+from poprep.onnx.spelling import shape_text
 
 
 def sliding(node: OnnxNode) -> Sliding:

@@ -13,9 +13,9 @@ from ipusim.ops.shape import Identity
 from ipusim.types import BOOL, check, is_float
 from ipusim.value import Value, full
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
+from poprep.onnx.spelling import shape_text, tensor_id, type_name, versioned_type
 from poprep.onnx.statics import NotStatic
 from poprep.onnx.tensors import device_dtype, host_dtype
-from poprep.onnx.wording import shape_text, tensor_id, type_name, versioned_type
 
 
 @converts("Abs", "Neg", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Ceil", "Floor", "Round")

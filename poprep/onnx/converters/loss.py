@@ -8,7 +8,7 @@ from ipusim.ops.softmax import LogSoftmax
 from ipusim.types import check
 from ipusim.value import Value
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
-from poprep.onnx.wording import shape_text, type_text
+from poprep.onnx.spelling import shape_text, type_text
 
 _REDUCTIONS: dict[str, Reduction] = {"sum": "sum", "mean": "mean", "none": "none"}
 

@@ -20,7 +20,7 @@ from ipusim.types import check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
 from poprep.onnx.limits import check_popart_limit, follows_popart
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
-from poprep.onnx.wording import shape_text
+from poprep.onnx.spelling import shape_text
 
 
 @converts("BatchNormalization")

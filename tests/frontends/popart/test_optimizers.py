@@ -5,7 +5,7 @@ import pytest
 
 import popart
 from popart import SGD, Adam, Adaptive, DataType
-from popart.compilation import hyperparameter_values
+from popart._session.compilation import hyperparameter_values
 from tests.poprep.training.sessions import Trainer, options, quadratic, quadratic_inputs
 
 SEPARATE = popart.SGDAccumulatorAndMomentum.Separate

@@ -1,5 +1,5 @@
-from collectives import Operator
 from ipusim.ops.across_ipus import IpuAllReduce
+from poprep_collectives import Operator
 from tests.ipusim.ops.harness import Case
 
 CASES = [

@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ipusim.eager import evaluate
-from ipusim.ops import contraction, winograd
+from ipusim.kernels import contraction, winograd
 from ipusim.ops.convolution import Conv, ConvFilterGrad, ConvTranspose
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.normalization import Normalize, NormalizeGrad

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ipusim.eager import evaluate
-from ipusim.ops import winograd
+from ipusim.kernels import winograd
 from ipusim.ops.convolution import Conv, ConvFilterGrad, ConvTranspose
 from ipusim.ops.pooling import MaxPool, MaxPoolGrad
 from ipusim.ops.windows import Sliding

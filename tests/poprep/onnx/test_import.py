@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import popart
-from popart.importing import import_for_session
+from popart._session.importing import import_for_session
 from poprep.onnx.files import read_model
 from poprep.onnx.importer import ImportSettings
 from poprep.onnx.model import import_model

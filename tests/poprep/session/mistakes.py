@@ -12,7 +12,7 @@ import popdist
 import popdist.popart
 import poprep
 import popxl
-from collectives import waiting
+from poprep_collectives import waiting
 from popxl import ops
 
 ODD = poprep.rank() == 1

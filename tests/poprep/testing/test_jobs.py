@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 import poprep
-from collectives import CollectiveError
 from poprep.testing import JobError, RankTraceback, run_on_ranks
+from poprep_collectives import CollectiveError
 
 
 @dataclass

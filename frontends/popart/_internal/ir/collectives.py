@@ -5,9 +5,9 @@ from __future__ import annotations
 import builtins
 from enum import Enum
 
-from collectives import Grouping, Operator
-from collectives.errors import GroupingError
 from ipusim.errors import popart_exception
+from poprep_collectives import Grouping, Operator
+from poprep_collectives.errors import GroupingError
 
 
 class CollectiveOperator(Enum):

@@ -8,8 +8,8 @@ from ipusim.ops.across_ipus import IpuAllReduce
 from popxl.building import adding_ops
 from popxl.checks import check_in_graph
 from popxl.context import gcg
+from popxl.locating import place_of
 from popxl.ops.collectives.collectives import CollectiveOps, to_collective_op
-from popxl.placement import place_of
 from popxl.tensor import Tensor
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Literal, get_args
 
-from collectives import Grouping, Operator
-from collectives.shards import shard_length
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter, gather_shards
 from ipusim.ops.shape import Transpose
 from ipusim.value import Value
+from poprep_collectives import Grouping, Operator
+from poprep_collectives.shards import shard_length
 from popxl.building import Rule, apply, apply_in_place
 from popxl.checks import check_in_graph
 from popxl.context import gcg, gir

@@ -1,0 +1,190 @@
+"""From a session's arguments to its Program."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ipusim.errors import popart_exception
+from ipusim.garbage import collector_paused
+from ipusim.program import Program
+from popart._session.importing import import_for_session
+from popart.builder import InputShapeInfo
+from popart.dataflow import AnchorReturnType, DataFlow
+from popart.enums import (
+    AnchorReturnTypeId,
+    GradientTensorTrackingMethod,
+    MeanReductionStrategy,
+    RecomputationType,
+    ReductionType,
+    ReplicatedTensorSharding,
+    TensorStorage,
+    VirtualGraphMode,
+)
+from popart.locations import TensorLocation
+from popart.numerics import apply_numerics
+from popart.optimizers import Optimizer
+from popart.options import SessionOptions
+from poprep.optimizers.base import Batching
+from poprep.training import hyperparameters
+from poprep.training.settings import Anchor, AutomaticScaling, Location, Locations, Placement, StepSettings
+from poprep.training.step import build_program
+
+_MODES: dict[VirtualGraphMode, Any] = {
+    VirtualGraphMode.Off: "off",
+    VirtualGraphMode.Manual: "manual",
+    VirtualGraphMode.Auto: "auto",
+    VirtualGraphMode.ExecutionPhases: "phases",
+}
+_RECOMPUTATION: dict[RecomputationType, Any] = {
+    RecomputationType.NoRecompute: None,
+    RecomputationType.Standard: "standard",
+    RecomputationType.NormOnly: "norms",
+    RecomputationType.Pipeline: "pipeline",
+    RecomputationType.RecomputeAll: "all",
+}
+
+log = logging.getLogger("popart.transform")
+
+
+@collector_paused()
+def compile_model(
+    proto: onnx.ModelProto,
+    flow: DataFlow,
+    options: SessionOptions,
+    loss: str | None,
+    optimizer: Optimizer | None,
+    input_shapes: InputShapeInfo | None = None,
+    ipus: int = 1,
+) -> tuple[Program, dict[str, np.ndarray], frozenset[str]]:
+    """Return the Program, each variable's initial value, and the initializers whose values have shaped the Program.
+
+    `ipus` is what the device has for one replica.
+    """
+    settings = StepSettings(
+        batches=flow.batchesPerStep(),
+        anchors={name: _anchor(flow.art(name)) for name in flow.anchors()},
+        loss=loss,
+        optimizer=optimizer._core() if optimizer else None,
+        batching=_batching(options),
+        locations=_locations(options),
+        placement=_placement(options, ipus),
+        recomputation=_RECOMPUTATION[options.autoRecomputation],
+        float32_loss_scale=options.ensureFp32LossScaleTensor,
+        automatic_scaling=_automatic_scaling(options),
+        forward_only=options.createImplicitPipeliningFwdOnlyProgram,
+    )
+    if settings.forward_only and settings.placement.pipelining != "implicit":
+        raise popart_exception(
+            "createImplicitPipeliningFwdOnlyProgram needs implicit pipelining. Set enablePipelining, without "
+            "enableExplicitIR."
+        )
+    model = import_for_session(proto, options, optimizer is not None, input_shapes)
+    apply_numerics(model, options)
+    program = build_program(model, settings)
+    slices = max(options.batchSerializationSettings.factor, 1)
+    execution = replace(program.execution, batch_serialisation=slices, io_tiles=options.numIOTiles)
+    initial = {x.id: x.data for x in model.ir.variables() if x.data is not None}
+    return replace(program, execution=execution), initial, model.folded
+
+
+def hyperparameter_values(program: Program, optimizer: Optimizer, options: SessionOptions) -> dict[str, np.ndarray]:
+    """Return the value that `optimizer` gives each of the Program's hyper-parameter variables."""
+    return hyperparameters.hyperparameter_values(program.variables.values(), optimizer._core(), _batching(options))
+
+
+def initial_optimizer_state(
+    weights: Mapping[str, np.ndarray], optimizer: Optimizer, options: SessionOptions
+) -> dict[str, np.ndarray | float]:
+    """Return the array, or the number, that each state tensor of these weights starts from."""
+    core, batching = optimizer._core(), _batching(options)
+    return {
+        state.name.format(name): state.initial(value) if callable(state.initial) else state.initial
+        for name, value in weights.items()
+        for state in core.rule(name, batching).states
+    }
+
+
+def _anchor(art: AnchorReturnType) -> Anchor:
+    if art.id() is AnchorReturnTypeId.EveryN:
+        return Anchor(period=art.rp())
+    kind: Any = art.id().name.lower()
+    return Anchor(kind)
+
+
+def _batching(options: SessionOptions) -> Batching:
+    factor, reduction = options.accumulationFactor, options.accumulationAndReplicationReductionType
+    if factor > 1 and not options.enableGradientAccumulation:
+        raise popart_exception(
+            f"enableGradientAccumulation is false, but accumulationFactor > 1. Enable it, or set the factor ({factor}) "
+            "to 1."
+        )
+    if factor < 1:
+        raise popart_exception(f"accumulationFactor must be at least 1, but is {factor}.")
+    if reduction is ReductionType.NoReduction:
+        raise popart_exception("accumulationAndReplicationReductionType must be Sum or Mean, but is NoReduction.")
+    running = options.meanAccumulationAndReplicationReductionStrategy is MeanReductionStrategy.Running
+    return Batching(
+        factor if options.enableGradientAccumulation else None,
+        options.getGlobalReplicationFactor(),
+        "sum" if reduction is ReductionType.Sum else "running_mean" if running else "mean",
+    )
+
+
+def _locations(options: SessionOptions) -> Locations:
+    def convert(location: TensorLocation, off_chip_from: int = 0, sharded_from: int = 0) -> Location:
+        off_chip = off_chip_from if location.storage is TensorStorage.OffChip else None
+        if location.replicatedTensorSharding is ReplicatedTensorSharding.Off:
+            return Location(off_chip)
+        if options._local_replicas == 1:
+            log.warning("Replicated tensor sharding is ignored, because this process has only one replica.")
+            return Location(off_chip)
+        domain = location.shardingDomain._grouping(options.getGlobalReplicationFactor())
+        return Location(off_chip, sharded_from, domain.size)
+
+    by_role = {
+        role: convert(given.location, given.minElementsForOffChip, given.minElementsForReplicatedTensorSharding)
+        for role, given in (
+            ("activation", options.activationTensorLocationSettings),
+            ("weight", options.weightTensorLocationSettings),
+            ("optimizer_state", options.optimizerStateTensorLocationSettings),
+        )
+    }
+    by_role["accumulator"] = convert(options.accumulatorTensorLocationSettings.location)  # No thresholds apply.
+    return Locations(by_role, {name: convert(given) for name, given in options.tensorLocationSettingsOverride.items()})
+
+
+def _placement(options: SessionOptions, ipus: int) -> Placement:
+    explicit = options.useHostCopyOps and options.enableExplicitMainLoops and options.explicitRecomputation
+    return Placement(
+        ipus=ipus,
+        mode=_MODES[options.virtualGraphMode],
+        split_ratios=tuple(options.virtualGraphSplitRatios),
+        pipelining=("explicit" if explicit else "implicit") if options.enablePipelining else None,
+        phases=options.executionPhaseSettings.phases,
+        phase_ipus=options.executionPhaseSettings.stages,
+    )
+
+
+def _automatic_scaling(options: SessionOptions) -> AutomaticScaling | None:
+    given = options.automaticLossScalingSettings
+    if not given.enabled:
+        return None
+    method = given.gradientTensorTrackingMethod
+    tracked: Any = "products" if method is GradientTensorTrackingMethod.ConvAndMatmulGradients else "all"
+    if (method is GradientTensorTrackingMethod.GradientsOfUserSpecifiedTensors) != bool(given.toTrackTensors):
+        raise popart_exception(
+            "[AutomaticLossScale transform] toTrackTensors must name tensors exactly when gradientTensorTrackingMethod "
+            f"is GradientsOfUserSpecifiedTensors, but they are {given.toTrackTensors} and {method.name}."
+        )
+    return AutomaticScaling(
+        tuple(given.toTrackTensors or ()) or tracked,
+        given.binEdgeLocation,
+        given.thresholdUpperCountProportion,
+        given.updatePeriod,
+    )

@@ -1,0 +1,93 @@
+"""What one run exchanges with the host: each input and anchor, with its number of transfers and replicas."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ipusim.errors import popart_exception
+from ipusim.types import Shape, TensorType
+from popart._session.host_arrays import host_dtype
+from popart.dataflow import DataFlow
+from popart.enums import AnchorReturnTypeId
+from popart.options import SessionOptions
+from poprep.session import SessionCore
+from poprep.session.capacity import check_fits
+from poprep.training.anchors import anchor_stream
+
+_log = logging.getLogger("popart.devicex")
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    kind: Literal["input", "output"]
+    name: str
+    stream: str
+    type: TensorType
+    batches: int
+    micro_batches: int
+    replicas: int
+    prefetch_depth: int = 0
+    """How many transfers an input callback is asked for ahead of their use."""
+
+    @property
+    def slices(self) -> int:
+        return self.batches * self.micro_batches * self.replicas
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.run_shape)
+
+    @property
+    def run_shape(self) -> Shape:
+        return (self.batches * self.micro_batches, self.replicas, *self.type.shape)
+
+    def new_array(self) -> np.ndarray:
+        check_fits(f"The anchor '{self.name}'", self.type, self.slices)
+        leading = [length for length in (self.batches, self.micro_batches, self.replicas) if length > 1]
+        return np.zeros((*leading, *self.type.shape), host_dtype(self.type.dtype))
+
+    def wrong_size(self, size: int) -> popart_exception:
+        return popart_exception(
+            f"Unexpected number of {self.kind} elements for Tensor {self.name}. Expected {self.elements}, but "
+            f"received {size}: one run takes {self.batches} batches x {self.micro_batches} micro-batches x "
+            f"{self.replicas} replicas of shape {list(self.type.shape)}."
+        )
+
+
+class Ports:
+    def __init__(
+        self, core: SessionCore, flow: DataFlow, options: SessionOptions, model_inputs: Collection[str], prefetch: bool
+    ) -> None:
+        self.model_inputs = set(model_inputs)
+        """The names that a caller may feed: these include initializers, and inputs that nothing needs."""
+        self.inputs: list[Port] = []
+        self.anchors: list[Port] = []
+        self._warned: set[str] = set()
+        streams, replicas = core.program.streams, len(core.distribution.visible)
+        batches, micro_batches = flow.batchesPerStep(), options._accumulation
+        for name, stream in streams.items():
+            if stream.direction == "in":
+                depth = options.bufferingDepthMap.get(name, options.defaultBufferingDepth) if prefetch else 0
+                rows = 1 if stream.broadcast else replicas
+                self.inputs.append(Port("input", name, name, stream.type, batches, micro_batches, rows, depth))
+        for name, anchor in flow._anchors.items():
+            once = anchor.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum)
+            counts = (1, 1) if once else (batches // anchor._period, micro_batches)
+            stream = streams[anchor_stream(name)]
+            self.anchors.append(Port("output", name, stream.name, stream.type, *counts, replicas))
+
+    def narrowed(self, port: Port, array: np.ndarray) -> np.ndarray:
+        if array.dtype != port.type.dtype:
+            self.warn_once(f"Copying (host) tensor {port.name} from {array.dtype} to {port.type.dtype}.")
+        return array.astype(port.type.dtype, copy=False)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning(message)

@@ -1,0 +1,129 @@
+"""Cutting a region into stages at its barriers: the instructions that need all replicas at once.
+
+The cut depends on the Program and the layout alone, never on data, so every rank meets its collectives in one order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ipusim.engine.exchange import communicates
+from ipusim.engine.runs import join_runs
+from ipusim.engine.sequence import Step, make_step, with_lifetimes
+from ipusim.garbage import collector_paused
+from ipusim.op import Op
+from ipusim.ops.collective import Collective
+from ipusim.program import Instruction, Program, Region, Slot
+from poprep_collectives import Grouping, Layout
+
+if TYPE_CHECKING:
+    from ipusim.engine.blocks import BlockPlan
+
+_LARGEST_UNIT = 16
+_FEWEST_UNITS = 4
+
+
+@dataclass(eq=False)
+class Stage:
+    """A stretch that replicas can run independently, then collectives, then the other barriers in program order."""
+
+    stretch: list[Step] = field(default_factory=list)
+    joined: list[Step] = field(default_factory=list)
+    """The stretch as it runs when it is not cut into blocks."""
+    collectives: list[Instruction] = field(default_factory=list)
+    barriers: list[Step] = field(default_factory=list)
+    inputs: tuple[Slot, ...] = ()
+    """What the stretch reads from earlier stages."""
+    after_collectives: frozenset[Slot] = frozenset()
+    """The values of this stage that are read after its collectives."""
+    plans: dict[Any, BlockPlan | None] = field(default_factory=dict)
+
+
+class Stager:
+    """Decides what is a barrier, for one Program on one layout with one kind of host IO."""
+
+    def __init__(self, program: Program, layout: Layout, ordered_io: bool, observed: bool = False) -> None:
+        self.program = program
+        self.ordered_io = ordered_io
+        self.observed = observed
+        self.small_groupings, self.unit_of = _block_units(program, layout)
+        """`unit_of` labels the replicas that must stay in one block, because a small group joins them."""
+        self._stages: dict[Region, list[Stage]] = {}
+
+    def stages(self, region: Region) -> list[Stage]:
+        if region not in self._stages:
+            self._stages[region] = self._cut(region)
+        return self._stages[region]
+
+    def _needs_everyone(self, op: Op) -> bool:
+        if isinstance(op, Collective):
+            return communicates(op) and op.grouping not in self.small_groupings
+        return self.ordered_io if op.effect == "host" else op.effect is not None
+
+    @collector_paused()
+    def _cut(self, region: Region) -> list[Stage]:
+        """Put every instruction in the earliest stage that its inputs allow, so all ready reductions fold together."""
+        stages = [Stage()]
+        ready = dict.fromkeys(region.parameters, 0)
+        parameters = set(region.parameters)
+        last_use_of: dict[str | None, int] = {}
+        for instruction in region.instructions:
+            op = instruction.op
+            blocking = [inner.op for inner in instruction.walk() if self._needs_everyone(inner.op)]
+            effects = {inner.effect for inner in blocking if not isinstance(inner, Collective)}
+            # In a block, a partial write would first have to copy its part of the whole target.
+            is_barrier = bool(blocking) or (op.writes_part and instruction.inputs[op.overwrites or 0] in parameters)
+            level = max([0, *(ready[x] for x in instruction.inputs), *(last_use_of.get(e, 0) for e in effects)])
+            last_use_of.update(dict.fromkeys(effects, level))
+            ready.update(dict.fromkeys(instruction.outputs, level + is_barrier))
+            stages += [Stage() for _ in range(level + 1 - len(stages))]
+            if is_barrier and isinstance(op, Collective):
+                stages[level].collectives.append(instruction)
+            else:
+                (stages[level].barriers if is_barrier else stages[level].stretch).append(
+                    make_step(instruction, self.program)
+                )
+        _mark_lifetimes(stages, region.results, self.observed)
+        return stages
+
+
+def _mark_lifetimes(stages: list[Stage], results: Collection[Slot], observed: bool) -> None:
+    live = set(results)
+    for stage in reversed(stages):
+        stage.barriers = with_lifetimes(stage.barriers, live)
+        live.update(x for step in stage.barriers for x in step.inputs)
+        touched = [*(step.instruction for step in stage.stretch), *stage.collectives]
+        stage.after_collectives = frozenset(x for i in touched for x in (*i.inputs, *i.outputs) if x in live)
+        live.update(instruction.inputs[0] for instruction in stage.collectives)
+        stage.joined = with_lifetimes(stage.stretch if observed else join_runs(stage.stretch, live), live)
+        made = {x for step in stage.stretch for x in step.outputs}
+        stage.inputs = tuple(dict.fromkeys(x for step in stage.stretch for x in step.inputs if x not in made))
+        live.update(stage.inputs)
+
+
+def _block_units(program: Program, layout: Layout) -> tuple[set[Grouping], np.ndarray]:
+    """Choose the groupings, such as tensor-parallel ones, whose collectives run inside a block, smallest first."""
+    ops = (instruction.op for entry in program.entries.values() for instruction in entry.region.walk())
+    groupings = {op.grouping for op in ops if isinstance(op, Collective) and layout.keeps_local(op.grouping)}
+    chosen: set[Grouping] = set()
+    unit_of = np.arange(layout.replicas)
+    for grouping in sorted(groupings, key=lambda g: (g.size, g.assignment)):
+        merged = _merge_units(unit_of, [*chosen, grouping])
+        if np.bincount(merged).max() <= max(1, min(_LARGEST_UNIT, layout.per_rank // _FEWEST_UNITS)):
+            chosen.add(grouping)
+            unit_of = merged
+    return chosen, unit_of
+
+
+def _merge_units(unit_of: np.ndarray, groupings: list[Grouping]) -> np.ndarray:
+    """Label each replica with the lowest one that a chain of groups joins it to."""
+    while True:
+        before = unit_of
+        for grouping in groupings:
+            unit_of = unit_of[grouping.members].min(axis=1)[grouping.group_of]
+        if np.array_equal(before, unit_of):
+            return unit_of

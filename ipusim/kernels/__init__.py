@@ -1,0 +1,52 @@
+"""How ops are computed fast: loops built with LLVM, and the algorithms on top. `ipusim.ops` says what ops mean.
+
+Compiled loops run without the GIL. Each spells out its order of operations, so neither the number of rows nor the split
+between threads changes a bit. LLVM is loaded when a program first calls one, so small programs never pay for it.
+"""
+
+from __future__ import annotations
+
+import math
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ipusim.types import FLOAT32, Shape, carrier
+
+if TYPE_CHECKING:
+    from ipusim.kernels.formulas import assign, evaluate, for_each_line
+    from ipusim.kernels.half_rounding import round_to_half
+    from ipusim.kernels.products import multiply
+    from ipusim.kernels.routines import Routine
+    from ipusim.kernels.thin_products import outer_products, sum_of_outer_products
+
+FEWEST_ELEMENTS = 1 << 14
+"""Compile a formula only for tensors at least this large on one replica: compiling takes tens of milliseconds."""
+SHORTEST_LINE = 16
+THREADED_ELEMENTS = 1 << 18
+"""Wake other threads only for a formula over at least this many elements, all rows together."""
+
+
+def suits_lines(shape: Shape, dtype: np.dtype, length: int) -> bool:
+    """Tell whether to compile a formula for one replica's tensor, whose lines have `length`."""
+    return length >= SHORTEST_LINE and math.prod(shape) >= FEWEST_ELEMENTS and carrier(dtype) == FLOAT32
+
+
+def __getattr__(name: str) -> Any:
+    # `from ipusim.kernels import winograd` asks here first, and must not load LLVM.
+    if name not in _COMPILED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(import_module(f"{__name__}.{_COMPILED[name]}"), name))
+
+
+_COMPILED = {
+    "Routine": "routines",
+    "assign": "formulas",
+    "evaluate": "formulas",
+    "for_each_line": "formulas",
+    "multiply": "products",
+    "outer_products": "thin_products",
+    "round_to_half": "half_rounding",
+    "sum_of_outer_products": "thin_products",
+}

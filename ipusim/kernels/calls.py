@@ -1,0 +1,146 @@
+"""Calling kernels. Python enters them through one small loop, which runs a table of calls without the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from ipusim.kernels.jit import FLOATS, OBJECT, SIZE, SIZES, WORD, Function, compiled_once
+from ipusim.pool import free_threads, run_jointly
+
+KERNEL = (SIZES, FLOATS.as_pointer())
+"""The parameters of every kernel: the fields of a call, and the address of each operand."""
+
+Place = tuple[int, int]
+"""An index into the arrays that a table is run on, and an offset in floats."""
+
+
+class Call:
+    """A kernel, and its fields for one set of shapes."""
+
+    def __init__(self, kernel: Any, *fields: int | np.ndarray) -> None:
+        """An array among the fields becomes the address of a table of int64."""
+        self._kernel, self.address = kernel, _address_of(kernel)
+        self._tables = [np.ascontiguousarray(x, np.int64) if isinstance(x, np.ndarray) else x for x in fields]
+        self.fields = np.array([x.ctypes.data if isinstance(x, np.ndarray) else x for x in self._tables], np.int64)
+
+
+class Table:
+    """Operations to run in order. Each is some calls that may run at once, and the places of their operands."""
+
+    def __init__(self, operations: Sequence[tuple[Sequence[Call], Sequence[Place]]]) -> None:
+        self._operations = operations  # They own the memory that the entries point to.
+        self._threads = max([len(calls) for calls, _ in operations], default=1)
+        self._places = [np.array(places, np.int64) for _, places in operations]
+        entries: list[tuple[int, ...]] = []
+        for (calls, _), places in zip(operations, self._places):
+            entries += [
+                _Entry(x.address, x.fields.ctypes.data, places.ctypes.data, len(places), len(entries)) for x in calls
+            ]
+        self._entries = np.array(entries, np.int64)
+        self._run = partial(_table_runner(), self._entries, len(entries), max(map(len, self._places), default=0))
+
+    def run(self, arrays: tuple[np.ndarray, ...]) -> None:
+        run_jointly(partial(self._run, arrays, np.zeros(2, np.int64)), self._threads)
+
+
+class _Entry(NamedTuple):
+    kernel: Any
+    fields: Any
+    places: Any
+    place_count: Any
+    earlier: Any
+    """The number of calls in the operations before this one."""
+
+
+class Recorded(NamedTuple):
+    calls: Sequence[Call]
+    outputs: tuple[np.ndarray, ...]
+    inputs: tuple[np.ndarray, ...]
+
+
+class _Recording(NamedTuple):
+    operations: list[Recorded]
+    threads: int
+
+
+_recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
+
+
+class Shares:
+    """The calls that make up one operation, one for each thread. Its operands are its outputs, then its inputs."""
+
+    def __init__(self, calls: Sequence[Call], outputs: int, inputs: int) -> None:
+        self._calls, self._outputs = calls, outputs
+        self._table = Table([(calls, [(index, 0) for index in range(outputs + inputs)])])
+
+    def run(self, *operands: np.ndarray) -> None:
+        if current := _recording.get():
+            current.operations.append(Recorded(self._calls, operands[: self._outputs], operands[self._outputs :]))
+        else:
+            self._table.run(operands)
+
+
+def threads_for(work: int, worth_waking: int) -> int:
+    """How many shares to cut an operation into. The threads of a replay are awake already, so it cuts smaller ones."""
+    if current := _recording.get():
+        return current.threads if work >= worth_waking // 8 else 1
+    return free_threads() if work >= worth_waking else 1
+
+
+@contextmanager
+def recording(threads: int) -> Iterator[list[Recorded]]:
+    """List the operations that this thread asks for inside the block, and run none of them."""
+    token = _recording.set(current := _Recording([], threads))
+    try:
+        yield current.operations
+    finally:
+        _recording.reset(token)
+
+
+@compiled_once
+def _table_runner() -> Any:
+    """Each thread that enters it claims the next call until none is left, and returns when all have been made.
+
+    It finds the arrays' data itself, since asking Python for an address takes longer than a small kernel.
+    """
+    code = Function(OBJECT, SIZE, SIZE, OBJECT, OBJECT)
+    table, count, most_operands, arrays, progress = code.arguments
+    entries, claimed = (code.bitcast(_data_of(code, x), SIZES) for x in (table, progress))
+    finished, addresses = code.gep(claimed, [SIZE(1)]), code.alloca(FLOATS, most_operands)
+    arrays = code.bitcast(code.gep(arrays, [SIZE(tuple.__basicsize__)]), OBJECT.as_pointer())
+    with code.while_below(lambda: code.atomic_rmw("add", claimed, SIZE(1), "seq_cst"), count) as index:
+        row = code.gep(entries, [code.mul(index, SIZE(len(_Entry._fields)))])
+        entry = _Entry(*(code.item(row, SIZE(i)) for i in range(len(_Entry._fields))))
+        with code.loop(SIZE(0), entry.place_count) as (operand, _):
+            array, offset = (code.entry(entry.places, operand, i, 2) for i in range(2))
+            code.store(code.gep(_data_of(code, code.item(arrays, array)), [offset]), code.gep(addresses, [operand]))
+        _await(code, finished, entry.earlier)
+        kernel = code.inttoptr(entry.kernel, ir.FunctionType(ir.VoidType(), KERNEL).as_pointer())
+        code.call(kernel, [code.inttoptr(entry.fields, SIZES), addresses])
+        code.atomic_rmw("add", finished, SIZE(1), "seq_cst")
+    _await(code, finished, count)
+    return code.compile()
+
+
+def _await(code: Function, counter: Any, target: Any) -> None:
+    """Waits are shorter than waking a thread. Yielding keeps them harmless when there are more threads than cores."""
+    sched_yield = SIZE(_address_of(ctypes.CDLL(None).sched_yield))
+    with code.while_below(lambda: code.load_atomic(counter, "acquire", 8), target):
+        code.call(code.inttoptr(sched_yield, ir.FunctionType(WORD, []).as_pointer()), [])
+
+
+def _address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _data_of(code: Function, array: Any) -> Any:
+    """NumPy's `PyArray_DATA`: its ABI puts the pointer right after the header of a Python object."""
+    return code.load(code.bitcast(code.gep(array, [SIZE(object.__basicsize__)]), FLOATS.as_pointer()))

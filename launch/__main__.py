@@ -1,3 +1,0 @@
-from launch.poprun import main
-
-main()

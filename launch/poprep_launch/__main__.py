@@ -1,0 +1,3 @@
+from poprep_launch.poprun import main
+
+main()

@@ -1,0 +1,80 @@
+"""Finding the MPI launcher, and what differs between MPICH's (Hydra) and Open MPI's."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from poprep_collectives.launcher import (
+    JOB_PREFIXES,
+    LAUNCHER_VARIABLES,
+    SUPERVISED_VARIABLE,
+    current_launch,
+    library_variables,
+)
+from poprep_launch.errors import LaunchError
+
+
+@dataclass(frozen=True)
+class Mpiexec:
+    path: str
+    is_open_mpi: bool
+
+    def command(
+        self, ranks: int, hosts: Sequence[str] = (), arguments: Sequence[str] = (), exported: Sequence[str] = ()
+    ) -> list[str]:
+        """The words that start `ranks` processes, split evenly over `hosts`, with the variables named in `exported`."""
+        words = [self.path, *arguments]
+        if hosts:
+            words += ["-H" if self.is_open_mpi else "-hosts", ",".join(f"{h}:{ranks // len(hosts)}" for h in hosts)]
+        if self.is_open_mpi:  # Hydra by default exports everything, allows more ranks than cores, and binds none.
+            given = {word.lstrip("-") for word in arguments}
+            words += [] if given & {"oversubscribe", "nooversubscribe"} else ["--oversubscribe"]
+            words += [] if "bind-to" in given else ["--bind-to", "none"]
+            words += [word for name in exported for word in ("-x", name)]
+        return [*words, "-n", str(ranks)]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Environment variables that every rank needs."""
+        return library_variables(self._name)
+
+    @property
+    def rank_variables(self) -> tuple[str, str]:
+        """The variables that give a process its rank in the job, and on its host."""
+        names = LAUNCHER_VARIABLES[self._name]
+        return names.rank, names.local_rank
+
+    @property
+    def _name(self) -> str:
+        return "Open MPI" if self.is_open_mpi else "Hydra"
+
+
+def find_mpiexec(environment: Mapping[str, str] = os.environ) -> Mpiexec:
+    """Return the launcher named by POPREP_MPIEXEC, or else the one installed beside Python, or else that on PATH."""
+    search_path = environment.get("PATH", os.defpath)
+    if name := environment.get("POPREP_MPIEXEC", "").strip():
+        if not (path := shutil.which(os.path.expanduser(name), path=search_path)):
+            raise LaunchError(f"POPREP_MPIEXEC is {name!r}, which is not a program. Set it to the path of an mpiexec.")
+    elif not (path := shutil.which("mpiexec", path=sysconfig.get_path("scripts") + os.pathsep + search_path)):
+        raise LaunchError("There is no mpiexec on PATH. Install MPICH or Open MPI, or set POPREP_MPIEXEC to its path.")
+    return _identify(path)
+
+
+def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return `environment` without the traces of a job that this process may be a rank of."""
+    traces: tuple[str, ...] = ("POPDIST_", SUPERVISED_VARIABLE)
+    if current_launch().launcher != "none":  # Otherwise such variables are the user's settings.
+        traces += (*JOB_PREFIXES, "MPI4PY_MPIABI")
+    return {name: value for name, value in environment.items() if not name.startswith(traces)}
+
+
+@cache
+def _identify(path: str) -> Mpiexec:
+    version = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace").stdout
+    return Mpiexec(path, is_open_mpi="open-mpi" in version.lower())
