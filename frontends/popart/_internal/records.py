@@ -34,7 +34,8 @@ def deprecated_alias(old: str, name: str) -> Any:
         logging.getLogger("popart.session").warning(f"The option {old} has been deprecated. Use {name} instead.")
         setattr(record, name, value)
 
-    return property(operator.attrgetter(name), assign)
+    # From Python 3.13 `dataclass(slots=True)` inspects each property's getter, which must be a function.
+    return property(lambda record: getattr(record, name), assign, doc=f"The deprecated name of `{name}`.")
 
 
 _field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
