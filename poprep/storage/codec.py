@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any
 
@@ -24,6 +24,9 @@ from poprep.custom import find_op
 from poprep.storage.container import dtype_name, named_dtype
 from poprep.storage.values import Decoder, Encoder
 from poprep_collectives import Grouping, Operator
+
+RENAMED: dict[str, str] = {}
+"""Names in released files, and what they are now: `"op:Old": "op:New"`, or for a field `"op:Old.old": "new"`."""
 
 _OP_PREFIX = "op:"
 _UNIQUE = (Slot, Instruction, Region)  # The engine tells these apart by identity.
@@ -48,12 +51,19 @@ def encode(value: Any, group: str) -> tuple[Any, dict[str, np.ndarray]]:
 
 
 def decode(encoded: Any, read: Callable[[str], np.ndarray]) -> Any:
+    """Return what `encode` was given. `read` returns the array of a dataset."""
     objects: list[Any] = []
     decoder = Decoder(read)
     decoder.tags |= {"$object": objects.__getitem__, "$dtype": named_dtype, "$operator": Operator}
     for name, arguments in encoded["objects"]:
-        objects.append(_class_named(name)(**decoder.decode(arguments)))
+        kind, keys = resolve(name, arguments)
+        objects.append(kind(**dict(zip(keys, map(decoder.decode, arguments.values())))))
     return decoder.decode(encoded["root"])
+
+
+def resolve(name: str, keys: Iterable[str]) -> tuple[type, list[str]]:
+    """Return the class that a file calls `name`, and the present names of its fields `keys`."""
+    return _class_named(RENAMED.get(name, name)), [RENAMED.get(f"{name}.{key}", key) for key in keys]
 
 
 class _ObjectEncoder(Encoder):
@@ -98,5 +108,5 @@ def _class_named(name: str) -> type:
     if name.startswith(_OP_PREFIX):
         return find_op(name.removeprefix(_OP_PREFIX))
     if name not in _CLASSES:
-        raise popart_exception(f"The program uses the unknown class '{name}'. It is from another poprep.")
+        raise popart_exception(f"The program uses the unknown class '{name}'. Upgrade poprep, or compile it again.")
     return _CLASSES[name]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import poprep
 from ipusim.errors import popart_exception
 from ipusim.program import Program
 from poprep.storage import codec
@@ -43,6 +45,7 @@ def located(path: FileName, name: str) -> Path:
 
 
 def write_executable(path: FileName, executable: Executable) -> None:
+    """Write the file, which appears whole or not at all."""
     identity = executable.identity
     with writing(path, "executable") as writer:
         if executable.program:
@@ -90,13 +93,15 @@ def read_program(path: FileName) -> Program:
 
 
 def identity_of(container: Container) -> Identity | None:
-    with container.parsing():
+    """Return the identity of an open file, or None if it was saved without one."""
+    with _interpreting(container):
         return container.manifest["identity"] and Identity(**container.manifest["identity"])
 
 
 def contents_of(container: Container) -> Executable:
+    """Read and check all that an open file holds."""
     manifest = container.manifest
-    with container.parsing():
+    with _interpreting(container):
         encoded = container.read_json("program") if "program" in container.datasets else None
         return Executable(
             int(manifest["hash"]),
@@ -107,3 +112,16 @@ def contents_of(container: Container) -> Executable:
             {name: container.read(dataset_path("variables", name)) for name in manifest["variables"]},
             manifest["from_cache"],
         )
+
+
+@contextmanager
+def _interpreting(container: Container) -> Iterator[None]:
+    """Bytes that have passed their checksum are as they were written, so failing to understand them is not damage."""
+    try:
+        yield
+    except (LookupError, ValueError, TypeError, AttributeError) as error:
+        raise popart_exception(
+            f"'{container.path}' is intact, but holds something that poprep {poprep.__version__} does not know "
+            f"({type(error).__name__}: {error}). It was written by {container.manifest.get('writer')}. Upgrade poprep, "
+            "or compile the session again. If a custom op's attributes have changed, restore them."
+        ) from None
