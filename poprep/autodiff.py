@@ -16,6 +16,7 @@ from ipusim.ops.control import Call, If
 from ipusim.ops.shape import Identity
 from ipusim.types import is_float
 from ipusim.value import Value, zeros_like
+from poprep import reserved
 
 
 @dataclass
@@ -80,7 +81,7 @@ def differentiate(
     derivatives = {} if derivatives is None else derivatives
     provided = list(dict.fromkeys((y for y in graph.outputs if is_float(y.dtype)) if provided is None else provided))
     backward = graph.ir.add_graph(f"{graph.name}_grad")
-    seeds = {y: backward.add_input(f"{backward.name}/Gradient___{_base_name(y)}", y.type) for y in provided}
+    seeds = {y: backward.add_input(f"{backward.name}/{reserved.GRADIENT}{_base_name(y)}", y.type) for y in provided}
     stand_ins: dict[Tensor, Tensor] = {}
 
     def forward_value(tensor: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ def differentiate(
         )
     returned: set[Tensor] = set()
     for x, gradient in gradients.items():
-        name = f"{backward.name}/Gradient___{_base_name(x)}"
+        name = f"{backward.name}/{reserved.GRADIENT}{_base_name(x)}"
         if gradient.producer is None or gradient in returned:  # Each output needs a tensor of its own.
             (gradient,) = backward.add(Identity(), [gradient], replace(graph.site, part="backward")).outputs
         backward.rename(gradient, name)

@@ -12,6 +12,7 @@ from ipusim.graph import Tensor
 from ipusim.ops.elementwise import Maximum, Sqrt
 from ipusim.site import Site
 from ipusim.value import Value
+from poprep import reserved
 from poprep.optimizers.base import ClipGroup
 from poprep.training.run import Run
 from poprep.training.update import WeightUpdate
@@ -41,7 +42,7 @@ def clip(run: Run, number: int, max_norm: float, prepared: dict[WeightUpdate, Va
     with run.batch.building(site):
         norm = Sqrt()(reduce(operator.add, squares))
         factor = max_norm / Maximum()(norm, norm.lift(max_norm))
-    run.tensors[f"GlobalNorm___{number}"] = cast(Tensor, norm)
+    run.tensors[f"{reserved.GLOBAL_NORM}{number}"] = cast(Tensor, norm)
     clipped = {}
     for update, x in prepared.items():
         with run.batch.building(update.applying):

@@ -11,22 +11,21 @@ from ipusim.formats import HALF_MAX
 from ipusim.graph import Ir, Tensor
 from ipusim.state import Variable
 from ipusim.types import FLOAT16, TensorType
+from poprep import reserved
 from poprep.optimizers.base import Batching, Optimizer
 from poprep_collectives import Grouping
-
-_LOSS_SCALE = "lossScaling_"
-_SEPARATOR = "___"
 
 log = logging.getLogger("popart.transform")
 
 
 def loss_scale_name(loss_dtype: np.dtype) -> str:
-    return _LOSS_SCALE + _type_name(loss_dtype)
+    return reserved.LOSS_SCALING + _type_name(loss_dtype)
 
 
 def hyperparameter_name(stem: str, weight: Tensor, optimizer: Optimizer) -> str:
-    owner = ("specific", weight.id) if weight.id in optimizer.specific else ("default", _type_name(weight.dtype))
-    return _SEPARATOR.join([stem, *owner])
+    if weight.id in optimizer.specific:
+        return reserved.specific_prefix(stem) + weight.id
+    return reserved.default_prefix(stem) + _type_name(weight.dtype)
 
 
 def hyperparameter(ir: Ir, name: str, value: float, dtype: np.dtype) -> Tensor:
@@ -43,9 +42,9 @@ def hyperparameter_values(
     """Work out each hyper-parameter variable's value from its name, so that no Graph is needed."""
 
     def value(name: str) -> float:
-        if _SEPARATOR not in name:
+        if reserved.SEPARATOR not in name:
             return optimizer.loss_scale.value
-        stem, kind, owner = name.split(_SEPARATOR, 2)
+        stem, kind, owner = name.split(reserved.SEPARATOR, 2)
         return optimizer.rule(owner if kind == "specific" else None, batching).hyperparameters[stem].value
 
     return {v.name: host_value(value(v.name), v.type.dtype) for v in variables if v.role == "hyperparameter"}

@@ -19,6 +19,7 @@ from ipusim.site import Site
 from ipusim.state import Role, Variable
 from ipusim.types import FLOAT16, FLOAT32, INT32, TensorType
 from ipusim.value import Value, full
+from poprep import reserved
 from poprep.optimizers.hyper import Hyper
 from poprep.training.editing import assign, downstream, drain, onnx_type, user_ops
 from poprep.training.hyperparameters import host_value, hyperparameter, loss_scale_name
@@ -109,8 +110,8 @@ class AutomaticLossScale(LossScale):
         super().__init__(run, settings.optimizer.loss_scale, loss, keep_float32=True)
         self.model = model
         self.scaling: AutomaticScaling = settings.automatic_scaling
-        self.factor = self._add("lossScaleUpdateFactor", TensorType((), FLOAT32), 1)
-        self.counts = self._add("Accum___autoLossScaleStats", TensorType([2], FLOAT32), 0, "accumulator")
+        self.factor = self._add(reserved.LOSS_SCALE_FACTOR, TensorType((), FLOAT32), 1)
+        self.counts = self._add(reserved.LOSS_SCALE_STATISTICS, TensorType([2], FLOAT32), 0, "accumulator")
         """How many of this batch's magnitudes were small, and how many large."""
         self.tracked: list[Tensor] = []
 
@@ -155,12 +156,12 @@ class AutomaticLossScale(LossScale):
 
     def _scale(self) -> Value:
         scale = self._given(FLOAT32) * self.factor
-        self.run.tensors["finalLossScale"] = cast(Tensor, scale)
+        self.run.tensors[reserved.FINAL_LOSS_SCALE] = cast(Tensor, scale)
         return scale
 
     def _is_due(self) -> Value:
         """True for the first update, and for every `period`-th after it."""
-        counter = self._add("Histogram_counter", TensorType((), INT32), -1)
+        counter = self._add(reserved.LOSS_SCALE_COUNTER, TensorType((), INT32), -1)
         count = where(counter < self.scaling.period - 1, counter + 1, 0)
         assign(counter, count)
         return Equal()(count, count.lift(0))

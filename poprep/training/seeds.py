@@ -14,10 +14,11 @@ from ipusim.ops.random import SEED, DeriveSeed
 from ipusim.site import Site
 from ipusim.state import Role, Variable
 from ipusim.value import Value, constant
+from poprep import reserved
 from poprep_collectives import Grouping
 
-SEED_NAME = "randomSeed___fromHost"
-ROUNDING_STATE_NAME = "rngStateTensor"
+SEED_NAME = reserved.SEED
+ROUNDING_STATE_NAME = reserved.ROUNDING_STATE
 
 
 class Seeds:

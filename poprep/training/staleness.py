@@ -17,6 +17,7 @@ from ipusim.ops.matmul import MatMul
 from ipusim.ops.shape import Identity
 from ipusim.site import Site
 from ipusim.value import Value
+from poprep import reserved
 from poprep.training.editing import assign, rewire, walk
 from poprep.training.run import Run
 from poprep.training.sharding import whole
@@ -33,7 +34,7 @@ def delay_weights(run: Run, updated_at: Mapping[Tensor, Site]) -> list[str]:
             continue
         with run.in_main(site) as main:  # The pipeline drains at the end of each run.
             first = whole(weight)
-            olds = [main.add(Identity(), [first], names=[f"Stale___{weight.id}"]).outputs[0] for _ in range(depth)]
+            olds = [main.add(Identity(), [first], names=[reserved.STALE + weight.id]).outputs[0] for _ in range(depth)]
         versions = [current, *olds]
         for node, delay in delays.items():
             for index in [index for index, x in enumerate(node.inputs) if x is current]:

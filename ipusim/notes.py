@@ -1,0 +1,25 @@
+"""What front ends record on the nodes of a Graph."""
+
+from typing import Any, Literal, TypedDict
+
+
+class Notes(TypedDict, total=False):
+    """The type of `Node.notes`, which at run time is a plain dict."""
+
+    onnx: Any
+    """The user's `onnx.NodeProto`. All the nodes that it became hold the same object."""
+    recompute: Literal["Checkpoint", "Recompute"]
+    """The user's choice for the outputs: keep them for the backward pass, or compute them again."""
+    checkpoint: bool
+    """The node comes from `Builder.checkpointOutput`."""
+    location: tuple[bool, bool]
+    """Whether the outputs rest off chip, and whether they are sharded."""
+    copies_tiles: bool
+    """The node copies between IO tiles and compute tiles."""
+    # Poplar's tuning hints. They are only recorded.
+    available_memory_proportion: float | None
+    memory_proportion: float
+    partials_type: str
+    priority: float
+    enable_conv_dithering: bool
+    use_fully_connected_pass: bool
