@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -31,6 +32,10 @@ Values = Mapping[str, Any]
 """Each value is a pair (value, isConst) or an OptimizerValue."""
 
 _DTYPES = {DataType.UNDEFINED: None, DataType.FLOAT: FLOAT32, DataType.FLOAT16: FLOAT16}
+_NOT_COMPARED = ("accumulator dtype", "velocity dtype", "state dtypes", "tensorflow variant")
+"""PopART accepts a replacement that differs in these, and goes on with the session's."""
+
+_log = logging.getLogger("popart.session")
 
 
 class OptimizerValue:
@@ -122,21 +127,27 @@ class Optimizer:
     def _snapshot(self, kind: type[base.Optimizer], *options: Any) -> base.Optimizer:
         return kind(self._defaults, dict(self._specific), self._loss_scale, self._clipping, *options)
 
+    def _facts(self) -> dict[str, str]:
+        """Everything about the optimizer that shapes a new session's Program."""
+        return self._core().compiled_in()
+
     def _hash(self) -> int:
         """Equal, in any process, for optimizers that give the same Program."""
-        facts = sorted(self._core().compiled_in().items())
+        facts = sorted(self._facts().items())
         return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8], "little")
 
     def _check_replacement(self, new: Optimizer) -> None:
         was, now = self._core().compiled_in(), new._core().compiled_in()
         # PopART lets SGD's dampening change, and the compound values that are not const then follow it.
-        for fact in (fact for fact in was | now if not fact.startswith("dampening")):
-            if was.get(fact) != now.get(fact):
-                raise popart_exception(
-                    f"New optimizer is not a valid replacement. For {fact} the session has "
-                    f"{was.get(fact, 'nothing')}, but the new one has {now.get(fact, 'nothing')}. Only values that "
-                    "are not const can change; anything else needs a new session."
-                )
+        for fact in (fact for fact in was | now if was.get(fact) != now.get(fact) and not fact.startswith("dampening")):
+            change = (
+                f"For {fact} the session has {was.get(fact, 'nothing')}, but the new one has "
+                f"{now.get(fact, 'nothing')}. Only values that are not const can change; anything else needs a new "
+                "session."
+            )
+            if fact not in _NOT_COMPARED:
+                raise popart_exception(f"New optimizer is not a valid replacement. {change}")
+            _log.warning(f"Part of the new optimizer is ignored. {change}")
 
     @property
     def _kind(self) -> str:
@@ -207,10 +218,19 @@ class SGD(Optimizer):
         return self._map("nesterov")
 
     def _core(self) -> base.Optimizer:
-        has_velocity = any(not x["momentum"].is_zero for x in (self._defaults, *self._specific.values()))
-        if self._separate and has_velocity:
+        """Settings that no weight's variant reads are left out, so that they do not change the hash."""
+        plain = [settings["momentum"].is_zero for settings in (self._defaults, *self._specific.values())]
+        if self._separate and not all(plain):
             return self._snapshot(sgd.Sgd, self._accumulator, True, self._velocity)
-        return self._snapshot(sgd.Sgd, None, False, None)
+        return self._snapshot(sgd.Sgd, self._accumulator if any(plain) else None, False, None)
+
+    def _facts(self) -> dict[str, str]:
+        """As in PopART, a session that starts with a momentum of 0 never uses nesterov."""
+        return super()._facts() | {
+            f"nesterov in use by '{weight}'": "no"
+            for weight, settings in {"": self._defaults, **self._specific}.items()
+            if settings["nesterov"].value and not (settings["momentum"].value or settings["momentum"].const)
+        }
 
     def _checked(self, settings: dict[str, Hyper]) -> dict[str, Hyper]:
         if (scaling := settings["velocityScaling"].value) <= 0:

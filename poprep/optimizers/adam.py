@@ -10,11 +10,12 @@ import numpy as np
 from ipusim.ops.elementwise import Abs, Equal, Maximum, Minimum, Sqrt, where
 from ipusim.types import FLOAT32
 from ipusim.value import Value
+from poprep import reserved
 from poprep.optimizers.base import FIRST, SECOND, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
 from poprep.optimizers.hyper import Hyper, Scalar, average, is_number, plus, times
 
-STEP = "Step___{}"
-PREVIOUS_SCALE = "PreviousLossScaling_{}"
+STEP = reserved.STEP + "{}"
+PREVIOUS_SCALE = reserved.PREVIOUS_LOSS_SCALING + "{}"
 
 Mode = Literal["Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias"]
 
@@ -27,6 +28,11 @@ class Adam(Optimizer):
     state_dtypes: tuple[np.dtype | None, ...]
     scaled_state: bool
     """The moments keep the loss scale, so that float16 ones do not underflow."""
+
+    @property
+    def kind(self) -> str:
+        """The mode, and whether the moments carry the loss scale."""
+        return f"{self.mode} with scaled state" if self.scaled_state else self.mode
 
     def _rule(self, settings: Settings, batching: Batching) -> Rule:
         return _Adam(self, settings, batching)

@@ -24,6 +24,11 @@ class Adaptive(Optimizer):
     tensorflow_variant: bool
     """For RMSProp: the mean square starts at 1, eps goes under the root, and momentum includes the learning rate."""
 
+    @property
+    def kind(self) -> str:
+        """The mode."""
+        return self.mode
+
     def _rule(self, settings: Settings, batching: Batching) -> Rule:
         return _Adaptive(self, settings, batching)
 

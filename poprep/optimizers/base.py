@@ -9,12 +9,13 @@ from typing import Literal, Protocol
 import numpy as np
 
 from ipusim.value import Value
+from poprep import reserved
 from poprep.optimizers.hyper import Hyper, Scalar
 
 # The names of a weight's tensors, with {} for the weight's own.
 WEIGHT = "{}"
-ACCUMULATOR = "Accum___{}"
-FIRST, SECOND, THIRD = "Accl1___{}", "Accl2___{}", "Accl3___{}"
+ACCUMULATOR = reserved.ACCUM + "{}"
+FIRST, SECOND, THIRD = reserved.ACCL1 + "{}", reserved.ACCL2 + "{}", reserved.ACCL3 + "{}"
 
 Settings = Mapping[str, Hyper]
 
@@ -107,6 +108,11 @@ class Optimizer:
     loss_scale: Hyper
     clipping: tuple[ClipGroup, ...]
     accumulator_dtype: np.dtype | None
+
+    @property
+    def kind(self) -> str:
+        """What its state means. Checkpoints store this text, so it must never change."""
+        raise NotImplementedError
 
     def rule(self, weight: str | None, batching: Batching) -> Rule:
         """Return the rule of a weight, or with None that of all weights that have no settings of their own."""

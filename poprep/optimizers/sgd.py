@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.value import Value
+from poprep import reserved
 from poprep.optimizers.base import FIRST, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
 from poprep.optimizers.hyper import Hyper, plus, times
 
-VELOCITY = "Accl___{}"
+VELOCITY = reserved.ACCL + "{}"
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Sgd(Optimizer):
     separate: bool
     """The velocity and the accumulator are two tensors."""
     velocity_dtype: np.dtype | None
+
+    @property
+    def kind(self) -> str:
+        """The variants keep their velocities under different names, so they need not be told apart."""
+        return "SGD"
 
     def _rule(self, settings: Settings, batching: Batching) -> Rule:
         if settings["momentum"].is_zero:
@@ -46,10 +52,12 @@ class _Plain(Rule):
 class _WithVelocity(Rule):
     """The stems of SGD1 and SGD2 end in that digit. The velocity is `copies` times too large when it is applied."""
 
-    def __init__(self, digit: int, settings: Settings, loss_scale: Hyper, share: float, copies: int = 1) -> None:
-        """`share` is the weight that the reduction gives each gradient."""
+    def __init__(
+        self, digit: int, settings: Settings, loss_scale: Hyper, share: float, copies: int = 1, divisor: int = 1
+    ) -> None:
+        """Each gradient enters the velocity times `share`, and the nesterov term divided by `divisor`."""
         self.digit = digit
-        self.nesterov = bool(settings["nesterov"].value)
+        self.nesterov = bool(settings["nesterov"].value and settings["momentum"].value)
         scale = settings["velocityScaling"] * copies
         damped = (1 - settings["dampening"]) * settings["velocityScaling"]
         self.hyperparameters = {
@@ -58,11 +66,11 @@ class _WithVelocity(Rule):
             f"dampeningScaleFactor{digit}": damped * (copies * share) / loss_scale,
             "scaledWeightDecay1": damped * settings["weightDecay"],
         }
-        if self.nesterov:
+        if settings["nesterov"].value:  # Even at a momentum of 0, which may be replacing one that was not.
             self.hyperparameters |= {
                 "momentum": settings["momentum"],
-                # As in PopART, this gradient is not divided by the divisor that a mean leaves.
-                f"nesterovGradScaleFactor{digit}": scale / loss_scale,
+                # As in PopART, this gradient is not divided by `Batching.divisor`.
+                f"nesterovGradScaleFactor{digit}": scale / (loss_scale * divisor),
                 f"nesterovWeightDecay{digit}": scale * settings["weightDecay"],
             }
 
@@ -85,11 +93,13 @@ class _Combined(_WithVelocity):
     def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
         self.accumulates = batching.accumulation is not None
         share = 1 if batching.reduction == "sum" else 1 / (batching.micro_batches * batching.replicas)
-        super().__init__(1, settings, optimizer.loss_scale, share, batching.replicas if self.accumulates else 1)
+        copies = batching.replicas if self.accumulates else 1
+        divisor = batching.micro_batches if batching.reduction == "running_mean" else 1
+        super().__init__(1, settings, optimizer.loss_scale, share, copies, divisor)
         decay = np.float32(self.hyperparameters["scaledWeightDecay1"].value)
         collects = "dampeningScaleFactor1" if self.accumulates else None
         self.states = (State(VELOCITY, None, (lambda weight: weight * decay) if decay else 0, collects=collects),)
-        self.accumulator = VELOCITY + "_nesterovGrad" if self.nesterov else None
+        self.accumulator = VELOCITY + reserved.NESTEROV_SUFFIX if self.nesterov else None
 
     def prepare(self, tensors: Tensors) -> Value:
         self.velocity = tensors.read(VELOCITY)

@@ -62,7 +62,7 @@ def test_a_bare_number_is_refused_with_the_form_to_use():
     ("first", "second"),
     [
         (SGD({"defaultLearningRate": (1, False)}), SGD({"defaultLearningRate": (2, False)})),
-        (popart.ConstSGD(0.1), SGD({}, [], SEPARATE, DataType.FLOAT16)),
+        (popart.ConstSGD(0.1), SGD({}, [], SEPARATE, accl1Type=DataType.FLOAT16)),
         (SGD(MOMENTUM), SGD(MOMENTUM, accl1Type=DataType.FLOAT16)),
         (with_specific(Adam({}), "a", eps=(1, False)), with_specific(Adam({}), "a", eps=(2, False))),
         (with_specific(with_specific(Adam({}), "a"), "b"), with_specific(with_specific(Adam({}), "b"), "a")),
@@ -84,12 +84,10 @@ def test_what_is_not_compiled_in_keeps_the_hash_and_may_be_replaced(first, secon
         ),
         (SGD({}), SGD({"lossScaling": (1, False)}), "lossScaling"),
         (SGD(MOMENTUM), SGD(MOMENTUM, [], SEPARATE), "separate"),
-        (SGD(MOMENTUM, [], SEPARATE), SGD(MOMENTUM, [], SEPARATE, DataType.FLOAT), "accumulator dtype"),
         (SGD({}), SGD({}, [popart.ClipNormSettings.clipAllWeights(1)]), "clipping"),
         (Adam({}), Adam({}, popart.AdamMode.Lamb), "mode"),
         (Adam({}), Adam({}, scaled_optimizer_state=True), "scaled state"),
         (Adam({}), with_specific(Adam({}), "a"), "learningRate of 'a'"),
-        (Adaptive({}), Adaptive({}, rmsprop_tf_variant=True), "tensorflow variant"),
     ],
 )
 def test_what_is_compiled_in_changes_the_hash_and_cannot_be_replaced(first, second, fact):
@@ -129,3 +127,18 @@ def test_a_new_learning_rate_takes_effect_at_once():
     trainer.session.updateOptimizerFromHost(SGD({"defaultLearningRate": (0.25, False)}))
     trainer.run(inputs)
     np.testing.assert_allclose(trainer.state()["b"], model.weights["b"] * (1 - 0.25 * inputs["xb"] ** 2), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "fact"),
+    [
+        (SGD({}), SGD({}, accumType=DataType.FLOAT), "accumulator dtype"),
+        (SGD(MOMENTUM, [], SEPARATE), SGD(MOMENTUM, [], SEPARATE, accl1Type=DataType.FLOAT), "velocity dtype"),
+        (Adam({}), Adam({}, accl1_type=DataType.FLOAT16), "state dtypes"),
+        (Adaptive({}), Adaptive({}, rmsprop_tf_variant=True), "tensorflow variant"),
+    ],
+)
+def test_a_replacement_that_popart_accepts_but_cannot_follow_gives_a_warning(first, second, fact, caplog):
+    assert first._hash() != second._hash()
+    first._check_replacement(second)
+    assert f"is ignored. For {fact}" in caplog.text

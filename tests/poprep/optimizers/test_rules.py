@@ -8,7 +8,7 @@ import pytest
 
 import popart
 from popart import AdamMode, AdaptiveMode, WeightDecayMode
-from tests.poprep.training.sessions import Trainer, options, quadratic, quadratic_inputs
+from tests.poprep.training.sessions import Trainer, linear, options, quadratic, quadratic_inputs
 from tests.running import assert_same_bits
 
 RATE, DECAY, MOMENTUM, DAMPENING, BETA1, BETA2, EPS, LIMIT, SCALE = 0.02, 0.1, 0.8, 0.25, 0.7, 0.9, 0.01, 3.0, 8.0
@@ -238,3 +238,37 @@ def test_terms_that_const_values_make_idle_cost_no_ops():
     trainer = Trainer(quadratic(), popart.SGD({"defaultLearningRate": (0.1, False)}))
     assert "weightDecayScaleFactor0___default___FLOAT" in trainer.program.variables
     assert [i.op.name for i in trainer.instructions() if i.site.part == "update"] == ["Mul", "Sub"] * 2
+
+
+@pytest.mark.parametrize(("replicas", "look_ahead"), [(1, 1), (2, 2)])
+def test_combined_nesterov_divides_by_the_micro_batches_under_a_running_mean(replicas, look_ahead):
+    settings = options(replicas, 4, accumulationAndReplicationReductionType=popart.ReductionType.Mean)
+    settings.meanAccumulationAndReplicationReductionStrategy = popart.MeanReductionStrategy.Running
+    optimizer = popart.SGD({"defaultLearningRate": (1, True), "defaultMomentum": (0.5, True), "nesterov": (1, True)})
+    trainer = Trainer(linear(), optimizer, settings)
+    trainer.run({"x": np.ones((4, replicas), np.float32)})
+    assert trainer.state()["w"] == -(look_ahead + 0.5)
+
+
+@pytest.mark.parametrize(("first", "second", "steps"), [(0, 0.5, [1, 1]), (0.5, 0, [1.5, 1])])
+def test_nesterov_is_on_only_if_the_session_starts_with_momentum(first, second, steps):
+    def optimizer(momentum):
+        values = {"defaultLearningRate": (1, True), "defaultMomentum": (momentum, False), "nesterov": (1, True)}
+        return popart.SGD(values)
+
+    trainer, weights = Trainer(linear(), optimizer(first)), [0]
+    for _ in steps:
+        trainer.run({"x": np.ones(1, np.float32)})
+        trainer.session.updateOptimizerFromHost(optimizer(second))
+        weights.append(trainer.state()["w"].item())
+    assert (-np.diff(weights)).tolist() == steps
+    assert optimizer(first)._hash() != optimizer(second)._hash()
+
+
+@pytest.mark.parametrize("variant", popart.SGDAccumulatorAndMomentum)
+@pytest.mark.parametrize(("accumulator", "total"), [(popart.DataType.FLOAT, 2056), (popart.DataType.UNDEFINED, 2048)])
+def test_sgd_without_momentum_accumulates_in_its_accumulator_type(variant, accumulator, total):
+    optimizer = popart.SGD({"defaultLearningRate": (1, True)}, accumulatorAndMomentum=variant, accumType=accumulator)
+    trainer = Trainer(linear(np.float16), optimizer, options(accumulation=9))
+    trainer.run({"x": np.array([2048] + [1] * 8, np.float16)})
+    assert trainer.state()["w"] == -total

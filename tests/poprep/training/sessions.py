@@ -33,6 +33,14 @@ def quadratic_inputs(*leading, dtype=np.float32):
     return {f"x{name}": rng.uniform(0.5, 1.5, (*leading, *shape)).astype(dtype) for name, shape in SHAPES.items()}
 
 
+def linear(dtype=np.float32):
+    """The loss is w * x for one number w, which starts at 0. Its gradient is x."""
+    builder = popart.Builder()
+    x = builder.addInputTensor(popart.TensorInfo(dtype, [1]), "x")
+    product = builder.aiOnnx.mul([builder.addInitializedInputTensor(np.zeros(1, dtype), "w"), x])
+    return Model(builder, builder.aiGraphcore.identityloss([product], popart.ReductionType.Sum), {})
+
+
 def chain(ipus=(0, 1, 2), stages=None, product="matmul"):
     """Layer i is h{i} = tanh(h{i-1} times w{i}), on the given IPU. The loss is the sum of the last one."""
     builder, rng, weights = popart.Builder(), np.random.default_rng(2), {}
