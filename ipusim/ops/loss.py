@@ -31,6 +31,13 @@ class NegativeLogLikelihood(Composite):
         return NegativeLogLikelihoodGrad()(dy, probabilities, labels), None
 
 
+class FusedNegativeLogLikelihood(NegativeLogLikelihood):
+    """The loss that PopART computes together with a softmax's gradient. It adds 1e-7 rather than flooring."""
+
+    def expand(self, probabilities: Value, labels: Value) -> Value:
+        return -Log()(PickClass()(probabilities, labels) + 1e-7)
+
+
 class NegativeLogLikelihoodGrad(Composite):
     def expand(self, dy: Value, probabilities: Value, labels: Value) -> Value:
         slope = -dy / _floored_likelihood(probabilities, labels, 1e-10)
@@ -69,13 +76,16 @@ def nll_loss(
     ignore_index: int | None = None,
     log_probabilities: bool = False,
     class_weights: Value | None = None,
+    fused: bool = False,
 ) -> Value:
     """The negative log likelihood of `labels` under the probabilities `x`, whose last axis holds the classes.
 
     A mean divides by the total weight of the labels that are not ignored, and is 0 if there are none.
+    `fused` chooses `FusedNegativeLogLikelihood`.
     """
     check_float(x.type)
-    losses = -PickClass()(x, labels) if log_probabilities else NegativeLogLikelihood()(x, labels)
+    likelihood = FusedNegativeLogLikelihood() if fused else NegativeLogLikelihood()
+    losses = -PickClass()(x, labels) if log_probabilities else likelihood(x, labels)
     if ignore_index is None and class_weights is None:
         return reduce_loss(losses, reduction)
     losses = _without_ignored(widened(losses), labels, ignore_index)

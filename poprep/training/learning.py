@@ -7,17 +7,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ipusim.errors import popart_exception
-from ipusim.graph import Tensor
+from ipusim.graph import Graph, Tensor
+from ipusim.ops.loss import FusedNegativeLogLikelihood, NegativeLogLikelihood
 from ipusim.ops.normalization import FrozenBatchNorm
+from ipusim.ops.softmax import Softmax
 from ipusim.program import Execution
 from ipusim.site import Site
 from ipusim.state import Variable
 from ipusim.types import FLOAT32, TensorType, is_float
 from ipusim.value import Value, zeros_like
+from poprep import reserved
 from poprep.autodiff import backpropagate
 from poprep.optimizers.base import WEIGHT
+from poprep.optimizers.sgd import VELOCITY
 from poprep.training.clipping import clip, clip_members
-from poprep.training.editing import assign
+from poprep.training.editing import assign, downstream, walk
 from poprep.training.loss_scaling import AutomaticLossScale, LossScale
 from poprep.training.model import Model
 from poprep.training.pipeline import check_single_restore
@@ -29,13 +33,13 @@ from poprep.training.staleness import Recomputer, delay_weights, stash_matmul_we
 from poprep.training.update import WeightUpdate
 from poprep_collectives import Grouping
 
-GRADIENT_PREFIX = "Gradient___"
+GRADIENT_PREFIX = reserved.GRADIENT
 # PopART's names for a tensor at points of its update, by the variable that holds it afterwards.
 _ALIASES = {
-    "UpdatedVar___": WEIGHT,
-    "AcclIntoReduce___": "Accl___{}",
-    "AcclIntoUpdate___": "Accl___{}",
-    "AcclOutOfAcclUpdate___": "Accl___{}",
+    reserved.UPDATED_VAR: WEIGHT,
+    reserved.ACCL_TO_REDUCE: VELOCITY,
+    reserved.ACCL_TO_UPDATE: VELOCITY,
+    reserved.ACCL_FINAL_OUT: VELOCITY,
 }
 
 log = logging.getLogger("popart.transform")
@@ -50,6 +54,15 @@ def find_loss(model: Model, name: str | None) -> Tensor:
             "a scalar tensor"
         )
     return loss
+
+
+def fuse_softmax_losses(graph: Graph, loss: Tensor) -> None:
+    """Give each likelihood loss on a softmax the formula that PopART uses where it also needs the gradient."""
+    for outer in graph.nodes:
+        for node in (node for node in walk([outer]) if type(node.op) is NegativeLogLikelihood):
+            source = node.inputs[0].producer
+            if source and isinstance(source.op, Softmax) and loss in downstream(graph, outer.outputs):
+                node.op = FusedNegativeLogLikelihood()
 
 
 def add_training(model: Model, run: Run, settings: StepSettings, extent: Extent) -> Execution:
@@ -126,7 +139,7 @@ def _accumulate(
     counter = share = None
     if run.accumulation and settings.batching.reduction == "running_mean":
         type, everyone = TensorType((), FLOAT32), Grouping.strided(run.ir.replicas)
-        counter = add_state(model, Variable("Counter___micro_batches", type, everyone, role="accumulator"), 0)
+        counter = add_state(model, Variable(reserved.MICRO_BATCH_COUNTER, type, everyone, role="accumulator"), 0)
         with run.micro_batch.building(site):
             assign(counter, counter + 1)
             share = 1 / counter

@@ -22,3 +22,5 @@ class Model:
     """Optimizer state that an earlier session left among the initializers."""
     folded: frozenset[str] = frozenset()
     """The initializers whose values, such as a shape, have gone into the ops."""
+    sequences: frozenset[str] = frozenset()
+    """The names of ONNX sequences. Their entries in `tensors` are placeholders."""

@@ -8,10 +8,11 @@ from ipusim.errors import popart_exception
 from ipusim.graph import Tensor
 from ipusim.lowering import lower
 from ipusim.program import Execution, Program
+from poprep import reserved
 from poprep.training.anchors import close_with_anchors
 from poprep.training.copies import insert_copies
 from poprep.training.editing import prune
-from poprep.training.learning import add_training, find_loss
+from poprep.training.learning import add_training, find_loss, fuse_softmax_losses
 from poprep.training.loss_scaling import check_automatic_scaling
 from poprep.training.model import Model
 from poprep.training.pipeline import total_stages
@@ -22,7 +23,6 @@ from poprep.training.settings import StepSettings
 from poprep.training.sharding import locate_weights, mark_off_chip_activations
 
 FORWARD_ONLY = "implicitPipeliningFwdOnly"
-_RESTORED_PREFIX = "Restored___"
 
 
 def build_program(model: Model, settings: StepSettings) -> Program:
@@ -32,13 +32,21 @@ def build_program(model: Model, settings: StepSettings) -> Program:
             "Gradient Accumulation only available when training. Turn enableGradientAccumulation off for inference."
         )
     check_automatic_scaling(settings)
+    if sequences := sorted(model.sequences.intersection(settings.anchors)):
+        raise popart_exception(
+            f"The anchor '{sequences[0]}' is a sequence, but an anchor must be one tensor. Take its tensors out with "
+            "SequenceAt or ConcatFromSequence, and anchor those."
+        )
     tensors = dict(model.tensors)
     if settings.placement.pipelining:  # A stash gives back what it was given.
-        tensors |= {_RESTORED_PREFIX + name: x for name, x in model.tensors.items()}
+        tensors |= {reserved.RESTORED + name: x for name, x in model.tensors.items()}
     extent = place(model.graph, settings)
     mark_recomputation(model.graph, settings)
     needed = {tensors[name] for name in settings.anchors if name in tensors}
-    prune(model.graph, needed | {find_loss(model, settings.loss)} if settings.optimizer else needed)
+    if settings.optimizer:
+        needed.add(loss := find_loss(model, settings.loss))
+        fuse_softmax_losses(model.graph, loss)
+    prune(model.graph, needed)
     forward_only = _forward_only_run(model, tensors, settings) if settings.forward_only else None
     locate_weights(model, settings.locations)
     if forward_only:

@@ -14,6 +14,12 @@ CASES = [
         "nll",
     ),
     Case(
+        lambda x, labels: nll_loss(x, labels, "none", fused=True),
+        lambda x, labels: -np.log(x[np.arange(6), labels] + 1e-7),
+        [PROBABILITIES, LABELS],
+        "fused nll",
+    ),
+    Case(
         lambda x, labels: nll_loss(x, labels, "mean", ignore_index=1),
         lambda x, labels: -np.log(x[np.arange(6), labels])[labels != 1].mean(),
         [PROBABILITIES, LABELS],
