@@ -1,11 +1,20 @@
-"""Tensor data that is kept in a file beside the model."""
+"""Tensors whose data is not in the parsed model. There are three kinds.
+
+- **Updated in place:** in a file that `saveInitializersExternally` wrote. Saving the model rewrites that file.
+- **Borrowed:** in an exporter's file, which is only ever read.
+- **Held:** in an array that a session keeps, so that the parsed model does not hold a second copy.
+"""
 
 from __future__ import annotations
 
 import math
+import mmap
 import os
-from collections.abc import Iterable
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
@@ -13,9 +22,51 @@ import onnx
 from ipusim.errors import popart_exception
 from poprep.onnx.marks import BUILDER
 
+MAPPED_BYTES = 128 << 20
+"""A data file of this size is memory-mapped. A smaller one is read, so that it may be overwritten afterwards."""
+
+_BORROWED = "poprep.borrowed"
+_ZEROS = bytes(16)
+_held: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
+_maps: WeakValueDictionary[tuple[int, ...], mmap.mmap] = WeakValueDictionary()
+"""One map for each file, because every map keeps a file descriptor open."""
+_weightless = False
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    """In this block, on every thread, a tensor whose data file is absent reads as zeros that take no memory."""
+    global _weightless
+    before, _weightless = _weightless, True
+    try:
+        yield
+    finally:
+        _weightless = before
+
+
+def is_stand_in(array: np.ndarray) -> bool:
+    """Tell whether these are the zeros that `weightless` gave for absent data."""
+    return array.base is _ZEROS
+
 
 def is_external(tensor: onnx.TensorProto) -> bool:
+    """Tell whether the tensor's data is outside the parsed model."""
     return tensor.data_location == onnx.TensorProto.EXTERNAL
+
+
+def is_borrowed(tensor: onnx.TensorProto) -> bool:
+    """Tell whether the tensor is borrowed or held. Saving the model copies such data, and leaves its source alone."""
+    return is_external(tensor) and any(entry.key == _BORROWED for entry in tensor.metadata_props)
+
+
+def is_held(tensor: onnx.TensorProto) -> bool:
+    """Tell whether the tensor's data is an array that was given to `hold`."""
+    return is_external(tensor) and location(tensor)[0] in _held
+
+
+def is_updated_in_place(tensor: onnx.TensorProto) -> bool:
+    """Tell whether saving the model rewrites the tensor in its data file."""
+    return is_external(tensor) and not is_borrowed(tensor)
 
 
 def location(tensor: onnx.TensorProto) -> tuple[str, int]:
@@ -27,49 +78,92 @@ def location(tensor: onnx.TensorProto) -> tuple[str, int]:
     return entries["location"], int(offset)
 
 
-def point_to(tensor: onnx.TensorProto, file: str, offset: int, length: int) -> None:
+def without_data(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    """A copy of the tensor's name, type, shape and metadata."""
+    marks = [entry for entry in tensor.metadata_props if entry.key != _BORROWED]
+    name, doc = tensor.name or None, tensor.doc_string or None
+    return onnx.TensorProto(
+        name=name, dims=tensor.dims, data_type=tensor.data_type, doc_string=doc, metadata_props=marks
+    )
+
+
+def point_to(tensor: onnx.TensorProto, file: str, offset: int, length: int, borrowed: bool = False) -> None:
     """Drop the data that the tensor holds, and say where it is instead."""
-    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
+    tensor.CopyFrom(without_data(tensor))
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in {"location": file, "offset": offset, "length": length}.items():
         tensor.external_data.add(key=key, value=str(value))
+    if borrowed:
+        tensor.metadata_props.add(key=_BORROWED)
+
+
+def hold(tensor: onnx.TensorProto, array: np.ndarray) -> None:
+    """Make `array` the tensor's data, and read-only. The caller must keep the array alive."""
+    key = f"#{secrets.token_hex(8)}"  # ONNX's own tools also start a location in memory with "#".
+    array.flags.writeable = False
+    _held[key] = array
+    point_to(tensor, key, 0, array.nbytes, borrowed=True)
 
 
 def read(tensor: onnx.TensorProto, dtype: np.dtype, folder: Path = Path()) -> np.ndarray:
+    """The data of an external tensor, which may be read-only. A file that is absent or too short is refused."""
     name, offset = location(tensor)
-    file, count = folder / name, math.prod(tensor.dims)
-    if not file.is_file():
+    if (held := _held.get(name)) is not None:
+        return held
+    file, shape = folder / name, tuple(tensor.dims)
+    if not check_present(tensor, math.prod(shape) * dtype.itemsize, folder):
+        return np.ndarray(shape, dtype, _ZEROS, strides=(0,) * len(shape))
+    if file.stat().st_size < MAPPED_BYTES:
+        return np.fromfile(file, dtype, math.prod(shape), offset=offset).reshape(shape)
+    array = np.ndarray(shape, dtype, _mapped(file), offset)
+    return array if array.flags.aligned else array.copy()  # NumPy sums unaligned arrays in another order.
+
+
+def check_present(tensor: onnx.TensorProto, length: int, folder: Path = Path()) -> bool:
+    """Refuse a data file that is absent or too short, without reading it. Under `weightless`, return False instead."""
+    name, offset = location(tensor)
+    file, end = folder / name, offset + length
+    size = file.stat().st_size if file.is_file() else None
+    if name in _held or (size is not None and end <= size):
+        return True
+    if _weightless:
+        return False
+    if size is None:
         raise popart_exception(
             f"The data of tensor '{tensor.name}' should be stored in {file}, but it doesn't exist or is not "
             "accessible. Keep a model and its data files together."
         )
-    end, size = offset + count * dtype.itemsize, file.stat().st_size
-    if end > size:
-        raise popart_exception(
-            f"'{file}' is truncated: it has {size} bytes, but tensor '{tensor.name}' lies at {offset} to {end}."
-        )
-    return np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims)
+    raise popart_exception(
+        f"'{file}' is truncated: it has {size} bytes, but tensor '{tensor.name}' lies at {offset} to {end}."
+    )
 
 
 def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: str | os.PathLike[str]) -> None:
     """Append these initializers' data to the file, and leave references to it in the model."""
+    from poprep.onnx.tensors import raw_bytes, to_array  # That module reads external data through this one.
+
     file, initializers = Path(filename), {tensor.name: tensor for tensor in model.graph.initializer}
     names = list(dict.fromkeys(names))
     for name in names:
         if name not in initializers:
             raise popart_exception(f"Tensor '{name}' is not an initializer, so its data cannot be saved externally.")
-        if is_external(initializers[name]):
+        if is_updated_in_place(initializers[name]):
             where = location(initializers[name])[0]
             raise popart_exception(f"Tensor '{name}' already has an external data_location: '{where}'.")
     if not file.parent.is_dir():
         raise popart_exception(f"Cannot save initializers to '{file}': its parent directory does not exist.")
     try:
         with file.open("ab") as stream:
-            spans = [
-                (stream.tell(), stream.write(onnx.numpy_helper.to_array(initializers[n]).tobytes())) for n in names
-            ]
+            spans = [(stream.tell(), stream.write(raw_bytes(to_array(initializers[name])))) for name in names]
     except OSError as error:
         raise popart_exception(f"Cannot save initializers to '{file}': {error.strerror}.") from None
     for name, (offset, length) in zip(names, spans):
         point_to(initializers[name], os.fspath(filename), offset, length)
     model.producer_name = BUILDER
+
+
+def _mapped(file: Path) -> mmap.mmap:
+    with file.open("rb") as stream:
+        status = os.fstat(stream.fileno())
+        key = status.st_dev, status.st_ino, status.st_size
+        return _maps.get(key) or _maps.setdefault(key, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))

@@ -16,6 +16,7 @@ from ipusim.ops.shape import Identity
 from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
 from ipusim.types import TensorType, check
+from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.importer import Importer, ImportSettings
 from poprep.onnx.marks import BROADCAST_KEY, BUILDER, FROZEN_KEY, Sharing, metadata, sharings
@@ -57,6 +58,10 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     if settings.training and proto.producer_name != BUILDER:
         _warn_of_likely_constants(importer.tensors[name] for name in values)
     folded = frozenset(name for name in values if importer.tensors[name] in importer.statics.needed)
+    absent = sorted(name for name in folded if external.is_stand_in(values[name]))
+    check(
+        not absent, f"The values of {absent} decide shapes in the model, so its data file is needed even for a report."
+    )
     return Model(importer.ir, importer.graph, importer.tensors, importer.seeds, saved_state, folded)
 
 
@@ -137,7 +142,7 @@ def _add_initializer(importer: Importer, name: str, data: np.ndarray, sharing: S
         tensor = ir.main.constant(data, name)
     else:
         variable = Variable(name, TensorType(shape, data.dtype), grouping, all_replicas=sharing.all_replicas)
-        tensor = ir.main.add_variable(variable, data if data.flags.owndata else data.copy())
+        tensor = ir.main.add_variable(variable, data)
     importer.statics.weights.add(tensor)
     importer.bind(name, tensor)
 

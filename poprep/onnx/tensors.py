@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,12 @@ from poprep.onnx import external
 _NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
 _FLOAT8_FIELDS: dict[Any, np.dtype] = {("float8_143",): FLOAT8_143, ("float8_152",): FLOAT8_152}
 _FLOAT_DATA_TAG = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
+_PACKED_BITS = {
+    number: int(width[1])
+    for name, number in onnx.TensorProto.DataType.items()
+    if (width := re.fullmatch(r"(?:U?INT|FLOAT)([246])(?:E\w+)?", name))
+}
+"""Types whose elements share bytes in a file. NumPy gives each element a byte."""
 _SENTINEL = 2**62
 """Exporters write "to the end" as the largest or smallest 64-bit integer, give or take one."""
 
@@ -42,6 +49,8 @@ def narrowed(array: np.ndarray, name: str, saturate: bool = False) -> np.ndarray
     dtype = device_dtype(array.dtype)
     if dtype == array.dtype:
         return array
+    if external.is_stand_in(array):
+        return np.ndarray(array.shape, dtype, array.base, strides=array.strides)
     limits = np.iinfo(dtype)
     clipped = np.asarray(np.clip(array, limits.min, limits.max))
     lost = array[clipped != array]
@@ -57,7 +66,11 @@ def narrowed(array: np.ndarray, name: str, saturate: bool = False) -> np.ndarray
 def to_array(tensor: onnx.TensorProto) -> np.ndarray:
     """The tensor's values, wherever they are stored. The array may be read-only."""
     if external.is_external(tensor):
-        return external.read(tensor, host_dtype(tensor.data_type))
+        if tensor.data_type not in _PACKED_BITS or external.is_held(tensor):
+            return external.read(tensor, host_dtype(tensor.data_type))
+        packed = onnx.TensorProto(name=tensor.name, dims=[data_size(tensor)], external_data=tensor.external_data)
+        tensor = external.without_data(tensor)
+        tensor.raw_data = external.read(packed, np.dtype(np.uint8)).tobytes()
     size = math.prod(tensor.dims)
     is_paired = tensor.data_type == onnx.TensorProto.FLOAT16 and size > len(tensor.int32_data) == (size + 1) // 2
     if is_paired and not tensor.HasField("raw_data"):  # As in the files that PopART itself wrote.
@@ -66,6 +79,25 @@ def to_array(tensor: onnx.TensorProto) -> np.ndarray:
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise popart_exception(f"The data of tensor '{tensor.name}' does not match its type: {error}.") from None
+
+
+def data_size(tensor: onnx.TensorProto) -> int:
+    """The bytes that the tensor's values take as raw data."""
+    bits = _PACKED_BITS.get(tensor.data_type) or 8 * host_dtype(tensor.data_type).itemsize
+    return -(-math.prod(tensor.dims) * bits // 8)
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    """The array as ONNX's raw data, if possible without a copy."""
+    if element_type(array.dtype) in _PACKED_BITS:
+        return memoryview(from_array(array).raw_data)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def set_data(tensor: onnx.TensorProto, array: np.ndarray) -> None:
+    """Store `array`, which has the tensor's type and shape, in the tensor. Its name and metadata stay."""
+    tensor.CopyFrom(external.without_data(tensor))
+    tensor.raw_data = bytes(raw_bytes(array))
 
 
 def from_array(array: np.ndarray, name: str = "") -> onnx.TensorProto:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,56 +14,56 @@ import onnx
 from ipusim.errors import popart_runtime_error
 from poprep.files import replacing
 from poprep.onnx import external
-from poprep.onnx.files import BUILDER, ModelSource, read_model, write_model
+from poprep.onnx.files import ModelSource, read_apart
 from poprep.onnx.structure import all_graphs
-from poprep.onnx.tensors import as_popart_saves, from_array, host_dtype, to_array
+from poprep.onnx.tensors import element_type, host_dtype, raw_bytes, to_array
+from poprep.onnx.writing import write_model
 
 
 class Checkpoint:
+    """A session's model. `proto` holds no large data: that is in one read-only array for each initializer."""
+
     def __init__(self, source: ModelSource) -> None:
-        self.proto = read_model(source)
+        self.proto, self._arrays = read_apart(source)
 
     def initializers(self) -> dict[str, np.ndarray]:
+        """Each initializer's value in the model's own type. Do not write to the arrays."""
         return {tensor.name: to_array(tensor) for tensor in self.proto.graph.initializer}
+
+    def release(self, names: Iterable[str]) -> None:
+        """Stop keeping these initializers' first values alive. `save` must be given their values from now on."""
+        for name in names:
+            self._arrays.pop(name, None)
 
     def save(self, path: str | os.PathLike[str], values: Mapping[str, np.ndarray]) -> None:
         """Write the model with these initializers. One that is stored externally keeps its place in its data file."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self.proto)
-        tensors = _initializers(model)
-        for stored in filter(external.is_external, tensors.values()):
-            if not os.path.isfile(file := external.location(stored)[0]):
+        patches: defaultdict[str, list[onnx.TensorProto]] = defaultdict(list)
+        for tensor in filter(external.is_updated_in_place, _initializers(self.proto).values()):
+            if not os.path.isfile(file := external.location(tensor)[0]):
                 raise popart_runtime_error(
-                    f"Unrecognised file name '{file}': the data of '{stored.name}' is no longer there, as seen from "
+                    f"Unrecognised file name '{file}': the data of '{tensor.name}' is no longer there, as seen from "
                     f"{Path.cwd()}. To save it elsewhere, call updateExternallySavedTensorLocations."
                 )
-        encode = as_popart_saves if model.producer_name == BUILDER else from_array
-        patches: defaultdict[str, dict[int, np.ndarray]] = defaultdict(dict)
-        for name, value in values.items():
-            tensor = tensors.get(name)
-            if tensor is None:
-                model.graph.initializer.append(encode(value, name))
-                continue
-            value = value.astype(host_dtype(tensor.data_type), copy=False)  # Integers are widened to 64 bits again.
-            if external.is_external(tensor):
-                file, offset = external.location(tensor)
-                patches[os.path.realpath(file)][offset] = value
-            else:
-                tensor.CopyFrom(encode(value.reshape(tensor.dims), name))
-        write_model(model, path)  # First, so that a path that cannot be written leaves the data files alone.
-        for file, by_offset in patches.items():
+            if tensor.name in values:
+                patches[os.path.realpath(file)].append(tensor)
+        write_model(self.proto, path, values)  # First, so that a path that cannot be written leaves the data alone.
+        for file, tensors in patches.items():
             with replacing(file) as temporary, shutil.copyfile(file, temporary).open("r+b") as stream:
-                for offset, value in by_offset.items():
-                    stream.seek(offset)
-                    stream.write(value.tobytes())
+                for tensor in tensors:
+                    stream.seek(external.location(tensor)[1])
+                    stream.write(raw_bytes(values[tensor.name].astype(host_dtype(tensor.data_type), copy=False)))
 
     def append_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Store each external weight's new optimizer state at the end of that weight's data file."""
         tensors = _initializers(self.proto)
         for name in sorted(state):
             weight = tensors.get(name.partition("___")[2].removesuffix("_nesterovGrad"))
-            if name not in tensors and weight is not None and external.is_external(weight):
-                self.proto.graph.initializer.append(from_array(state[name], name))
+            if name not in tensors and weight is not None and external.is_updated_in_place(weight):
+                value = state[name].view()
+                tensor = self.proto.graph.initializer.add(
+                    name=name, dims=value.shape, data_type=element_type(value.dtype)
+                )
+                external.hold(tensor, value)
                 external.save_initializers(self.proto, [name], external.location(weight)[0])
 
     def move_data(self, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
