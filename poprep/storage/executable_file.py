@@ -60,7 +60,7 @@ def write_executable(path: FileName, executable: Executable) -> None:
             "compiled": bool(executable.program and executable.program.entries),
             "from_cache": executable.from_cache,
             "metadata": executable.metadata,
-            "identity": identity and vars(identity),
+            "identity": identity and vars(identity.stamped()),
             "defaults": executable.defaults,
             "variables": list(executable.variables),
         }

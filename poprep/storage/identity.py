@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +15,42 @@ import numpy as np
 
 import poprep
 
+_COMPILING_PACKAGES = ("ipusim", "popart", "poprep", "poprep_collectives", "poptorch", "popxl")
+_FOLDED_BITS = 40
+
+
+@cache
+def current_release() -> str:
+    """Return poprep's version and a digest of its source. Two commits with one version may compile differently."""
+    parts: list[str | bytes] = []
+    for spec in filter(None, map(find_spec, _COMPILING_PACKAGES)):
+        for folder in map(Path, spec.submodule_search_locations or ()):
+            for path in sorted(folder.rglob("[!.]*.py")):  # An editor's lock file starts with a dot.
+                parts += [path.relative_to(folder.parent).as_posix(), path.read_bytes()]
+    return f"{poprep.__version__}+{digest(*parts)}"
+
 
 @dataclass(frozen=True)
 class Identity:
+    """Sessions with equal identities compile to the same Program."""
+
     facts: Mapping[str, str]
     """Everything that shapes the Program and is known before compiling, by a name that an error can show."""
     folded: Mapping[str, str] = field(default_factory=dict)
     """A digest of each tensor whose value has shaped the Program. Only compiling tells which those are."""
-    release: str = poprep.__version__
+    release: str | None = None
+    """None stands for `current_release()`, which a session that uses no file never needs to work out."""
+
+    def stamped(self) -> Identity:
+        """Return this identity with its release spelt out, as a file holds it."""
+        return replace(self, release=self.release or current_release())
 
     @property
     def hash(self) -> int:
-        return int(digest(json.dumps([dict(self.facts), dict(self.folded), self.release], sort_keys=True)), 16)
+        """64 bits. The first 24 do not depend on `folded`, so they are known before compiling."""
+        known = digest(json.dumps([dict(self.facts), self.stamped().release], sort_keys=True))
+        whole = digest(known, json.dumps(dict(self.folded), sort_keys=True))
+        return int(known, 16) >> _FOLDED_BITS << _FOLDED_BITS | int(whole, 16) % (1 << _FOLDED_BITS)
 
     def differences(self, other: Identity) -> list[str]:
         """Name what differs, the release aside."""
@@ -35,6 +61,8 @@ class Identity:
 
 @dataclass(frozen=True)
 class ExecutableInfo:
+    """Where a session's executable came from. `poprep.executable_info` returns one."""
+
     hash: int
     """The same in every process for sessions that can share an executable."""
     path: Path | None
@@ -52,8 +80,13 @@ def executable_info(session: Any) -> ExecutableInfo:
     return session._executable.info()
 
 
+def differ_only_in_folded(a: int, b: int) -> bool:
+    """Tell whether two hashes may stem from the same facts and release."""
+    return a >> _FOLDED_BITS == b >> _FOLDED_BITS
+
+
 def digest(*parts: str | bytes | memoryview) -> str:
-    """64 bits, in hexadecimal."""
+    """Return 64 bits of the parts' SHA-256, in hexadecimal."""
     state = hashlib.sha256()
     for part in parts:
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
@@ -63,4 +96,5 @@ def digest(*parts: str | bytes | memoryview) -> str:
 
 
 def array_digest(array: np.ndarray) -> str:
+    """Return a digest of an array's dtype, shape and values."""
     return digest(f"{array.dtype.name}{array.shape}", np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

@@ -1,15 +1,21 @@
 """A hit must change no result, and anything doubtful must be a miss."""
 
 import logging
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import ipusim
 import popart
 import poprep
 import popxl
+from poprep.storage.container import Container
 from poprep.storage.executable_file import read_program
+from poprep.storage.identity import Identity
 from popxl import ops
 from tests.frontends.popart.sessions import floats, prepared, run
 from tests.poprep.storage.sessions import adam, damage, make, mlp, on_device, ready, steps
@@ -135,6 +141,28 @@ def test_a_damaged_or_foreign_entry_is_a_miss_and_is_replaced(cache, part):
     second = ready(make(**cache))
     assert (hit(second), hit(make(**cache))) == (False, True)
     assert steps(second, 0, 1) == steps(first, 0, 1)
+
+
+def test_the_hash_follows_the_source_and_not_where_it_is_installed(tmp_path):
+    def hash_with_the_copy():
+        code = "from poprep.storage.identity import Identity; print(Identity({}).hash)"
+        return int(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
+
+    copy = shutil.copytree(Path(ipusim.__file__).parent, tmp_path / "ipusim")
+    assert hash_with_the_copy() == Identity({}).hash
+    with (copy / "lowering.py").open("a") as file:
+        file.write("# Another commit.\n")
+    assert hash_with_the_copy() != Identity({}).hash
+
+
+def test_a_miss_opens_no_entry_of_another_model(tmp_path, monkeypatch):
+    opened = []
+    monkeypatch.setattr(
+        "poprep.storage.cache.Container", lambda path, kind: opened.append(path) or Container(path, kind)
+    )
+    paths = [poprep.executable_info(popxl_session(tmp_path, op=op)).path for op in (ops.add, ops.sub, ops.mul)]
+    assert opened == []
+    assert hit(popxl_session(tmp_path, op=ops.sub)) and opened == [paths[1]]
 
 
 def test_a_cache_that_cannot_be_written_only_warns(cache, caplog):
