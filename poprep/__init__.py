@@ -6,12 +6,36 @@ optimizers, ONNX import, the session core, checkpoints and reports.
 
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from poprep_collectives.job import guard_job
 from poprep_collectives.launcher import current_launch
 
-__version__ = version("poprep")
+if TYPE_CHECKING:
+    from ipusim.types import TensorType
+    from poprep.custom import CustomOp
+    from poprep.reporting import report
+    from poprep.storage.checkpoint_file import read_checkpoint
+    from poprep.storage.errors import DamagedFileError
+    from poprep.storage.identity import executable_info
+    from poprep.storage.loading import load_checkpoint
+    from poprep.storage.manager import CheckpointManager
+    from poprep.storage.saving import save_checkpoint
+
+__version__: str = version("poprep")
+
+__all__ = [
+    "CheckpointManager",
+    "CustomOp",
+    "DamagedFileError",
+    "TensorType",
+    "executable_info",
+    "load_checkpoint",
+    "rank",
+    "read_checkpoint",
+    "report",
+    "save_checkpoint",
+]
 
 # These are imported on first use, so that a program which saves nothing never loads h5py.
 _EXPORTS = {
@@ -31,14 +55,18 @@ guard_job()
 
 
 def rank() -> int:
-    """This process's MPI rank, or 0 without a launcher. It does not start MPI."""
+    """Return this process's MPI rank, or 0 without a launcher. It does not start MPI."""
     return current_launch().rank
 
 
-def __getattr__(name: str) -> Any:
+def _import_export(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module 'poprep' has no attribute {name!r}")
     return getattr(import_module(_EXPORTS[name]), name)
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+    __getattr__ = _import_export
 
 
 def __dir__() -> list[str]:
