@@ -1,15 +1,18 @@
-"""Ops that users define in Python, where upstream loads C++. See docs/custom-ops.md."""
+"""Ops that users define in Python, where upstream loads C++."""
 
 from __future__ import annotations
 
 import hashlib
 import importlib
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,20 +21,44 @@ from ipusim.formats import carrier
 from ipusim.op import OPS, Composite, Op, as_tuple
 from ipusim.types import TensorType, check, is_float
 from ipusim.value import Value, zeros_like
+from poprep import cpp_modules
 from poprep_collectives import Grouping, Operator
 
-DOCS = "docs/custom-ops.md"
+DOCS = "help(poprep.CustomOp)"
 ADDERS: dict[type, Callable[..., tuple[Any, ...]]] = {Value: lambda op, inputs: op.apply(*inputs)}
 """For each class of tensor, how to apply an op to such inputs. PopXL adds its own."""
 _PLAIN = (type(None), bool, int, float, str, np.dtype, Grouping, Operator)
 _KINDS = {"b": "b", "i": "biu", "u": "biu"}
 """The kinds of array that an output of each kind takes without losing anything but precision."""
+_REPLACED: WeakKeyDictionary[type, int] = WeakKeyDictionary()
+"""A number for each class whose name a later class has taken, as when a function makes several."""
+_NUMBERS = itertools.count(1)
+
+cpp_modules.install()
 
 
 class CustomOp(Composite, abstract=True):
-    """Subclass this, declare attributes as dataclass fields, and define `forward`, and `backward` to train through it.
+    """An op written in Python with NumPy, in place of one in C++.
 
-    An instance is a function of PopXL tensors. In a PopART model it runs the nodes whose op type is the class's name.
+    Declare its attributes as dataclass fields. Define `forward`, `backward` to train through it, and `infer` unless
+    it has one output with the type of its first input::
+
+        class LeakyRelu(poprep.CustomOp):
+            alpha: float = 0.01
+
+            def forward(self, x):
+                return np.where(x > 0, x, self.alpha * x)
+
+            def backward(self, dy, x, y):
+                return np.where(x > 0, dy, self.alpha * dy)
+
+    Once the class is defined, it serves in three ways:
+
+    - In PopXL, call an instance on tensors: `LeakyRelu(0.1)(x)`.
+    - In a PopART or ONNX model, it runs the nodes whose op type is `LeakyRelu`.
+    - In an application's cppimport module, it stands for the class `LeakyRelu` or `LeakyReluOp`. See `bind_to`.
+
+    The methods must depend only on their arguments and the attributes, because equal calls may be made only once.
     """
 
     namespace: ClassVar[str] = "custom"
@@ -39,9 +66,13 @@ class CustomOp(Composite, abstract=True):
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         super().__init_subclass__(abstract=True)
+        # The executable cache and the engine tell ops apart by their text, so no field may be left out of it.
+        cls.__repr__ = _full_text  # type: ignore[method-assign, assignment]
         if abstract:
             return
         name = f"{cls.namespace}.{cls.__name__}"
+        if name in OPS:
+            _REPLACED[OPS[name]] = next(_NUMBERS)
         if (earlier := OPS.get(name, cls).__module__) != cls.__module__:
             warnings.warn(
                 f"The custom op {cls.__name__} of {cls.__module__} replaces that of {earlier} in ONNX models and saved "
@@ -49,6 +80,16 @@ class CustomOp(Composite, abstract=True):
                 stacklevel=2,
             )
         OPS[name] = cls
+
+    @classmethod
+    def bind_to(cls, target: str) -> None:
+        """Stand in for a class of a module that an application builds from C++, such as `"my_binding.MyOp"`.
+
+        The module may be named with or without its packages. It then imports without being compiled, and the class's
+        `createOpInGraph` or `create_op_in_graph` adds this op. The attributes given there fill the fields, in order
+        or by name. Call this before the application builds its graphs.
+        """
+        cpp_modules.bind(cls, target)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -68,9 +109,11 @@ class CustomOp(Composite, abstract=True):
         raise NotImplementedError
 
     def expand(self, *inputs: Any, **_: Any) -> Value | Sequence[Value]:
+        """Given the inputs as symbolic values, build the outputs from other ops. By default this runs `forward`."""
         return CustomKernel(self, self.output_types([x.type for x in inputs])).apply(*inputs)
 
     def grad(self, *arguments: Any, **_: Any) -> Value | Sequence[Value | None] | None:
+        """Like `backward`, but build the gradients from symbolic values. By default this runs `backward`."""
         check(
             self._defines("backward"),
             f"{self._label} has no gradient. Give it a `backward` method, or set `differentiable = False`: see {DOCS}.",
@@ -83,10 +126,13 @@ class CustomOp(Composite, abstract=True):
 
     @property
     def name(self) -> str:
+        """The name under which an executable stores the op."""
         return f"{self.namespace}.{self._label}"
 
     def output_types(self, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
-        check(self._defines("forward") or self._defines("expand"), f"{self._label} needs a `forward` method: {DOCS}.")
+        """Return what `infer` gives, after checking that the methods fit these inputs."""
+        has_kernel = self._defines("forward") or self._defines("expand")
+        check(has_kernel, f"{self._label} needs a `forward` method: see {DOCS}.")
         for method in ("forward", "expand", "infer"):
             self._check_arity(method, len(inputs), "the inputs")
         types = as_tuple(inferred := self.infer(*inputs))
@@ -148,6 +194,11 @@ class CustomKernel(Op):
     op: CustomOp
     types: tuple[TensorType, ...]
     gradients: int = 0
+
+    def __repr__(self) -> str:
+        """The engine merges kernels whose text is equal, so an op with state outside its fields equals no other."""
+        has_more = len(vars(self.op)) > len(fields(self.op))
+        return f"CustomKernel({self.op!r}{f' at {id(self.op):#x}' * has_more}, {self.types}, {self.gradients})"
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return self.types
@@ -215,14 +266,31 @@ def definitions_digest() -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
 
 
+def _full_text(op: CustomOp) -> str:
+    number = f"#{_REPLACED[type(op)]}" if type(op) in _REPLACED else ""
+    attributes = ", ".join(f"{field.name}={getattr(op, field.name)!r}" for field in fields(op))
+    return f"{type(op).__qualname__}{number}({attributes})"
+
+
 def _stable(value: Any) -> Any:
     """A form whose text is the same in every process: it has no addresses, file names or line numbers."""
+    if isinstance(value, FunctionType) and (numbers := _captured_numbers(value)):
+        return _stable(value.__code__), numbers
     value = getattr(value, "__code__", value)
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, _stable(value.co_consts)
     if isinstance(value, tuple):
         return tuple(map(_stable, value))
     return value if isinstance(value, _PLAIN) else type(value).__name__
+
+
+def _captured_numbers(function: FunctionType) -> list[Any]:
+    """The plain values among a method's defaults and the variables that it takes from an enclosing function."""
+    values = [*(function.__defaults__ or ())]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            values.append(cell.cell_contents)
+    return [value for value in values if value is not None and isinstance(value, _PLAIN)]
 
 
 def _read_only(x: np.ndarray) -> np.ndarray:

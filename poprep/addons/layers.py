@@ -64,14 +64,26 @@ class RotaryPosEmbed(AddonsOp):
 
     def forward(self, x: np.ndarray, sin: np.ndarray, cos: np.ndarray) -> np.ndarray:
         sin, cos = sin[:, :, None], cos[:, :, None]
-        even, odd = (np.s_[..., first : self.rotary_dim : 2] for first in (0, 1))
+        real, imaginary = self._pairs()
         y = x.copy()
-        y[even] = x[even] * cos - x[odd] * sin
-        y[odd] = x[odd] * cos + x[even] * sin
+        y[real] = x[real] * cos - x[imaginary] * sin
+        y[imaginary] = x[imaginary] * cos + x[real] * sin
         return y
 
     def grad(self, dy: Value, x: Value, sin: Value, cos: Value, y: Value) -> tuple[Value, None, None]:
         return self(dy, -sin, cos), None, None
+
+    def _pairs(self) -> tuple[tuple, tuple]:
+        """The index of each pair's first feature, and that of its second."""
+        return np.s_[..., 0 : self.rotary_dim : 2], np.s_[..., 1 : self.rotary_dim : 2]
+
+
+class RotaryHalves(RotaryPosEmbed):
+    """The rotary embedding of Llama and Dolly, which pairs feature i with feature `i + rotary_dim // 2`."""
+
+    def _pairs(self) -> tuple[tuple, tuple]:
+        half = self.rotary_dim // 2
+        return np.s_[..., :half], np.s_[..., half : self.rotary_dim]
 
 
 class LayerNormDistributed(AddonsComposite):

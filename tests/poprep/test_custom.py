@@ -1,3 +1,4 @@
+import dataclasses
 import warnings
 
 import numpy as np
@@ -160,6 +161,62 @@ def test_the_digest_follows_defaults():
     assert digest(1.0) == digest(1.0) != digest(2.0)
 
 
+def test_the_digest_follows_captured_numbers():
+    def digest(factor):
+        class Captured(LeakyRelu):
+            def grad(self, dy, x, y):
+                return dy * factor
+
+        return definitions_digest()
+
+    assert digest(1.0) == digest(1.0) != digest(2.0)
+
+
+def activation(function):
+    class Activation(poprep.CustomOp):
+        def forward(self, x):
+            return function(x)
+
+    return Activation()
+
+
+class Hidden(poprep.CustomOp):
+    factor: float = dataclasses.field(default=1.0, repr=False, compare=False)
+
+    def __repr__(self):
+        return "Hidden"
+
+    def forward(self, x):
+        return x * self.factor
+
+
+class Unlisted(poprep.CustomOp):
+    def __init__(self, function):
+        object.__setattr__(self, "function", function)
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_ops_that_look_alike_keep_their_own_values(ir):
+    x = popxl.variable(4.0)
+    alike = [activation(np.sqrt), activation(np.square), Hidden(2), Hidden(3), Unlisted(np.sqrt), Unlisted(np.negative)]
+    assert values(*(op(x) for op in alike)) == [2, 16, 8, 12, 2, -4]
+
+
+def test_the_cache_tells_apart_fields_that_a_repr_hides(tmp_path):
+    def result(factor):
+        ir = popxl.Ir()
+        options = ir._pb_ir.getSessionOptions()
+        options.enableEngineCaching, options.cachePath = True, str(tmp_path)
+        with ir.main_graph:
+            stream = store(Hidden(factor)(popxl.variable(1.0)))
+        with popxl.Session(ir, "ipu_hw") as session:
+            return session.run()[stream]
+
+    assert [result(2.0), result(3.0)] == [2, 3]
+
+
 def test_attributes_become_plain_data():
     class Sized(poprep.CustomOp):
         sizes: tuple
@@ -241,7 +298,7 @@ def test_incomplete_definitions_and_wrong_calls(ir):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("Missing",), r"(?s)Missing.*docs/custom-ops.md"),
+        (("Missing",), r"(?s)Missing.*Python definition"),
         (("LeakyRelu", {"beta": 1.0}), r"has the attributes \['alpha'\], but the node also gives \['beta'\]"),
         (("Demanding",), r"needs the attributes \['size'\]"),
         (("LeakyRelu", {}, 2), "The node has 2 outputs, but LeakyRelu.infer gives the types of 1"),
@@ -259,7 +316,7 @@ def test_nodes_that_do_not_fit(arguments, message):
 def test_ops_are_found_by_their_stored_names():
     assert find_op(LeakyRelu().name) is LeakyRelu is not find_op("LeakyRelu")
     assert find_op("addons.RotaryPosEmbed").__module__ == "poprep.addons.layers"
-    with pytest.raises(popart_exception, match=r"custom op Missing is not defined.*docs/custom-ops.md"):
+    with pytest.raises(popart_exception, match=r"custom op Missing is not defined.*help\(poprep.CustomOp\)"):
         find_op("custom.Missing")
 
 

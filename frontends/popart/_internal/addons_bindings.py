@@ -7,8 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim import graph as core
-from ipusim.op import Op
 from ipusim.site import Site
 from ipusim.types import check
 from popart._internal import ir as _ir
@@ -28,13 +26,13 @@ class CrossEntropyShardedOp:
         availableMemoryProportion: float,
         settings: Site,
     ) -> _ir.Op:
-        return _add(addons.CrossEntropySharded(group._core), graph, inputs, outputs, settings)
+        return graph._add(addons.CrossEntropySharded(group._core), inputs, outputs, settings)
 
 
 class CrossEntropyShardedWROp:
     @staticmethod
     def createOpInGraph(graph: _ir.Graph, inputs: Ids, outputs: Ids, ipus: Sequence[int], settings: Site) -> _ir.Op:
-        return _add(addons.CrossEntropyAcrossIpus(tuple(ipus)), graph, inputs, outputs, settings)
+        return graph._add(addons.CrossEntropyAcrossIpus(tuple(ipus)), inputs, outputs, settings)
 
 
 @dataclass
@@ -50,19 +48,19 @@ class Fp8FindBestScaleOp:
         graph: _ir.Graph, inputs: Ids, outputs: Ids, params: Fp8ScalingBiasParams, settings: Site
     ) -> _ir.Op:
         op = addons.Fp8Scale(params.min_fp32_exp_index, params.format_span, params.quantisation_error)
-        return _add(op, graph, inputs, outputs, settings)
+        return graph._add(op, inputs, outputs, settings)
 
 
 class GradReduceSquareAddOp:
     @staticmethod
     def createOpInGraph(graph: _ir.Graph, inputs: Ids, outputs: Ids, settings: Site) -> _ir.Op:
-        return _add(addons.GradReduceSquareAdd(), graph, inputs, outputs, settings)
+        return graph._add(addons.GradReduceSquareAdd(), inputs, outputs, settings)
 
 
 class GroupQuantizeDecompressOp:
     @staticmethod
     def createOpInGraph(graph: _ir.Graph, inputs: Ids, outputs: Ids, settings: Site) -> _ir.Op:
-        return _add(addons.GroupQuantizeDecompress(), graph, inputs, outputs, settings)
+        return graph._add(addons.GroupQuantizeDecompress(), inputs, outputs, settings)
 
 
 class LayerNormDistributedOp:
@@ -70,7 +68,7 @@ class LayerNormDistributedOp:
     def createOpInGraph(
         graph: _ir.Graph, inputs: Ids, outputs: Ids, epsilon: float, group: _ir.ReplicaGrouping, settings: Site
     ) -> _ir.Op:
-        return _add(addons.LayerNormDistributed(group._core, epsilon), graph, inputs, outputs, settings)
+        return graph._add(addons.LayerNormDistributed(group._core, epsilon), inputs, outputs, settings)
 
 
 @dataclass
@@ -83,7 +81,7 @@ class LinearLayoutOp:
     def create_op_in_graph(
         graph: _ir.Graph, inputs: Ids, outputs: Ids, params: LinearLayoutParams, settings: Site
     ) -> _ir.Op:
-        return _add(addons.LinearLayout(), graph, inputs, outputs, settings)
+        return graph._add(addons.LinearLayout(), inputs, outputs, settings)
 
 
 class ReplicatedAllReduceTPOp:
@@ -99,7 +97,7 @@ class ReplicatedAllReduceTPOp:
         settings: Site,
     ) -> _ir.Op:
         reduction = addons.AllReduceTP(group._core, op._core, identicalInputs, identicalGradInputs)
-        return _add(reduction, graph, inputs, outputs, settings)
+        return graph._add(reduction, inputs, outputs, settings)
 
 
 class ReplicatedAllGatherStridedOp:
@@ -107,7 +105,7 @@ class ReplicatedAllGatherStridedOp:
     def createOpInGraph(
         graph: _ir.Graph, inputs: Ids, outputs: Ids, stride: int, groupSize: int, settings: Site
     ) -> _ir.Op:
-        return _add(addons.AllGatherStrided(_strided(graph, stride, groupSize)), graph, inputs, outputs, settings)
+        return graph._add(addons.AllGatherStrided(_strided(graph, stride, groupSize)), inputs, outputs, settings)
 
 
 class ReplicatedAllReduceStridedOp:
@@ -125,7 +123,7 @@ class ReplicatedAllReduceStridedOp:
     ) -> _ir.Op:
         grouping = _strided(graph, stride, groupSize)
         reduction = addons.AllReduceStrided(grouping, op._core, identicalInputs, identicalGradInputs)
-        return _add(reduction, graph, inputs, outputs, settings)
+        return graph._add(reduction, inputs, outputs, settings)
 
 
 class ReplicatedReduceScatterStridedOp:
@@ -142,13 +140,13 @@ class ReplicatedReduceScatterStridedOp:
     ) -> _ir.Op:
         grouping = _strided(graph, stride, groupSize)
         reduction = addons.ReduceScatterStrided(grouping, op._core, configureOutputForReplicatedTensorSharding)
-        return _add(reduction, graph, inputs, outputs, settings)
+        return graph._add(reduction, inputs, outputs, settings)
 
 
 class RotaryPosEmbedOp:
     @staticmethod
     def createOpInGraph(graph: _ir.Graph, inputs: Ids, outputs: Ids, rotaryDim: int, settings: Site) -> _ir.Op:
-        return _add(addons.RotaryPosEmbed(rotaryDim), graph, inputs, outputs, settings)
+        return graph._add(addons.RotaryPosEmbed(rotaryDim), inputs, outputs, settings)
 
 
 @dataclass
@@ -170,14 +168,8 @@ class DenseSparseMatMulOp:
         check(last < params.output_cols, f"The sparse matrix has a column {last}, so output_cols must exceed that.")
         matrix = [graph._core.constant(part, graph.id + "/sparse") for part in (values, columns, starts)]
         op = addons.SparseMatmul((len(starts) - 1, params.output_cols))
-        return _add(op, graph, inputs, outputs, settings, *matrix)
+        return graph._add(op, inputs, outputs, settings, *matrix)
 
 
 def _strided(graph: _ir.Graph, stride: int, size: int) -> Grouping:
     return _ir.ReplicaGrouping(graph.getIr().owner.replication_factor, stride, size)._core
-
-
-def _add(op: Op, graph: _ir.Graph, inputs: Ids, outputs: Ids, site: Site, *constants: core.Tensor) -> _ir.Op:
-    tensors = [graph.getTensor(inputs[index])._core for index in sorted(inputs)]
-    names = [outputs[index] for index in sorted(outputs)]
-    return _ir.Op(graph._core.add(op, [*tensors, *constants], site, names=names))

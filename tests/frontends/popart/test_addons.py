@@ -14,6 +14,7 @@ import popart._internal.ir as _ir
 import popxl
 from ipusim.errors import popart_exception
 from popart._internal.addons import MODULES
+from poprep.addons import RotaryHalves
 from popxl import ops
 from popxl.context import get_current_context
 from popxl.fp8_utils import host_fp8_mse_scale_pb
@@ -194,6 +195,15 @@ def test_rotary_embedding_multiplies_complex_pairs(rotated, table_batch):
     angles = normal(4, table_batch, 3, rotated // 2)
     call = function("rotary_pos_embed_binding", "RotaryPosEmbedOp", rotated)
     check_against(formula, call, [normal(4, 2, 3, 5, 6), np.sin(angles), np.cos(angles)], [0])
+
+
+def test_the_rotary_embedding_of_llama_pairs_the_halves():
+    def formula(x, sin, cos):
+        z = (x[..., :2] + 1j * x[..., 2:4]) * (cos + 1j * sin)[:, :, :, None]
+        return np.concatenate([z.real, z.imag, x[..., 4:]], -1)
+
+    angles = normal(4, 1, 3, 2)
+    check_against(formula, RotaryHalves(4).__call__, [normal(4, 2, 3, 5, 6), np.sin(angles), np.cos(angles)], [0])
 
 
 def test_layer_norm_over_a_group():

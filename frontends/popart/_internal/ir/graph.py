@@ -11,7 +11,8 @@ from typing import Any, cast
 from ipusim import graph as core
 from ipusim.errors import popart_exception
 from ipusim.ops.control import subgraphs
-from ipusim.site import MAIN
+from ipusim.site import MAIN, Site
+from popart._internal.ir.collectives import CollectiveOperator, ReplicaGrouping
 from popart._internal.ir.node import Op
 from popart._internal.ir.tensor import Tensor
 from popart.options import SessionOptions
@@ -86,6 +87,20 @@ class Graph:
     def getCalledGraphs(self) -> list[Graph]:
         return list(dict.fromkeys(Graph(graph) for node in self._core.nodes for graph in subgraphs(node.op)))
 
+    def addCustomOp(
+        self,
+        kind: Any,
+        attributes: Mapping[str, Any],
+        inputs: Mapping[int, str],
+        outputs: Mapping[int, str],
+        site: Site,
+    ) -> Op:
+        """Add `kind(**attributes)`, given its inputs' and outputs' ids by index. This does what C++ bindings do."""
+        plain = {
+            key: x._core if isinstance(x, ReplicaGrouping | CollectiveOperator) else x for key, x in attributes.items()
+        }
+        return self._add(kind(**plain), inputs, outputs, site)
+
     def eraseOp(self, id: int) -> None:
         op = next((op for op in map(Op, self._core.nodes) if op.id == id), None)
         if op is None:
@@ -141,6 +156,13 @@ class Graph:
 
     def canBeRecursivelyAutodiffed(self) -> bool:
         return self._core not in self.getIr()._opaque_to_autodiff
+
+    def _add(
+        self, op: Any, inputs: Mapping[int, str], outputs: Mapping[int, str], site: Site, *constants: core.Tensor
+    ) -> Op:
+        tensors = [self.getTensor(inputs[index])._core for index in sorted(inputs)]
+        names = [outputs[index] for index in sorted(outputs)]
+        return Op(self._core.add(op, [*tensors, *constants], site, names=names))
 
     def _index(self, id: str, ids: list[str], what: str) -> int:
         if id not in ids:
