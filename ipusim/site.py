@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from dataclasses import dataclass
+from functools import cache
+from types import FrameType
 from typing import Literal
 
 MAIN = "main"
 WEIGHTS_FROM_HOST = "weights_from_host"
 WEIGHTS_TO_HOST = "weights_to_host"
 
-_OUR_PACKAGES = frozenset({"poprep_collectives", "ipusim", "poprep", "popart", "popdist", "popxl", "contextlib"})
+_OUR_PACKAGES = {"poprep_collectives", "ipusim", "poprep", "popart", "popdist", "poptorch", "popxl"}
+# popxl-addons is usually a checkout on PYTHONPATH, so its path does not show that it is a library.
+_SKIPPED_PACKAGES = frozenset({*_OUR_PACKAGES, "contextlib", "popxl_addons"})
+_PYTHON_S_OWN = ("<frozen ", *(os.path.dirname(file) + os.sep for file in (os.__file__, sys.executable) if file))
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,28 @@ class Site:
     """For an op of the main graph, the entry point of the Program that runs it."""
 
     def describe(self, op_name: str) -> str:
+        """Name an op at this site for a message, as in "MatMul 'logits' at train.py:12"."""
         name = f" '{self.name}'" if self.name else ""
         return f"{op_name}{name} at {self.source}" if self.source else f"{op_name}{name}"
 
 
 def user_source() -> str:
-    """Return `file:line` of the innermost caller outside poprep."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_PACKAGES:
+    """Return `file:line` of the innermost caller that is neither poprep nor an installed library.
+
+    If the application is itself installed, that is the innermost caller outside poprep and popxl-addons.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    installed = ""
+    while frame:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _SKIPPED_PACKAGES:
+            file = frame.f_code.co_filename
+            if not _is_installed(file):
+                return f"{file}:{frame.f_lineno}"
+            installed = installed or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return installed
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    return file.startswith(_PYTHON_S_OWN) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))

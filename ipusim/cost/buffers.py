@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ipusim.cost.idioms import as_on_device
+from ipusim.cost.products import product_of
 from ipusim.cost.steps import Block, Buffer, Kind, Schedule, Step, works_in_place
 from ipusim.lowering import CURSOR
 from ipusim.ops.across_ipus import IpuAllReduce
@@ -13,7 +17,7 @@ from ipusim.ops.collective import AllGather, Collective
 from ipusim.ops.elementwise import Elementwise
 from ipusim.ops.shape import Assign, BroadcastTo, Reshape, Transpose
 from ipusim.ops.slicing import Concat, Slice
-from ipusim.ops.transfer import IpuCopy
+from ipusim.ops.transfer import IpuCopy, RemoteOp
 from ipusim.program import Branch, Instruction, Literal, Program, Region, Repeat, Slot
 from ipusim.site import MAIN, Site
 
@@ -36,16 +40,22 @@ def assign_buffers(program: Program) -> Schedule:
         state[name].shards = count
     for name, slot in zip(entry.reads, entry.region.parameters):  # Another entry may have loaded it, as a shard is.
         state.setdefault(name, Buffer(name, slot.type, "weight", resident=True))
-    assignment = _Assignment(state, frozenset(program.execution.stale_weights))
+    assignment = _Assignment(state, frozenset(program.execution.stale_weights), program.constants)
     main = assignment.block(entry.region, [(state[x],) for x in entry.reads], [state[x] for x in entry.writes])
-    return Schedule(main, [*state.values(), *assignment.constants.values()])
+    remote = {
+        number: Buffer(f"remote buffer {number}", x.type, "activation", off_chip=True, entries=x.entries)
+        for number, x in program.buffers.items()
+    }
+    return Schedule(main, [*state.values(), *assignment.constants.values()], [], remote, assignment.loop_inputs)
 
 
 class _Assignment:
-    def __init__(self, state: dict[str, Buffer], stale: frozenset[str]) -> None:
+    def __init__(self, state: dict[str, Buffer], stale: frozenset[str], data: Mapping[str, np.ndarray]) -> None:
         self.lasting = dict(state)
         """State, and what the enclosing loops carry. A value that was written in place has the same name."""
         self.stale = stale
+        self.data = data
+        self.loop_inputs: list[tuple[Buffer, Buffer]] = []
         self.constants: dict[str, Buffer] = {}
         self.values: dict[Slot, Bases] = {}
         self.homes: dict[Slot, Buffer] = {}
@@ -57,21 +67,29 @@ class _Assignment:
         self.values.update(zip(region.parameters, arguments))
         results = [(slot, home) for slot, home in zip(region.results, homes) if home]
         self.homes.update(results)
-        self._follow_updates(region, results)
-        stored = {x for i in region.instructions if not _is_fusable(i) for x in i.inputs}
-        steps = [step for instruction in region.instructions for step in self._steps(instruction, stored)]
+        fused = _fused_values(region)
+        self._follow_updates(region, results, fused)
+        steps = [step for instruction in region.instructions for step in self._steps(instruction, fused)]
         site = steps[-1].site if steps else Site()
         moves = (_move(self.values[x], home, site) for x, home in results if self.values[x] != (home,))
         return Block([*steps, *moves])
 
-    def _follow_updates(self, region: Region, results: list[tuple[Slot, Buffer]]) -> None:
+    def _follow_updates(self, region: Region, results: list[tuple[Slot, Buffer]], fused: set[Slot]) -> None:
         """Where a chain of ops leads from a buffer's old value to its new one, each of them can work in place."""
-        last_reader = {x: instruction for instruction in region.instructions for x in instruction.inputs}
+        sources: dict[Slot, list[Slot]] = {}
+        operands: dict[Instruction, list[Slot]] = {}
+        for instruction in region.instructions:
+            stored = list(dict.fromkeys(source for x in instruction.inputs for source in sources.get(x, [x])))
+            if fused.isdisjoint(instruction.outputs):
+                operands[instruction] = stored
+            else:
+                sources[instruction.outputs[0]] = stored
+        last_reader = {x: instruction for instruction, inputs in operands.items() for x in inputs}
         earlier = {
             instruction.outputs[0]: x
-            for instruction in region.instructions
+            for instruction, inputs in operands.items()
             if works_in_place(instruction.op)
-            for x in reversed(instruction.inputs)
+            for x in reversed(inputs)
             if x.type.nbytes == instruction.outputs[0].type.nbytes and last_reader[x] is instruction
         }
         for slot, home in results:
@@ -82,7 +100,7 @@ class _Assignment:
             if self.values.get(slot) == (home,):
                 self.homes.update(dict.fromkeys(chain, home))
 
-    def _steps(self, instruction: Instruction, stored: set[Slot]) -> list[Step]:
+    def _steps(self, instruction: Instruction, fused: set[Slot]) -> list[Step]:
         op, site, outputs = instruction.op, instruction.site, instruction.outputs
         if isinstance(op, Literal):
             constant = Buffer(op.key, outputs[0].type, "constant", resident=True)
@@ -97,7 +115,7 @@ class _Assignment:
             return [self._step(Instruction(op, (x,), (y,), replace(site, ipu=ipu))) for ipu, x, y in members]
         if isinstance(op, _VIEWS):
             return self._view(instruction)
-        if _is_fusable(instruction) and outputs[0] not in stored and not self._home(outputs[0]):
+        if not fused.isdisjoint(outputs) and not self._home(outputs[0]):
             self.values[outputs[0]] = reads = self._bases(instruction.inputs)
             flops = op.flops([x.type for x in instruction.inputs], [outputs[0].type])
             return [Step(op, site, reads, (), outputs[0].type, outputs[0].name, flops)]
@@ -134,8 +152,11 @@ class _Assignment:
             # An op with an effect but no arithmetic is a transfer, and its data comes after any offset.
             operand = operands[-1] if op.effect and not isinstance(op, Collective) else operands[0]
             step.operand, step.subject = operand.type, operand.name
+        if isinstance(op, RemoteOp):
+            step.entry = self._number(inputs[0])
         if not isinstance(op, Collective | IpuAllReduce):
-            step.flops = op.flops([x.type for x in inputs], [y.type for y in outputs])
+            types = [x.type for x in inputs], [y.type for y in outputs]
+            step.flops, step.product = op.flops(*types), product_of(op, *types)
         if not op.writes_part:
             step.memory_traffic = sum(x.type.nbytes for x in (operands if step.flops else outputs))
         return step
@@ -152,6 +173,7 @@ class _Assignment:
                 home = self._home(y) or self._passed_on(parameter.name, y, instruction.site)
                 if arguments[index] != (home,):
                     step.reads, step.writes = (*step.reads, *arguments[index]), (*step.writes, home)
+                    self.loop_inputs += ((x, home) for x in arguments[index])
                 homes.append(home)
                 self.lasting[parameter.name], arguments[index] = home, (home,)
             self.values[y] = arguments[index]
@@ -179,14 +201,30 @@ class _Assignment:
         named = self.lasting.get(slot.name)
         return self.homes.get(slot) or (named if named and named.type.nbytes == slot.type.nbytes else None)
 
+    def _number(self, slot: Slot) -> int | None:
+        """Return the slot's value if it is a constant integer."""
+        match self.values[slot]:
+            case (x,) if x.kind == "constant" and x.type.size == 1:
+                return int(self.data[x.name].item())
+        return None
+
     def _bases(self, slots: Iterable[Slot]) -> Bases:
         return tuple(dict.fromkeys(base for slot in slots for base in self.values[slot]))
 
 
-def _is_fusable(instruction: Instruction) -> bool:
-    """A device updates a weight in one pass, where the Program has a chain of float32 ops."""
-    is_update = instruction.site.part == "update" and isinstance(instruction.op, Elementwise)
-    return is_update and instruction.outputs[0].type.size > 1
+def _fused_values(region: Region) -> set[Slot]:
+    """Find the values that a device never stores, because they lie inside what it runs as one elementwise op.
+
+    That is an optimizer's update, or the chain of float32 ops that one call such as `accumulate_mean_` became.
+    """
+    groups: dict[Instruction, int | str] = {}
+    for number, (site, run) in enumerate(itertools.groupby(region.instructions, key=lambda i: i.site)):
+        if site.part == "update" or site.name or site.source:
+            chain = (i for i in run if isinstance(i.op, Elementwise) and i.outputs[0].type.size > 1)
+            groups.update(dict.fromkeys(chain, "update" if site.part == "update" else number))
+    made = {instruction.outputs[0]: group for instruction, group in groups.items()}
+    stored = {x for i in region.instructions for x in i.inputs if groups.get(i) != made.get(x)}
+    return made.keys() - stored - set(region.results)
 
 
 def _move(bases: Bases, home: Buffer, site: Site) -> Step:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -18,6 +18,8 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 @dataclass(frozen=True)
 class IpuMemory:
+    """One IPU's memory over the schedule."""
+
     live: np.ndarray
     """Bytes, with a row for each of `KINDS` and a column for each step. A loop's steps appear once."""
     peak_step: int
@@ -26,10 +28,12 @@ class IpuMemory:
 
     @property
     def peak_bytes(self) -> int:
+        """The most bytes that are alive at one step."""
         return int(self.live[:, self.peak_step].sum())
 
     @property
     def state(self) -> list[Buffer]:
+        """The variables and constants on this IPU, largest first."""
         return [x for x in self.at_peak if x.resident]
 
     @property
@@ -40,15 +44,22 @@ class IpuMemory:
 
 @dataclass(frozen=True)
 class Memory:
-    """For one replica."""
+    """The memory of one replica."""
 
     steps: list[Step]
     ipus: list[IpuMemory]
     stashes: list[Buffer]
-    remote_bytes: int
+    remote: dict[Kind, int]
+    """Bytes in streaming memory."""
+
+    @property
+    def remote_bytes(self) -> int:
+        """All that rests in streaming memory."""
+        return sum(self.remote.values())
 
     @property
     def variable_bytes(self) -> int:
+        """The variables that stay on chip, on all IPUs."""
         return sum(x.nbytes for ipu in self.ipus for x in ipu.state if x.kind != "constant")
 
 
@@ -60,7 +71,8 @@ def most_bytes(program: Program) -> int:
     return state + values * (2 + program.execution.pipeline_stages)
 
 
-def measure_memory(schedule: Schedule, program: Program) -> Memory:
+def measure_memory(schedule: Schedule, program: Program | None = None) -> Memory:
+    """Follow each buffer from the step that makes it to the last that needs it. `program` is not needed."""
     lives = _Lives()
     lives.visit(schedule.main)
     end = max(len(lives.steps) - 1, 0)
@@ -70,10 +82,11 @@ def measure_memory(schedule: Schedule, program: Program) -> Memory:
         unused = [] if x.kind == "constant" else [0]
         for ipu in (lives.ipus.get(x) or unused) if x.ipu is None else [x.ipu]:
             spans[ipu][x] = (0, end) if x.resident else (lives.first[x], lives.last_needed(x))
-    remote = sum(buffer.entries * buffer.type.nbytes for buffer in program.buffers.values())
-    remote += sum(x.nbytes for x in (*schedule.state, *schedule.parked) if x.off_chip)
+    remote: Counter[Kind] = Counter()
+    for x in (*schedule.remote.values(), *schedule.state, *schedule.parked):
+        remote[x.kind] += x.nbytes if x.off_chip else 0
     stashes = [x for x in (*lives.first, *schedule.parked) if x.kind == "stash"]
-    return Memory(lives.steps, [_profile(of_ipu, end + 1) for of_ipu in spans], stashes, remote)
+    return Memory(lives.steps, [_profile(of_ipu, end + 1) for of_ipu in spans], stashes, dict(+remote))
 
 
 def _profile(spans: dict[Buffer, tuple[int, int]], steps: int) -> IpuMemory:

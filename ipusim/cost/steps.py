@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ipusim.cost.products import Product
 from ipusim.op import Op
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Elementwise
@@ -44,11 +45,14 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
+        """The bytes that one replica holds: its shard, in every entry of a stash."""
         return shard_length(self.type.size, self.shards) * self.type.dtype.itemsize * self.entries
 
 
 @dataclass(eq=False)
 class Step:
+    """One op that a device runs, with the buffers that it reads and writes."""
+
     op: Op
     site: Site
     reads: tuple[Buffer, ...]
@@ -56,22 +60,29 @@ class Step:
     operand: TensorType | None = None
     """The first input, or else output: what a transfer moves, or the format that arithmetic runs in."""
     subject: str = ""
-    """That tensor's name."""
+    """The operand's name."""
     flops: int = 0
     memory_traffic: int = 0
+    product: Product | None = None
+    """Its shape, if it is a matrix product or a convolution."""
+    entry: int | None = None
+    """The entry that a remote load or store reaches, if that is a constant."""
     repeats_forward: bool = False
     blocks: tuple[Block, ...] = ()
     """A loop's body, or two branches. The step itself only passes in the values that they change."""
 
     @property
     def ipu(self) -> int:
+        """The IPU that holds its outputs."""
         return self.op.destination if isinstance(self.op, IpuCopy) else self.site.ipu or 0
 
     @property
     def input_ipu(self) -> int:
+        """The IPU that holds its inputs."""
         return self.op.source if isinstance(self.op, IpuCopy) else self.ipu
 
     def walk(self) -> Iterator[Step]:
+        """Yield this step and all those nested in it."""
         yield self
         for block in self.blocks:
             for step in block.steps:
@@ -80,6 +91,8 @@ class Step:
 
 @dataclass(eq=False)
 class Block:
+    """Steps that run in order, `count` times."""
+
     steps: list[Step]
     count: int = 1
     pipelined: bool = False
@@ -102,11 +115,17 @@ class Block:
 
 @dataclass(eq=False)
 class Schedule:
+    """All that one replica does and holds in a run."""
+
     main: Block
     state: list[Buffer] = field(default_factory=list)
     """Variables and constants."""
     parked: list[Buffer] = field(default_factory=list)
     """Activations that wait in streaming memory."""
+    remote: dict[int, Buffer] = field(default_factory=dict)
+    """The Program's remote buffers, by id."""
+    loop_inputs: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+    """Each buffer that is passed into a loop, with the buffer that the loop carries it in."""
 
     @property
     def ipus(self) -> int:

@@ -1,4 +1,4 @@
-"""A lower-bound estimate of a run's time: every step at its peak rate, on IPUs that wait only when they must."""
+"""A run's time and timeline, from the time of each step, on IPUs that wait only when they must."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from ipusim.cost.rates import FIXED, Calibration, Cost, Rates
 from ipusim.cost.steps import Block, Buffer, Schedule, Step
 from ipusim.cost.traffic import Transfer
 from ipusim.devices import Chip
@@ -20,6 +21,8 @@ _SHOWN_STEPS = 20_000
 
 @dataclass(frozen=True)
 class Span:
+    """An interval in which an IPU does one thing."""
+
     ipu: int
     start: float
     seconds: float
@@ -35,19 +38,23 @@ class Span:
 
 @dataclass(frozen=True)
 class Timing:
+    """How long a run takes, and what each IPU spends that time on."""
+
     seconds: float
     flops: list[int]
     """For each IPU, as is `busy`."""
     busy: list[dict[str, float]]
-    """Seconds, by what sets the pace: "compute", "tile memory", a kind of link, or `WAITING`."""
+    """Seconds, by what they go on: a kind of work on the tiles, a kind of link, or `WAITING`."""
     spans: list[Span]
 
     @property
     def idle_share(self) -> float:
+        """The share of all IPUs' time that they spend waiting."""
         return sum(ipu[WAITING] for ipu in self.busy) / len(self.busy) / self.seconds if self.seconds else 0.0
 
     @property
     def busiest_ipu(self) -> int:
+        """The IPU that waits least."""
         return min(range(len(self.busy)), key=lambda ipu: self.busy[ipu][WAITING])
 
     @property
@@ -58,26 +65,30 @@ class Timing:
 
 
 def measure_time(schedule: Schedule, transfers: Mapping[Step, Transfer], chip: Chip, io_tiles: int) -> Timing:
-    computing = max(chip.tiles - io_tiles, 1) / chip.tiles
-    costs = {step: _cost(step, transfers.get(step), chip, computing) for step, _ in schedule.main.walk()}
-    seconds, spans = _Clock(costs, transfers).iteration(schedule.main)
+    """Return the lower bound: every step runs at its peak rate."""
+    rates = Rates(chip, io_tiles)
+    costs = {step: rates.least(step, transfers.get(step)) for step, _ in schedule.main.walk()}
+    return _timing(schedule, _Clock(costs, transfers), {"compute": 0.0})
+
+
+def expect_time(schedule: Schedule, transfers: Mapping[Step, Transfer], rates: Rates, fit: Calibration) -> Timing:
+    """Return the expected time, without a timeline."""
+    costs = {step: rates.expected(step, transfers.get(step), fit) for step, _ in schedule.main.walk()}
+    return _timing(schedule, _Clock(costs, transfers, has_spans=False), {FIXED: fit.run_seconds})
+
+
+def _timing(schedule: Schedule, clock: _Clock, of_run: Cost) -> Timing:
+    seconds, spans = clock.iteration(schedule.main)
+    seconds += sum(of_run.values())
     flops = [0] * schedule.ipus
-    busy: list[dict[str, float]] = [{"compute": 0.0} for _ in flops]
+    busy = [dict(of_run) for _ in flops]
     for step, times in schedule.main.walk():
         flops[step.ipu] += times * step.flops
-        for resource, cost in costs[step].items():
-            busy[_runs_on(step)][resource] = busy[_runs_on(step)].get(resource, 0) + times * cost
-    return Timing(seconds, flops, [ipu | {WAITING: max(seconds - sum(ipu.values()), 0)} for ipu in busy], spans)
-
-
-def _cost(step: Step, transfer: Transfer | None, chip: Chip, computing: float) -> dict[str, float]:
-    if transfer:
-        latency = transfer.hops * chip.hop_seconds / max(len(transfer.links), 1)
-        return {link: float(sent) / chip.link_rates[link] + latency for link, sent in transfer.links.items()}
-    if step.operand is None:
-        return {}
-    compute, memory = step.flops / chip.flop_rate(step.operand.dtype), step.memory_traffic / chip.memory_rate
-    return {"compute": compute / computing} if compute >= memory else {"tile memory": memory / computing}
+        spent = busy[_runs_on(step)]
+        for resource, cost in clock.costs[step].items():
+            spent[resource] = spent.get(resource, 0) + times * cost
+    busy = [ipu | {WAITING: max(seconds - sum(ipu.values()), 0)} for ipu in busy]
+    return Timing(seconds, flops, busy, spans if clock.has_spans else [])
 
 
 def _runs_on(step: Step) -> int:
@@ -87,8 +98,9 @@ def _runs_on(step: Step) -> int:
 
 @dataclass(frozen=True)
 class _Clock:
-    costs: Mapping[Step, dict[str, float]]
+    costs: Mapping[Step, Cost]
     transfers: Mapping[Step, Transfer]
+    has_spans: bool = True
 
     def iteration(self, block: Block) -> tuple[float, list[Span]]:
         """Each IPU takes its steps in order, as soon as their inputs exist. So IPUs overlap where data allows it."""
@@ -105,7 +117,7 @@ class _Clock:
                 spans += _shifted(nested, end)
                 end += seconds
             if seconds := sum(self.costs[step].values()):
-                spans.append(self._span(step, start, seconds))
+                spans += [self._span(step, start, seconds)] if self.has_spans else []
                 end += seconds
             free.update(dict.fromkeys(lanes, end))
             ready.update((y, end) for s in inner for y in s.writes)

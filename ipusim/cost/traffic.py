@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
-from ipusim.cost.residence import NO_BUFFER
 from ipusim.cost.steps import Schedule, Step
 from ipusim.devices import Link, Placement
 from ipusim.ops.across_ipus import IpuAllReduce
@@ -36,6 +35,7 @@ class Transfer:
 
     @property
     def total(self) -> Fraction:
+        """The bytes on all links, in a whole run."""
         return self.times * sum(self.links.values(), Fraction())
 
 
@@ -50,7 +50,7 @@ def measure_traffic(schedule: Schedule, transfers: Mapping[Step, Transfer]) -> l
 
 
 def transfer_of(step: Step, placement: Placement) -> Transfer | None:
-    """None if nothing leaves the IPU."""
+    """Return what the step sends or receives each time that it runs, or None if nothing leaves its IPU."""
     op, operand = step.op, step.operand
     if operand is None or getattr(op, "operator", None) is Operator.LOCAL:
         return None
@@ -81,8 +81,7 @@ def transfer_of(step: Step, placement: Placement) -> Transfer | None:
         return transfer("host", "host load" if isinstance(op, HostLoad) else "host store", "host", size, op.stream)
     if isinstance(op, RemoteOp):
         operation = "remote load" if isinstance(op, RemoteLoad) else "remote store"
-        subject = "" if op.buffer == NO_BUFFER else f"remote buffer {op.buffer}"
-        return transfer("remote", operation, "streaming memory", size, subject)
+        return transfer("remote", operation, "streaming memory", size)
     return None
 
 

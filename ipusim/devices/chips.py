@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from ipusim.types import FLOAT8S, FLOAT16
@@ -46,12 +47,23 @@ class Chip:
 
     @property
     def memory_bytes(self) -> int:
+        """The memory of all tiles together."""
         return self.tiles * self.tile_bytes
 
+    @property
+    def exchange_rate(self) -> float:
+        """Bytes that all tiles together can receive from other tiles: 4 for each in a cycle."""
+        return 4 * self.tiles * self.clock_hz
+
     def flop_rate(self, dtype: np.dtype) -> float:
+        """Return the matrix units' peak FLOP/s. No IPU has bfloat16, so it gets the rate of float16."""
         if dtype in FLOAT8S:
             return self.float8_flops
-        return self.float16_flops if dtype == FLOAT16 else self.float32_flops
+        return self.float16_flops if dtype in (FLOAT16, ml_dtypes.bfloat16) else self.float32_flops
+
+    def vector_rate(self, dtype: np.dtype) -> float:
+        """Return the vector units' peak FLOP/s: a multiply-add on 64 bits, for each tile in a cycle."""
+        return 2 * 8 / max(dtype.itemsize, 2) * self.tiles * self.clock_hz
 
 
 _PCIE4 = 32e9

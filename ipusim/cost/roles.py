@@ -1,0 +1,173 @@
+"""What each buffer holds, for a program that spells out its own training step.
+
+PopXL calls every variable a weight, and a remote load's result is a tensor like any other. Their uses tell them apart.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ipusim.cost.steps import Buffer, Schedule, Step, works_in_place
+from ipusim.ops.collective import AllGather, ReduceScatter
+from ipusim.ops.shape import Assign
+from ipusim.ops.transfer import HostStore, IpuCopy, RemoteLoad, RemoteOp, RemoteStore
+from ipusim.program import Program
+
+_COPIES = (AllGather, Assign, IpuCopy, RemoteLoad)
+Edges = Mapping[Buffer, list[Buffer]]
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A step's buffers, remote ones included, and how often it runs."""
+
+    step: Step
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    times: int
+
+
+def infer_roles(schedule: Schedule, program: Program) -> None:
+    """Set the kind of each buffer from its uses. A copy of a variable or an accumulator takes its kind and name."""
+    uses = list(_uses(schedule))
+    entry_names = _name_remote_buffers(schedule, program)
+    variables = {x for x in (*schedule.state, *schedule.remote.values()) if x.kind == "weight"}
+    feeds: dict[Buffer, list[Buffer]] = defaultdict(list)
+    for use in uses:
+        for x in use.reads:
+            feeds[x] += use.writes
+    for x, carried in schedule.loop_inputs:
+        feeds[x].append(carried)
+
+    backward = (y for use in uses if use.step.site.part == "backward" for y in use.writes if y not in variables)
+    gradients = _reached(backward, feeds, lambda y: y not in variables)
+    accumulators = _accumulators(uses, gradients)
+    in_model = _feeding_the_model(uses, feeds, gradients, variables)
+    weights = variables & in_model
+    for x in accumulators - weights:
+        x.kind = "accumulator"
+    others = variables - weights - accumulators
+    for x in others & _reached(weights, _reversed(feeds), lambda x: x not in in_model):
+        x.kind = "optimizer_state"
+    state = variables | accumulators
+    for x in _reached(others | accumulators, feeds, lambda y: y not in state and y not in in_model) | gradients:
+        if x.kind == "activation":
+            x.kind = "gradient"
+    _label_copies(uses, schedule, state, entry_names)
+
+
+def _uses(schedule: Schedule) -> Iterator[_Use]:
+    for step, times in schedule.main.walk():
+        if isinstance(step.op, RemoteLoad):
+            yield _Use(step, (schedule.remote[step.op.buffer],), step.writes, times)
+        elif isinstance(step.op, RemoteStore):
+            data = tuple(x for x in step.reads if x.type.size > 1) or step.reads[-1:]  # Without the offset.
+            yield _Use(step, data, (schedule.remote[step.op.buffer],), times)
+        elif not step.blocks and (step.writes or step.op.effect):
+            yield _Use(step, step.reads, step.writes, times)
+
+
+def _name_remote_buffers(schedule: Schedule, program: Program) -> dict[tuple[int, int | None], str]:
+    """Name each buffer for its variables, and return the variables' names by buffer and entry."""
+    by_entry: dict[tuple[int, int | None], str] = {v.remote: name for name, v in program.variables.items() if v.remote}
+    names = defaultdict(list)
+    for (number, _), name in by_entry.items():
+        names[number].append(name)
+    for number, held in names.items():
+        buffer = schedule.remote[number]
+        buffer.name, buffer.kind, buffer.resident = _pattern(held), "weight", True
+    return by_entry
+
+
+def _pattern(names: list[str]) -> str:
+    """Put a star where the names differ, as in "layer.*.weight"."""
+    words = [re.findall(r"[0-9]+|[^\W\d]+|\W", name) for name in names]
+    if len(set(map(len, words))) == 1:
+        pattern = "".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*words))
+        if any(map(str.isalpha, pattern)) or len(names) == 1:
+            return pattern
+    return f"{names[0]} and {len(names) - 1} more"
+
+
+def _accumulators(uses: list[_Use], gradients: set[Buffer]) -> set[Buffer]:
+    """Find the buffers that gradients are added to more often than any other step reads them."""
+    added: Counter[Buffer] = Counter()
+    read: Counter[Buffer] = Counter()
+    for use in uses:
+        for x in use.reads:
+            if x not in use.writes:
+                read[x] = max(read[x], use.times)
+            elif works_in_place(use.step.op) and any(other in gradients for other in use.reads if other is not x):
+                added[x] += use.times
+    return {x for x, times in added.items() if times > max(read[x], 1)}
+
+
+def _feeding_the_model(uses: list[_Use], feeds: Edges, gradients: set[Buffer], variables: set[Buffer]) -> set[Buffer]:
+    """Find the buffers whose values reach a product, the backward pass or an output without being stored as state."""
+    ends = (
+        x
+        for use in uses
+        if use.step.product or use.step.site.part == "backward" or isinstance(use.step.op, HostStore)
+        for x in use.reads
+        if x not in gradients
+    )
+    sources = {y: xs for y, xs in _reversed(feeds).items() if y not in variables}
+    return _reached(ends, sources, lambda x: x not in gradients)
+
+
+def _label_copies(
+    uses: list[_Use], schedule: Schedule, state: set[Buffer], entry_names: Mapping[tuple[int, int | None], str]
+) -> None:
+    """Give a copy of state, on either side of a transfer, the kind and name of the original."""
+    copies: dict[Buffer, list[Buffer]] = defaultdict(list)
+    for x, carried in schedule.loop_inputs:
+        if carried in state:
+            copies[carried].append(x)
+    exact: dict[Buffer, str] = {}
+    for use in uses:
+        op = use.step.op
+        if len(use.reads) != 1 or len(use.writes) != 1:
+            continue
+        (x,), (y,) = use.reads, use.writes
+        if isinstance(op, RemoteOp) and (name := entry_names.get((op.buffer, use.step.entry))):
+            exact[y if isinstance(op, RemoteLoad) else x] = name
+        if isinstance(op, RemoteStore) and y in state:
+            copies[y].append(x)
+        elif isinstance(op, (*_COPIES, RemoteStore)) or (isinstance(op, ReduceScatter) and x.kind == "weight"):
+            copies[x].append(y)
+    pending, labelled = [x for x in copies if x in state], set(state)
+    while pending:
+        x = pending.pop()
+        for y in copies.get(x, ()):
+            if y not in labelled and not y.resident:
+                y.kind, y.name = x.kind, exact.get(y, x.name)
+                labelled.add(y)
+                pending.append(y)
+    for use in uses:
+        op, step = use.step.op, use.step
+        if isinstance(op, RemoteOp):
+            step.subject = entry_names.get((op.buffer, step.entry), schedule.remote[op.buffer].name)
+        elif len(use.reads) == 1 and use.reads[0] in labelled:
+            step.subject = use.reads[0].name
+
+
+def _reached(starts: Iterable[Buffer], edges: Edges, is_allowed: Callable[[Buffer], bool]) -> set[Buffer]:
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        for y in edges.get(pending.pop(), ()):
+            if y not in found and is_allowed(y):
+                found.add(y)
+                pending.append(y)
+    return found
+
+
+def _reversed(edges: Edges) -> Edges:
+    reverse = defaultdict(list)
+    for x, ys in edges.items():
+        for y in ys:
+            reverse[y].append(x)
+    return reverse

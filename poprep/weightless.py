@@ -1,0 +1,44 @@
+"""Building a model for a report alone, with no memory spent on its weights.
+
+While this mode is on, a variable is given a placeholder of its shape and dtype in place of its data, and a session
+that is made cannot run. `poprep report -- COMMAND` turns it on for a whole process.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+REQUEST_VARIABLE = "POPREP_REPORT_REQUEST"
+"""`poprep report` sets it for the program that it starts, to the folder through which they communicate."""
+
+_open_blocks = 0
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Build models and sessions in this block without holding their weights, to pass them to `poprep.report`.
+
+    An ONNX model's external data may be absent, and variables keep only their shape and dtype. A session that was made
+    in the block refuses to run or to be saved. The setting applies to all threads.
+    """
+    global _open_blocks
+    _open_blocks += 1
+    try:
+        yield
+    finally:
+        _open_blocks -= 1
+
+
+def is_weightless() -> bool:
+    """Tell whether weights are being left out."""
+    return _open_blocks > 0 or REQUEST_VARIABLE in os.environ
+
+
+def placeholder(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Return a read-only array of zeros that takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), tuple(shape))
