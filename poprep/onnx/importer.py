@@ -9,12 +9,13 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 import onnx
 
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Ir, Node, Tensor
+from ipusim.notes import Notes
 from ipusim.op import as_tuple
 from ipusim.ops.random import DeriveSeed
 from ipusim.ops.shape import Assign, Identity
@@ -52,7 +53,7 @@ class _Scope:
     graph: Graph
     parent: _Scope | None = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes)
     """Those of the calling node, which its callee's ops inherit."""
     counter: Tensor | None = None
 
@@ -76,7 +77,7 @@ class Importer:
         self.seeds = Seeds(self.graph)
         self._named: set[Tensor] = set()
         self._captures: dict[Graph, dict[Tensor, Tensor]] = {}
-        self._notes: dict[str, Any] = {}
+        self._notes: Notes = {}
 
     @property
     def graph(self) -> Graph:
@@ -201,12 +202,18 @@ class Importer:
                 if name and index < len(outputs) and (output := outputs[index]) is not None:
                     # A converter may return its input, or one tensor twice, and each name needs its own.
                     shared = output in self._named or output in inputs
-                    self.bind(name, cast(Tensor, Identity()(output)) if shared else output)
+                    self.bind(name, self._copy(output) if shared else output)
         added = _added_since(graph, start)
         for new in added:
             if new.site is site or new.site != Site():  # The ops that advance the seed belong to no node.
                 new.notes = notes | new.notes
         self.statics.fold(added)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        copy = cast(Tensor, Identity()(tensor))
+        if (items := self.sequences.get(self.statics.origin(tensor))) is not None:
+            self.sequences[copy] = items
+        return copy
 
 
 def _run(converter: Converter, node: OnnxNode) -> tuple[Tensor | None, ...]:

@@ -6,11 +6,12 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import onnx
 
 from ipusim.errors import popart_exception
+from ipusim.notes import Notes
 from ipusim.site import Site
 from ipusim.types import Shape, check
 from poprep_collectives import Grouping
@@ -38,7 +39,7 @@ FROZEN_KEY = "frozen:"
 BROADCAST_KEY = "broadcast:"
 SHARING_KEY = "sharing:"
 
-_RECOMPUTE_MARKS = {1: "Checkpoint", 2: "Recompute", 3: "Recompute"}
+_RECOMPUTE_MARKS: dict[int, Literal["Checkpoint", "Recompute"]] = {1: "Checkpoint", 2: "Recompute", 3: "Recompute"}
 _HINTS = {PARTIALS_TYPE: "partials_type", MEMORY_PROPORTION: "memory_proportion", SCHEDULE_PRIORITY: "priority"}
 _SOURCE_LINE = re.compile(r".+:\d+")
 
@@ -99,9 +100,9 @@ def site_of(node: onnx.NodeProto, attributes: Mapping[str, Any], caller: Site) -
     )
 
 
-def notes_of(node: onnx.NodeProto, attributes: Mapping[str, Any]) -> dict[str, Any]:
+def notes_of(node: onnx.NodeProto, attributes: Mapping[str, Any]) -> Notes:
     """The notes for each op that the node becomes."""
-    notes = {note: attributes[name] for name, note in _HINTS.items() if name in attributes}
+    notes = cast(Notes, {note: attributes[name] for name, note in _HINTS.items() if name in attributes})
     if mark := _RECOMPUTE_MARKS.get(attributes.get(RECOMPUTE, 0)):
         notes["recompute"] = mark
     if attributes.get(CHECKPOINT):

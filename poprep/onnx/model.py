@@ -16,6 +16,7 @@ from ipusim.ops.shape import Identity
 from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
 from ipusim.types import TensorType, check
+from poprep import reserved
 from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.importer import Importer, ImportSettings
@@ -27,7 +28,6 @@ from poprep.onnx.tensors import attribute_value, device_dtype, narrowed, static_
 from poprep.training.model import Model
 
 OPSETS = range(6, 21)
-_SAVED_STATE = ("Accl", "Step___", "PreviousLossScaling_", "lossScaleUpdateFactor", "Histogram_counter")
 
 
 def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
@@ -62,13 +62,14 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     check(
         not absent, f"The values of {absent} decide shapes in the model, so its data file is needed even for a report."
     )
-    return Model(importer.ir, importer.graph, importer.tensors, importer.seeds, saved_state, folded)
+    sequences = frozenset(name for name, tensor in importer.tensors.items() if tensor in importer.sequences)
+    return Model(importer.ir, importer.graph, importer.tensors, importer.seeds, saved_state, folded, sequences)
 
 
 def saved_state_names(graph: onnx.GraphProto) -> set[str]:
     """The initializers that are an earlier session's optimizer state, rather than part of the model."""
     used = {x.name for x in graph.output}.union(*map(used_names, graph.node))
-    return {tensor.name for tensor in graph.initializer if tensor.name.startswith(_SAVED_STATE)} - used
+    return {tensor.name for tensor in graph.initializer if tensor.name.startswith(reserved.SAVED_STATE)} - used
 
 
 def initial_values(proto: onnx.ModelProto) -> dict[str, np.ndarray]:
@@ -154,7 +155,7 @@ def _read_before_update(graph: Graph, variable: Tensor) -> None:
     readers = [node for node in users if node not in writers]
     if readers and writers:
         copy = graph.add(Identity(), [variable], readers[0].site)
-        copy.notes = dict(readers[0].notes)
+        copy.notes = readers[0].notes.copy()
         for node in writers:
             node.after.append(copy)
         for node in readers:

@@ -31,8 +31,8 @@ class Statics:
         """The initializers whose values have shaped the graph."""
         self._values: dict[Tensor, np.ndarray] = {}
 
-    def value(self, value: Value) -> np.ndarray:
-        """Compute a tensor now, or raise NotStatic. The initializers that it depends on become constants."""
+    def value(self, value: Value, freeze: bool = True) -> np.ndarray:
+        """Compute a tensor now, or raise NotStatic. With `freeze`, the weights behind it become constants."""
         pending, leaves = [cast(Tensor, value)], set()
         values: dict[Tensor, np.ndarray] = {}
         while pending:
@@ -40,7 +40,7 @@ class Statics:
             source, node = self.outer.get(tensor), tensor.producer
             if tensor in self._values:
                 values[tensor] = self._values[tensor]
-            elif tensor.data is not None and tensor.data.shape == tensor.shape and _may_freeze(tensor):
+            elif tensor.data is not None and tensor.data.shape == tensor.shape and _is_fixed(tensor, freeze):
                 values[tensor] = tensor.data
                 leaves.add(tensor)
             elif source is None and (node is None or not _can_evaluate(node)):
@@ -88,8 +88,8 @@ class Statics:
             node.graph.remove(node)
 
 
-def _may_freeze(tensor: Tensor) -> bool:
-    return tensor.variable is None or tensor.variable.role == "weight"
+def _is_fixed(tensor: Tensor, freeze: bool) -> bool:
+    return tensor.variable is None or (freeze and tensor.variable.role == "weight")
 
 
 def _can_evaluate(node: Node) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_runtime_error
+from poprep import reserved
 from poprep.files import replacing
 from poprep.onnx import external
 from poprep.onnx.files import ModelSource, read_apart
@@ -57,7 +58,7 @@ class Checkpoint:
         """Store each external weight's new optimizer state at the end of that weight's data file."""
         tensors = _initializers(self.proto)
         for name in sorted(state):
-            weight = tensors.get(name.partition("___")[2].removesuffix("_nesterovGrad"))
+            weight = tensors.get(name.partition(reserved.SEPARATOR)[2])
             if name not in tensors and weight is not None and external.is_updated_in_place(weight):
                 value = state[name].view()
                 tensor = self.proto.graph.initializer.add(

@@ -43,7 +43,7 @@ def conditional(node: OnnxNode, condition: Value) -> Sequence[Value]:
         return importer.inline(branch, [importer.lookup(declared.name) for declared in branch.input])
 
     # Exporters choose between shapes this way, so the other branch may not even convert.
-    if (known := importer.statics.known(condition)) is not None:
+    if (known := _constant_condition(node, condition)) is not None:
         return inline(node["then_branch" if known.item() else "else_branch"])
     branches: list[Graph] = []
     arguments: list[Tensor] = []
@@ -185,6 +185,16 @@ def _trip_count(node: OnnxNode, limit: Value | None) -> int | None:
     check(limit.type.size == 1, f"The trip count must be one integer, but it is {limit.type}.")
     try:
         return max(0, int(node.importer.statics.value(limit).item()))
+    except NotStatic:
+        return None
+
+
+def _constant_condition(node: OnnxNode, condition: Value) -> np.ndarray | None:
+    """Frozen initializers count as constants, but a Builder cannot know yet which will be."""
+    if node.shapes_only:
+        return node.importer.statics.known(condition)
+    try:
+        return node.importer.statics.value(condition, freeze=False)
     except NotStatic:
         return None
 

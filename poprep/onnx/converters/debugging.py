@@ -5,6 +5,7 @@ from __future__ import annotations
 from ipusim.ops.debugging import FLOAT_FORMATS, Abort, PrintTensor
 from ipusim.types import check
 from ipusim.value import Value
+from poprep import reserved
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
 
@@ -12,7 +13,7 @@ from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 def print_tensor(node: OnnxNode, x: Value) -> Value:
     title, name, float_format = node.get("title"), node.proto.input[0], node.get("floatFormat", 0)
     check(float_format in range(len(FLOAT_FORMATS)), f"floatFormat must index {FLOAT_FORMATS}, not be {float_format}.")
-    gradient_title = f"{title}_gradient" if title else f"Gradient___{name}"
+    gradient_title = f"{title}_gradient" if title else reserved.GRADIENT + name
     return PrintTensor(
         title or name,
         threshold=node.get("summariseThreshold", 1000),

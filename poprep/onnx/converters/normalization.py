@@ -45,9 +45,9 @@ def batch_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value, mea
     y, *statistics = batch_norm(data, scale.astype(x.dtype), bias.astype(x.dtype), _epsilon(node))
     batch_mean, batch_var = (Detach()(statistic).reshape(shape) for statistic in statistics)
     count = x.type.size // max(flat[0], 1)
-    unbiased = node.proto.domain == GRAPHCORE and count > 1  # That form of the op follows PyTorch.
-    running_mean = _move_towards(node, mean, batch_mean)
-    running_var = _move_towards(node, var, batch_var * (count / (count - 1)) if unbiased else batch_var)
+    if node.proto.domain == GRAPHCORE and count > 1:  # That form of the op gives the unbiased variance.
+        batch_var = batch_var * (count / (count - 1))
+    running_mean, running_var = _move_towards(node, mean, batch_mean), _move_towards(node, var, batch_var)
     return [y.reshape(x.shape), running_mean, running_var, batch_mean.astype(mean.dtype), batch_var.astype(var.dtype)]
 
 

@@ -9,6 +9,7 @@ from ipusim.op import OPS
 from ipusim.ops import reduction
 from ipusim.types import Shape, check
 from ipusim.value import Value
+from poprep.onnx.limits import follows_popart
 from poprep.onnx.operands import integers, scalar
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
@@ -16,9 +17,9 @@ from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 @converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 @converts("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
 def reduce(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
-    """An empty attribute means no axes, as in PopART. An empty input means all of them, unless the node says not."""
+    """An empty list of axes means all of them, unless the node says not. In PopART's opsets it means none."""
     listed = node.get("axes")
-    if listed is None:
+    if listed is None or not (listed or follows_popart(node)):
         listed = integers(node, axes)
         listed = listed if listed or node.get("noop_with_empty_axes") else None
     op: Any = OPS[node.op_type]
