@@ -15,6 +15,8 @@ from numpy.typing import DTypeLike
 
 REQUEST_VARIABLE = "POPREP_REPORT_REQUEST"
 """`poprep report` sets it for the program that it starts, to the folder through which they communicate."""
+LEFT_OUT_FILE = "(left out of a model that was built for a report)"
+"""Where an ONNX model says that the data of its weights is."""
 
 _open_blocks = 0
 
