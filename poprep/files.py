@@ -1,60 +1,181 @@
-"""Writing files so that a kill never damages one, and so that a job writes each of them once."""
+"""Writing files so that a kill never damages one, and so that a failure on one rank is raised on all."""
 
 from __future__ import annotations
 
+import fcntl
 import os
+import re
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from ipusim.errors import popart_exception
 from poprep.session.agreement import agree, exchange
 from poprep.session.distribution import Distribution
 
+FileName = str | os.PathLike[str]
+Result = TypeVar("Result")
+
+_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+:)/(?P<second_slash>/?)")
+_PARTIAL = re.compile(r"\.(?P<target>.*)\.[0-9a-f]{8}\.partial", re.DOTALL)
+_NAME_LENGTH = 40  # How much of a file's name its partial file repeats. The whole must stay within 255 bytes.
+_IDLE_SECONDS = 600
+
+
+class DamagedFileError(popart_exception):
+    """A file is truncated, fails a checksum, or is not in the format that was expected."""
+
+
+def local_path(path: FileName) -> Path:
+    """Return `path` with `~` expanded. A URL raises `popart_exception`."""
+    text = os.fsdecode(path)
+    # `Path("gs://bucket")` has lost one of the slashes, so that form is a URL too unless the folder "gs:" exists.
+    if (url := _URL.match(text)) and (url["second_slash"] or not os.path.isdir(url["scheme"])):
+        raise popart_exception(
+            f"'{text}' is a URL, but only file paths work. Use a local or mounted folder, and copy files to and "
+            "from remote storage with its own tools."
+        )
+    if "\0" in text:
+        raise popart_exception(f"The path {text!r} has a NUL character, which no file name can have.")
+    return Path(os.path.expanduser(text))
+
+
+def writable_path(path: FileName) -> Path:
+    """Like `local_path`, but also refuse a device, a pipe or a socket, which a new file must not replace."""
+    target = local_path(path)
+    if os.path.exists(target) and not (target.is_file() or target.is_dir()):
+        raise popart_exception(f"'{target}' is a device, a pipe or a socket. Name a regular file to write.")
+    return target
+
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Give the block a temporary path to write. It replaces `path` once the block has ended and it is on disk."""
-    target = Path(os.path.realpath(path))  # A link keeps pointing at the file.
-    temporary = target.parent / f".{target.name[:40]}.{secrets.token_hex(4)}.partial"
+def replacing(path: FileName, make_folders: bool = False) -> Iterator[Path]:
+    """Give the block a temporary path to write. It replaces `path` once the block has ended and it is on disk.
+
+    `path` is checked by `writable_path`, and what killed writers left of it is removed first. A failure raises
+    `popart_exception`, and leaves the old file as it was.
+    """
+    target = Path(os.path.realpath(writable_path(path)))  # A link keeps pointing at the file.
     try:
-        try:
+        if make_folders:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        remove_leftovers(target.parent, lambda name: name == target.name[:_NAME_LENGTH])
+        with _partial_file(target) as temporary:
             yield temporary
             _sync(temporary)
-            if target.exists():
+            if target.is_file():
                 shutil.copymode(target, temporary)
             os.replace(temporary, target)
-        finally:
-            temporary.unlink(missing_ok=True)
         _sync(target.parent)
     except OSError as error:
         raise popart_exception(
-            f"Failed to open file {os.fspath(path)} and write it: {error.strerror or error}. "
+            f"Failed to open file {os.fsdecode(path)} and write it: {error.strerror or error}. "
             "Check that its folder exists, can be written to and has room."
         ) from None
 
 
+@contextmanager
+def scratch_for(temporary: Path) -> Iterator[Path]:
+    """Give a path to a library that makes temporary files beside its output, and move the output to `temporary`.
+
+    `temporary` comes from `replacing`. If the writer is killed, the library's files are removed together with it.
+    """
+    folder = _scratch_folder(temporary)
+    folder.mkdir()
+    yield folder / "file"
+    shutil.copymode(temporary, folder / "file")
+    os.replace(folder / "file", temporary)
+
+
+def remove_leftovers(folder: Path, is_ours: Callable[[str], object]) -> None:
+    """Delete the partial files of dead writers, which no longer hold their locks.
+
+    Some network file systems have no locks, or none between hosts. So a partial file must also have been idle for ten
+    minutes, unless locks work and `is_ours` accepts the name of the file that it was to become.
+    """
+    with suppress(OSError):
+        for found in filter(None, map(_PARTIAL.fullmatch, os.listdir(folder))):
+            leftover = folder / found[0]
+            with suppress(OSError), _opened(leftover, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW) as descriptor:
+                is_unused = _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB) and is_ours(found["target"])
+                if is_unused or time.time() - os.fstat(descriptor).st_mtime > _IDLE_SECONDS:
+                    _remove(leftover)
+
+
+def jointly(distribution: Distribution, call: str, work: Callable[[], Result]) -> Result:
+    """Do this rank's `work`, and wait for the other ranks'. If any rank's fails, raise on all of them."""
+    if len(distribution.ranks) == 1:
+        return work()
+    try:
+        result = work()
+    except Exception as error:
+        exchange(distribution, [isinstance(error, DamagedFileError), str(error) or repr(error)], call)
+        raise
+    for rank, failure in exchange(distribution, None, call).items():
+        if failure:
+            damaged, message = failure
+            raise (DamagedFileError if damaged else popart_exception)(f"{message} (Found by rank {rank}.)")
+    return result
+
+
 def write_once(distribution: Distribution, call: str, write: Callable[[], object]) -> None:
-    """Call `write` on the ranks that write files. A spread job's other ranks wait for it, and share its failure."""
-    if distribution.mode != "spread":
+    """Call `write`. The ranks of a spread job name the same file, so only the first writes, `jointly` with the rest."""
+    if distribution.mode == "spread":
+        agree(distribution, call)
+        jointly(distribution, call, write if distribution.writes_files else lambda: None)
+    else:
         write()
-        return
-    agree(distribution, call)
-    if distribution.writes_files:
-        try:
-            write()
-        except Exception as error:
-            exchange(distribution, str(error) or repr(error))
-            raise
-    if failure := exchange(distribution, "")[0]:
-        raise popart_exception(failure)
+
+
+@contextmanager
+def _partial_file(target: Path) -> Iterator[Path]:
+    """Make an empty hidden file beside `target`, lock it for as long as the block runs, and then remove it."""
+    while True:
+        temporary = target.parent / f".{target.name[:_NAME_LENGTH]}.{secrets.token_hex(4)}.partial"
+        with ExitStack() as stack:
+            if target.parent.exists():  # Otherwise the block either makes the folder or fails.
+                descriptor = stack.enter_context(_opened(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL))
+                _lock(descriptor, fcntl.LOCK_EX)
+                if not temporary.exists():  # Another writer took it for a leftover before it was locked.
+                    continue
+            stack.callback(_remove, temporary)
+            yield temporary
+            return
+
+
+def _lock(descriptor: int, operation: int) -> bool:
+    """Return False if the file system has no locks. Raise `BlockingIOError` if the lock is taken."""
+    try:
+        fcntl.flock(descriptor, operation)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
+def _scratch_folder(temporary: Path) -> Path:
+    return temporary.with_suffix(".scratch")
+
+
+def _remove(temporary: Path) -> None:
+    shutil.rmtree(_scratch_folder(temporary), ignore_errors=True)
+    temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with _opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -18,6 +18,7 @@ from ipusim.errors import popart_exception
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv`, by default this process's, and return the exit status."""
     parser = argparse.ArgumentParser(prog="poprep", description="Work with poprep's checkpoints and executables.")
     parser.add_argument("--version", action="version", version=f"poprep {poprep.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

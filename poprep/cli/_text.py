@@ -2,12 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from tqdm import tqdm
+
+from ipusim.errors import popart_exception
+from poprep.files import local_path
+
+PROGRESS_DELAY = 1.0
 
 
 def file_name(text: str) -> Path:
-    return Path(text).expanduser()
+    """Parse an argument that names a file."""
+    try:
+        return local_path(text)
+    except popart_exception as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+@contextmanager
+def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
+    """Give the block a function to call with the bytes done. After a second, a terminal shows them as a bar."""
+    with tqdm(
+        desc=label, total=total_bytes, unit="B", unit_scale=True, delay=PROGRESS_DELAY, leave=False, disable=None
+    ) as bar:
+        yield bar.update
 
 
 def shown(name: str) -> str:
@@ -16,5 +38,6 @@ def shown(name: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Return the rows as lines, with their columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,4 +1,4 @@
-"""Compare the tensors of two checkpoints, executables, .npz files or ONNX models.
+"""Compare the tensors of two files: checkpoints, executables, safetensors, .npz or ONNX.
 
 Elements match if |a - b| <= atol + rtol * |b|, or both are NaN. The status is 0 if all match, and 1 otherwise.
 """
@@ -10,13 +10,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from poprep.cli._text import file_name, shown
+from poprep.cli._text import file_name, progress, shown
 from poprep.storage.checkpoint_file import CheckpointFile
+from poprep.storage.interchange import open_tensors
 
 _CHUNK = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("a", type=file_name, metavar="A")
     parser.add_argument("b", type=file_name, metavar="B")
     parser.add_argument("--atol", type=tolerance, default=0.0, help="the absolute tolerance (default: 0)")
@@ -24,27 +26,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def tolerance(text: str) -> float:
+    """Parse --atol or --rtol."""
     if not (value := float(text)) >= 0:
         raise argparse.ArgumentTypeError(f"a tolerance must be 0 or more, not {text}")
     return value
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from poprep.storage.interchange import open_tensors  # It loads ONNX, which the other commands do without.
-
-    differing = 0
-    with open_tensors(arguments.a) as a, open_tensors(arguments.b) as b:
+    """Run the command, and return its exit status."""
+    lines = []
+    with (
+        open_tensors(arguments.a) as a,
+        open_tensors(arguments.b) as b,
+        progress("comparing", sum(x.stored.nbytes for name, x in a.listed.items() if name in b)) as advance,
+    ):
         names = dict.fromkeys([*a, *b])
         for name in names:
             if name in a and name in b:
                 difference = _tensor_difference(name, a, b, arguments.atol, arguments.rtol)
+                advance(a.listed[name].stored.nbytes)
             else:
                 difference = f"only in {arguments.a if name in a else arguments.b}"
             if difference:
-                print(f"{shown(name)}: {difference}")
-                differing += 1
-    print(f"{differing} of {len(names)} tensors differ" if differing else f"All {len(names)} tensors match")
-    return int(differing > 0)
+                lines.append(f"{shown(name)}: {difference}")
+    total = f"{len(lines)} of {len(names)} tensors differ" if lines else f"All {len(names)} tensors match"
+    print(*lines, total, sep="\n")
+    return int(bool(lines))
 
 
 def _tensor_difference(

@@ -1,59 +1,112 @@
-"""Describe a checkpoint or an executable, without reading its tensors."""
+"""List the tensors and metadata of a file, or the checkpoints in a CheckpointManager's folder.
+
+The file is a checkpoint, an executable, or a safetensors, .npz or ONNX file. For a folder, the tensors are those of
+its latest checkpoint.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from poprep.cli._text import file_name, shown, table
-from poprep.storage.checkpoint_file import CheckpointFile
-from poprep.storage.container import Container, Stored, dataset_path, dtype_name
+from ipusim.errors import popart_exception
+from poprep.cli._text import file_name, progress, shown, table
+from poprep.files import DamagedFileError
+from poprep.storage.checkpoint_file import CheckpointFile, read_checkpoint
+from poprep.storage.container import piece_length
+from poprep.storage.dtypes import EXTENDED_FLOATS, dtype_name, is_real
+from poprep.storage.folder import numbered_files
+from poprep.storage.interchange import ExecutableVariables, format_of, open_tensors
+from poprep.storage.source import Source
 
 _LONGEST_ARRAY = 64
+_LONGEST_CELL = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=file_name, metavar="FILE")
+    """Declare the command's arguments."""
+    parser.add_argument("file", type=file_name, metavar="PATH")
     parser.add_argument("--json", action="store_true", help="print JSON rather than a table")
+    parser.add_argument("--stats", action="store_true", help="read each tensor: its range, NaNs and infinities")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with Container(arguments.file) as container, container.parsing():
-        manifest = container.manifest
-        summary = {"file": str(container.path), "bytes": container.size}
-        summary |= {key: manifest[key] for key in ("kind", "version", "writer")}
-        summary |= _checkpoint(container) if manifest["kind"] == "checkpoint" else _executable(container)
+    """Run the command, and return its exit status."""
+    summary = (_folder if arguments.file.is_dir() else _file)(arguments.file, arguments.stats)
     print(json.dumps(summary, indent=2) if arguments.json else _as_text(summary))
     return 0
 
 
-def _checkpoint(container: Container) -> dict[str, Any]:
-    file = CheckpointFile(container)
-    tensors = {
-        name: _tensor(x.stored)
-        | {"role": x.role, "groups": x.grouping and x.grouping.count, "per_replica": x.per_replica}
-        for name, x in file.listed.items()
-    }
-    return {"replicas": file.replicas, "metadata": _plain(file.metadata), "tensors": tensors}
+def _folder(folder: Path, with_stats: bool) -> dict[str, Any]:
+    if not (files := numbered_files(folder)):
+        raise popart_exception(
+            f"Cannot inspect '{folder}': Is a directory, and has no checkpoint such as step-000000001.h5. Name a "
+            "file in it, or a CheckpointManager's folder."
+        )
+    steps, latest = [], None
+    for step, path in files:
+        row = {"step": step, "file": path.name, "bytes": None, "state": "damaged", "metadata": None}
+        try:
+            with read_checkpoint(path) as file:
+                state = "not finite" if file.non_finite else "finite"
+                row |= {"bytes": file.container.size, "state": state, "metadata": _plain(file.metadata)}
+            latest = path
+        except DamagedFileError:
+            pass
+        steps.append(row)
+    return {"folder": str(folder), "steps": steps} | (_file(latest, with_stats) if latest else {})
 
 
-def _executable(container: Container) -> dict[str, Any]:
-    manifest = container.manifest
-    return {
-        "hash": manifest["hash"],
-        "compiled": manifest["compiled"],
-        "popart_metadata": manifest["identity"] is not None,
-        "metadata": manifest["metadata"],
-        "tensors": {n: _tensor(container.datasets[dataset_path("variables", n)]) for n in manifest["variables"]},
-    }
+def _file(path: Path, with_stats: bool) -> dict[str, Any]:
+    with open_tensors(path) as source:
+        summary: dict[str, Any] = {"file": str(path), "bytes": path.stat().st_size, "kind": format_of(path)}
+        summary |= {"metadata": _plain(source.metadata)}
+        tensors: dict[str, dict[str, Any]] = {
+            name: {"dtype": dtype_name(x.stored.dtype), "shape": list(x.stored.shape), "bytes": x.stored.nbytes}
+            for name, x in source.listed.items()
+        }
+        if isinstance(source, CheckpointFile | ExecutableVariables):
+            with source.container.parsing():
+                summary |= _header(source.container.manifest)
+        if isinstance(source, CheckpointFile):
+            for name, x in source.listed.items():
+                tensors[name] |= {"role": x.role, "groups": x.grouping and x.grouping.count}
+                tensors[name] |= {"per_replica": x.per_replica}
+            if kinds := sorted({x.optimizer for x in source.listed.values() if x.optimizer}):
+                summary["optimizer"] = ", ".join(kinds)
+        if with_stats:
+            with progress(path.name, sum(row["bytes"] for row in tensors.values())) as advance:
+                for name, row in tensors.items():
+                    row |= _stats(source, name)
+                    advance(row["bytes"])
+    return summary | {"tensors": tensors}
 
 
-def _tensor(stored: Stored) -> dict[str, Any]:
-    return {"dtype": dtype_name(stored.dtype), "shape": list(stored.shape), "bytes": stored.nbytes}
+def _header(manifest: dict[str, Any]) -> dict[str, Any]:
+    header = {key: manifest[key] for key in ("kind", "version", "writer")}
+    if manifest["kind"] == "checkpoint":
+        return header | {"replicas": manifest["replicas"]}
+    header |= {key: manifest[key] for key in ("hash", "compiled")}
+    return header | {"popart_metadata": manifest["identity"] is not None, "metadata": manifest["metadata"]}
+
+
+def _stats(source: Source, name: str) -> dict[str, Any]:
+    """The range of the finite values and the counts of the others, over every replica's value if those differ."""
+    rows = source.per_replica(name)
+    flat = np.ravel(source[name] if rows is None else rows)
+    extremes, nans, infinities, step = [], 0, 0, piece_length(flat.dtype)
+    for start in range(0, flat.size if is_real(flat.dtype) else 0, step):
+        piece = flat[start : start + step]
+        piece = piece.astype(np.float32) if piece.dtype in EXTENDED_FLOATS else piece
+        nans, infinities = nans + int(np.isnan(piece).sum()), infinities + int(np.isinf(piece).sum())
+        if len(finite := piece[np.isfinite(piece)]):
+            extremes += [finite.min().item(), finite.max().item()]
+    return {"min": min(extremes, default=None), "max": max(extremes, default=None), "nan": nans, "inf": infinities}
 
 
 def _plain(value: Any) -> Any:
@@ -71,17 +124,24 @@ def _plain(value: Any) -> Any:
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    def text(value: Any) -> str:
-        return shown(value) if isinstance(value, str) else json.dumps(value)
-
-    tensors, metadata = summary.pop("tensors"), summary.pop("metadata")
+    steps, tensors, metadata = summary.pop("steps", []), summary.pop("tensors", {}), summary.pop("metadata", None)
     if isinstance(metadata, dict):
         brief = summary["kind"] == "executable"  # Its anchors repeat the table below.
         summary |= {f"metadata.{shown(key)}": x for key, x in metadata.items() if not (brief and key == "anchors")}
     elif metadata is not None:
         summary["metadata"] = metadata
-    parts = [table([(key, text(value)) for key, value in summary.items()])]
-    if tensors:
-        heading = ["tensor", *next(iter(tensors.values()))]
-        parts.append(table([heading, *([shown(name), *map(text, row.values())] for name, row in tensors.items())]))
-    return "\n\n".join(parts)
+    facts = table([(key, _text(value)) for key, value in summary.items()])
+    parts = [_rows(steps), facts, _rows([{"tensor": name} | row for name, row in tensors.items()])]
+    return "\n\n".join(filter(None, parts))
+
+
+def _rows(rows: list[dict[str, Any]]) -> str:
+    def cell(key: str, value: Any) -> str:
+        text = f"{value:.6g}" if key in ("min", "max") and isinstance(value, float) else _text(value)
+        return text[: _LONGEST_CELL - 3] + "..." if key == "metadata" and len(text) > _LONGEST_CELL else text
+
+    return table([list(rows[0]), *([cell(*item) for item in row.items()] for row in rows)]) if rows else ""
+
+
+def _text(value: Any) -> str:
+    return shown(value) if isinstance(value, str) else json.dumps(value)

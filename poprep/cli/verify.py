@@ -9,20 +9,22 @@ import argparse
 import sys
 
 from ipusim.errors import popart_exception
-from poprep.cli._text import file_name
+from poprep.cli._text import file_name, progress
 from poprep.storage.container import Container
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("files", nargs="+", type=file_name, metavar="FILE")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, and return its exit status."""
     status = 0
     for path in arguments.files:
         try:
-            with Container(path) as container:
-                container.verify()
+            with Container(path) as container, progress(path.name, container.size) as advance:
+                container.verify(advance)
         except popart_exception as error:
             print(error, file=sys.stderr)
             status = 1

@@ -2,132 +2,192 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ipusim.state import Role
-from poprep.storage.container import Container, FileName, Stored, dataset_path, writing
-from poprep.storage.values import Decoder, Encoder
+from poprep.reserved import STATE_NAME as STATE_NAME
+from poprep.storage.container import Container, FileName, Stored, Writer, dataset_path, piece_length, writing
+from poprep.storage.dtypes import is_finite
+from poprep.storage.metadata import EncodedMetadata as EncodedMetadata
+from poprep.storage.metadata import decoded_metadata
+from poprep.storage.source import Listed as Listed
+from poprep.storage.source import Source
 from poprep_collectives import Grouping
-
-STATE_NAME = re.compile(r"(?P<prefix>(Accl\d?|Step)___|PreviousLossScaling_)(?P<weight>.*)", re.DOTALL)
-"""How PopART names a weight's optimizer state."""
 
 
 @dataclass(frozen=True)
 class SavedTensor:
+    """A whole tensor, and what `Listed` says of it."""
+
     name: str
     role: Role
     value: np.ndarray
     """In the host shape."""
     grouping: Grouping | None = None
-    """None if it does not come from a session."""
     replicas: np.ndarray | None = None
     """Every replica's whole value, if the members of a group differ."""
+    optimizer: str | None = None
+    frozen: bool = False
 
 
-@dataclass(frozen=True)
-class Listed:
-    """What the manifest says of a tensor."""
+class CheckpointWriter:
+    """A checkpoint that is being written. Each tensor is declared, and then filled in pieces, in any order."""
 
-    role: Role
-    stored: Stored
-    grouping: Grouping | None
-    per_replica: bool
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self.listed: dict[str, Listed] = {}
+        self.has_frozen_weights = False
+        self.non_finite: set[str] = set()
+        """The tensors so far that have a NaN or an infinity. Frozen ones do not count: masks often have infinities."""
+
+    def declare(self, name: str, listed: Listed) -> None:
+        """Make room for a tensor."""
+        self.listed[name], stored = listed, listed.stored
+        self._writer.reserve(_dataset(name), stored.shape, stored.dtype)
+        if listed.per_replica and (grouping := listed.grouping):
+            whole = stored.shape[1:] if grouping.count > 1 else stored.shape
+            self._writer.reserve(_dataset(name, True), (grouping.replicas, *whole), stored.dtype)
+
+    def write(self, name: str, start: int, piece: np.ndarray, per_replica: bool = False) -> None:
+        """Write from the flat index `start` of a tensor, or of all replicas' values of it. Any thread may do so."""
+        self._writer.reserved[_dataset(name, per_replica)].write(start, piece)
+        if not (self.listed[name].frozen or is_finite(piece)):
+            self.non_finite.add(name)
+
+    def add(self, tensor: SavedTensor) -> None:
+        """Declare and write a whole tensor."""
+        stored, per_replica = Stored(tensor.value.shape, tensor.value.dtype), tensor.replicas is not None
+        listed = Listed(tensor.role, stored, tensor.grouping, per_replica, tensor.optimizer, tensor.frozen)
+        self.declare(tensor.name, listed)
+        step = piece_length(stored.dtype)
+        for per_replica, array in ((False, tensor.value), (True, tensor.replicas)):
+            flat = np.ravel(() if array is None else array)
+            for start in range(0, flat.size, step):
+                self.write(tensor.name, start, flat[start : start + step], per_replica)
 
 
-class EncodedMetadata:
-    """Making one checks the values, so that bad ones are refused before a save starts."""
-
-    def __init__(self, metadata: Any) -> None:
-        encoder = Encoder("metadata")
-        self.json, self.arrays = encoder.encode(metadata), encoder.arrays
+@contextmanager
+def writing_checkpoint(path: FileName, metadata: EncodedMetadata, replicas: int | None) -> Iterator[CheckpointWriter]:
+    """Open a checkpoint to write, and write the metadata. The file appears, whole, when the block ends."""
+    with writing(path, "checkpoint") as writer:
+        for dataset, array in metadata.arrays.items():
+            writer.add(dataset, array)
+        checkpoint = CheckpointWriter(writer)
+        yield checkpoint
+        writer.contents = encoded_listing(checkpoint.listed, replicas) | {
+            "has_frozen_weights": checkpoint.has_frozen_weights,
+            "non_finite": sorted(checkpoint.non_finite),
+            "metadata": metadata.json,
+        }
 
 
 def write_checkpoint(
     path: FileName, tensors: Iterable[SavedTensor], metadata: EncodedMetadata, replicas: int | None = None
 ) -> None:
-    """Each tensor is let go of before the next is asked for."""
-    with writing(path, "checkpoint") as writer:
-        variables: dict[str, Any] = {}
-        groupings: dict[Grouping, int] = {}
+    """Write whole tensors, letting go of each before the next is asked for."""
+    with writing_checkpoint(path, metadata, replicas) as checkpoint:
         for tensor in tensors:
-            writer.add(dataset_path("variables", tensor.name), tensor.value)
-            if tensor.replicas is not None:
-                writer.add(dataset_path("replicas", tensor.name), tensor.replicas)
-            grouping = tensor.grouping and groupings.setdefault(tensor.grouping, len(groupings))
-            variables[tensor.name] = {"role": tensor.role, "grouping": grouping}
+            checkpoint.add(tensor)
             del tensor
-        for dataset, array in metadata.arrays.items():
-            writer.add(dataset, array)
-        writer.contents = {
-            "replicas": replicas,
-            "groupings": [grouping.assignment for grouping in groupings],
-            "variables": variables,
-            "metadata": metadata.json,
-        }
 
 
-class CheckpointFile(Mapping[str, np.ndarray]):
+def encoded_listing(listed: dict[str, Listed], replicas: int | None) -> dict[str, Any]:
+    """Return the manifest's keys that say what each tensor was in its session."""
+    groupings: dict[Grouping, int] = {}
+    variables = {
+        name: {"role": x.role, "grouping": x.grouping and groupings.setdefault(x.grouping, len(groupings))}
+        | ({"optimizer": x.optimizer} if x.optimizer else {})
+        | ({"frozen": True} if x.frozen else {})
+        for name, x in listed.items()
+    }
+    return {"replicas": replicas, "groupings": [x.assignment for x in groupings], "variables": variables}
+
+
+def decoded_listing(
+    manifest: dict[str, Any], stored: dict[str, Stored], per_replica: Collection[str] = ()
+) -> dict[str, Listed]:
+    """Undo `encoded_listing`, for the tensors in `stored`."""
+    groupings = [Grouping(assignment) for assignment in manifest["groupings"]]
+    listed = {}
+    for name, array in stored.items():
+        entry = manifest["variables"][name]
+        grouping = None if entry["grouping"] is None else groupings[entry["grouping"]]
+        optimizer, frozen = entry.get("optimizer"), entry.get("frozen", False)
+        listed[name] = Listed(entry["role"], array, grouping, name in per_replica, optimizer, frozen)
+    return listed
+
+
+class CheckpointFile(Source):
     """A checkpoint's tensors by name. Each is read, and its checksum compared, when it is asked for."""
 
     def __init__(self, container: Container) -> None:
-        self.container = container
+        self.container, self.label, self.stamp = container, f"'{container.path}'", container.stamp
         with container.parsing():
             manifest = container.manifest
-            groupings = [Grouping(assignment) for assignment in manifest["groupings"]]
-            self.replicas: int | None = manifest["replicas"]
-            """The replica count of the session that was saved, if one was."""
-            self.listed = {
-                name: Listed(
-                    entry["role"],
-                    container.datasets[dataset_path("variables", name)],
-                    None if entry["grouping"] is None else groupings[entry["grouping"]],
-                    dataset_path("replicas", name) in container.datasets,
-                )
-                for name, entry in manifest["variables"].items()
-            }
+            stored = {name: container.datasets[_dataset(name)] for name in manifest["variables"]}
+            per_replica = {name for name in stored if _dataset(name, True) in container.datasets}
+            self.listed = decoded_listing(manifest, stored, per_replica)
+            self.replicas = manifest["replicas"]
+            self.has_frozen_weights = manifest.get("has_frozen_weights", False)
 
     @property
     def metadata(self) -> Any:
+        """What was given as `metadata` when the file was saved."""
         with self.container.parsing():
-            return Decoder(self.container.read).decode(self.container.manifest["metadata"])
+            return decoded_metadata(self.container.manifest["metadata"], self.container.read)
+
+    @property
+    def non_finite(self) -> list[str]:
+        """The tensors that have a NaN or an infinity, other than frozen ones."""
+        if "non_finite" in self.container.manifest:
+            return self.container.manifest["non_finite"]
+        return [name for name in self if not is_finite(self[name])]  # Version 1 has no such list.
+
+    def read(self, name: str) -> np.ndarray:
+        """Return a new array. If it fails its checksum, raise `DamagedFileError`."""
+        return self.container.read(_dataset(name))
 
     def per_replica(self, name: str) -> np.ndarray | None:
-        """Every replica's value, or None if the members of each group were equal."""
-        return self.container.read(dataset_path("replicas", name)) if self.listed[name].per_replica else None
+        """Return every replica's value, or None if the members of each group were equal."""
+        return self.container.read(_dataset(name, True)) if self.listed[name].per_replica else None
+
+    def read_part(self, name: str, start: int, out: np.ndarray, per_replica: bool = False) -> None:
+        """Read only the bytes that go into `out`. The whole file is verified first, unless it has been."""
+        self.container.read_part(_dataset(name, per_replica), start, out)
+
+    def fingerprint(self, names: Collection[str]) -> dict[str, str]:
+        """Give the manifest's checksum, which covers those of all tensors."""
+        return {"the file's checksum": f"{self.container.crc32:08x}"}
+
+    def scan(self, share: int, shares: int) -> list[int]:
+        """Return the checksums of this share of the file."""
+        return self.container.scan(share, shares)
+
+    def confirm(self, findings: Iterable[int]) -> None:
+        """Raise `DamagedFileError` unless the shares' checksums add up to the manifest's."""
+        self.container.confirm(findings)
 
     def close(self) -> None:
+        """Close the file."""
         self.container.close()
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self.listed:
-            raise KeyError(name)
-        return self.container.read(dataset_path("variables", name))
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.listed
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.listed)
-
-    def __len__(self) -> int:
-        return len(self.listed)
-
-    def __enter__(self) -> CheckpointFile:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
-        return f"<checkpoint '{self.container.path}' of {len(self)} tensors>"
+        return f"<checkpoint {self.label} of {len(self)} tensors>"
 
 
 def read_checkpoint(path: FileName) -> CheckpointFile:
-    """Return a mapping from name to array that reads each one on demand. It needs no session and no MPI."""
+    """Return a mapping from name to array that reads each one on demand. It needs no session and no MPI.
+
+    The mapping also has `.metadata` and `.per_replica(name)`. A damaged file raises `DamagedFileError`: now if its
+    structure is affected, and otherwise when the affected tensor is read.
+    """
     return CheckpointFile(Container(path, "checkpoint"))
+
+
+def _dataset(name: str, per_replica: bool = False) -> str:
+    return dataset_path("replicas" if per_replica else "variables", name)

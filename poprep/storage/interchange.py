@@ -1,137 +1,124 @@
-"""Named tensors in any format that the command line takes: poprep's own, NumPy's .npz and ONNX initializers."""
+"""Named tensors in any format: poprep's own, safetensors, NumPy's .npz and ONNX initializers."""
 
 from __future__ import annotations
 
-import zipfile
-import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
-import onnx
 
 from ipusim.errors import popart_exception
-from ipusim.state import Role
-from ipusim.types import FLOAT8_143, FLOAT8_152
-from poprep.files import replacing
-from poprep.onnx.files import read_model, write_model
-from poprep.onnx.model import initial_values
-from poprep.onnx.tensors import device_dtype, from_array, host_dtype
-from poprep.storage.checkpoint_file import STATE_NAME, CheckpointFile, EncodedMetadata, SavedTensor, write_checkpoint
-from poprep.storage.container import Container, dataset_path
-from poprep.training.seeds import ROUNDING_STATE_NAME, SEED_NAME
+from poprep.files import FileName, local_path
+from poprep.storage import checkpoint_file
+from poprep.storage.checkpoint_file import CheckpointFile, SavedTensor
+from poprep.storage.container import Container, Kind, dataset_path
+from poprep.storage.metadata import EncodedMetadata
+from poprep.storage.npz_file import NpzFile
+from poprep.storage.npz_file import write_as_npz as write_as_npz
+from poprep.storage.safetensors_file import INDEX_SUFFIX, SafetensorsFile
+from poprep.storage.source import Listed, MappingSource, Source, role_by_name, tensor_in
 
 Tensors = Mapping[str, np.ndarray]
+Format = Literal["checkpoint", "safetensors", "npz", "onnx"]
 
-_ROLES: dict[str, Role] = {
-    SEED_NAME: "seed",
-    ROUNDING_STATE_NAME: "rng_state",
-    "lossScaleUpdateFactor": "loss_scale",
-    "Histogram_counter": "loss_scale",
+_FORMATS: dict[str, Format] = {
+    ".safetensors": "safetensors",
+    INDEX_SUFFIX: "safetensors",
+    ".npz": "npz",
+    ".onnx": "onnx",
 }
-# NumPy's files cannot name float8, so they get the structured dtypes that PopXL uses on the host.
-_IN_NPZ = {FLOAT8_143: np.dtype([("float8_143", "u1")]), FLOAT8_152: np.dtype([("float8_152", "u1")])}
-_FROM_NPZ = {structured: dtype for dtype, structured in _IN_NPZ.items()}
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_LFS_SIGNATURE = b"version https://git-lfs"
 
 
-class _Lazy(Mapping[str, np.ndarray]):
-    def __init__(self, names: Collection[str], read: Callable[[str], np.ndarray]) -> None:
-        self._names, self._read = dict.fromkeys(names), read
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+def format_of(path: Path) -> Format:
+    """Return the format that a file's suffix stands for. Any suffix but the other formats' is a checkpoint's."""
+    return next((name for suffix, name in _FORMATS.items() if path.name.lower().endswith(suffix)), "checkpoint")
 
 
-@contextmanager
-def open_tensors(path: Path) -> Iterator[Tensors]:
-    """The suffix tells the format. Anything but .npz and .onnx is a checkpoint, or an executable's variables."""
-    if path.suffix.lower() == ".onnx":
-        yield initial_values(read_model(path))
-    elif path.suffix.lower() == ".npz":
-        with _npz_errors(path):
-            archive = zipfile.ZipFile(path)
-        with archive:
-            names = [member.removesuffix(".npy") for member in archive.namelist() if member.endswith(".npy")]
-            yield _Lazy(names, lambda name: _read_npy(path, archive, name))
-    else:
-        with Container(path) as container:
-            if container.manifest["kind"] == "checkpoint":
-                yield CheckpointFile(container)
-            else:
-                yield _Lazy(
-                    container.manifest["variables"], lambda name: container.read(dataset_path("variables", name))
-                )
+def open_tensors(source: FileName | Mapping[str, Any], kind: Kind | None = None) -> Source:
+    """Open a file of any format, or a mapping. Unless `kind` is given, an executable's variables will do too."""
+    if isinstance(source, Mapping):
+        return MappingSource(source)
+    path = local_path(source)
+    start = _first_bytes(path)
+    # `save_checkpoint` takes any name, so its files are known by their contents.
+    format = "checkpoint" if start.startswith(_HDF5_SIGNATURE) else format_of(path)
+    if start.startswith(_LFS_SIGNATURE):
+        raise popart_exception(f"'{path}' is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
+    if format == "checkpoint" and path.suffix.lower() in (".pt", ".pth", ".bin") and start.startswith((b"PK", b"\x80")):
+        raise popart_exception(
+            f"'{path}' is a PyTorch pickle, which poprep does not open. Pass torch.load(path, weights_only=True) to "
+            "poprep.load_checkpoint or poprep.write_checkpoint."
+        )
+    if format == "onnx":
+        from poprep.storage.onnx_file import OnnxFile  # Importing ONNX takes time, which other formats do without.
+
+        return OnnxFile(path)
+    if format != "checkpoint":
+        return NpzFile(path) if format == "npz" else SafetensorsFile(path)
+    container = Container(path, kind)
+    return CheckpointFile(container) if container.manifest["kind"] == "checkpoint" else ExecutableVariables(container)
+
+
+def write_checkpoint(path: FileName, tensors: Mapping[str, Any], metadata: Any = None) -> None:
+    """Write a checkpoint of arrays or torch tensors by name. It needs no session and no MPI.
+
+    Each tensor is asked for once, and let go of before the next, so a mapping that reads on demand can be larger than
+    memory. A tensor for several replica groups has a first axis for them. If `tensors` is what `read_checkpoint`
+    returned, roles, groups and each replica's values are kept too. `path` is replaced only once the new file is whole.
+    """
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors is a mapping from name to array, not {type(tensors).__name__}.")
+
+    def saved(name: str) -> SavedTensor:
+        if not isinstance(tensors, Source):
+            value = tensor_in(tensors, name)
+            return SavedTensor(name, role_by_name(name), value)
+        x = tensors.listed[name]
+        return SavedTensor(name, x.role, tensors[name], x.grouping, tensors.per_replica(name), x.optimizer, x.frozen)
+
+    replicas = tensors.replicas if isinstance(tensors, Source) else None
+    checkpoint_file.write_checkpoint(path, map(saved, tensors), EncodedMetadata(metadata), replicas)
 
 
 def write_as_checkpoint(path: Path, tensors: Tensors) -> None:
-    if isinstance(file := tensors, CheckpointFile):
-        saved = (SavedTensor(n, x.role, file[n], x.grouping, file.per_replica(n)) for n, x in file.listed.items())
-        write_checkpoint(path, saved, EncodedMetadata(file.metadata), file.replicas)
-    else:
-        write_checkpoint(path, (SavedTensor(n, _role(n), tensors[n]) for n in tensors), EncodedMetadata(None))
-
-
-def write_as_npz(path: Path, tensors: Tensors) -> None:
-    """`np.savez` would need all the arrays at once, and could not take the name "file"."""
-    if unfit := [name for name in tensors if "\0" in name]:
-        raise popart_exception(f"An .npz file cannot hold the name {unfit[0]!r}. Convert to ONNX instead.")
-    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
-        for name, array in tensors.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array.view(_IN_NPZ.get(array.dtype, array.dtype)), allow_pickle=False)
+    """Write a checkpoint, with the metadata of the file that `tensors` come from."""
+    write_checkpoint(path, tensors, tensors.metadata if isinstance(tensors, Source) else None)
 
 
 def write_as_onnx(path: Path, tensors: Tensors, template: Path | None) -> None:
-    """Like `modelToHost`, put weights and optimizer state in the model `template`; or all tensors in an empty one."""
-    model = read_model(template) if template else onnx.helper.make_model(onnx.GraphProto(name="tensors"))
-    initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-    differences = []
-    for name, value in tensors.items():
-        if tensor := initializers.get(name):
-            dtype = host_dtype(tensor.data_type)
-            if value.shape == tuple(tensor.dims) and device_dtype(value.dtype) == device_dtype(dtype):
-                tensor.CopyFrom(from_array(value.astype(dtype, copy=False), name))
-            else:
-                ours, theirs = f"{value.dtype}{list(value.shape)}", f"{dtype}{list(tensor.dims)}"
-                differences.append(f"{name!r} is {ours}, but {theirs} in the model")
-        elif not template or _role(name) in ("optimizer_state", "loss_scale"):
-            model.graph.initializer.append(from_array(value, name))
-        elif _role(name) == "weight":
-            differences.append(f"{name!r} is not an initializer of the model")
-    if differences:
-        listing = "".join(f"\n  {difference}" for difference in differences)
-        raise popart_exception(f"The tensors do not fit '{template}':{listing}\nName the model that was trained.")
-    write_model(model, path)
+    """Write an ONNX file: the model `template` with these tensors, or else only initializers."""
+    from poprep.storage import onnx_file
+
+    onnx_file.write_as_onnx(path, tensors, template)
 
 
-def _role(name: str) -> Role:
-    return _ROLES.get(name, "optimizer_state" if STATE_NAME.fullmatch(name) else "weight")
+class ExecutableVariables(Source):
+    """The variables that were saved with an executable."""
+
+    def __init__(self, container: Container) -> None:
+        self.container, self.label = container, f"'{container.path}'"
+        with container.parsing():
+            self.listed = {
+                name: Listed(role_by_name(name), container.datasets[dataset_path("variables", name)])
+                for name in container.manifest["variables"]
+            }
+
+    def read(self, name: str) -> np.ndarray:
+        """Return a new array. If it fails its checksum, raise `DamagedFileError`."""
+        return self.container.read(dataset_path("variables", name))
+
+    def close(self) -> None:
+        """Close the file."""
+        self.container.close()
 
 
-def _read_npy(path: Path, archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    with _npz_errors(path), archive.open(f"{name}.npy") as member:
-        array = np.lib.format.read_array(member, allow_pickle=False)
-    if array.dtype in _FROM_NPZ:
-        return array.view(_FROM_NPZ[array.dtype])
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-@contextmanager
-def _npz_errors(path: Path) -> Iterator[None]:
+def _first_bytes(path: Path) -> bytes:
     try:
-        yield
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise popart_exception(f"Cannot read '{path}' as an .npz file of plain arrays: {cause}.") from None
+        with path.open("rb") as stream:
+            return stream.read(len(_LFS_SIGNATURE))
+    except OSError as error:
+        remedy = " Name a file in it." if isinstance(error, IsADirectoryError) else ""
+        raise popart_exception(f"Cannot open '{path}': {error.strerror}.{remedy}") from None

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from ipusim.errors import popart_exception
@@ -25,3 +28,44 @@ def test_links_and_permissions_survive(tmp_path):
 def test_a_folder_is_refused_by_name(tmp_path):
     with pytest.raises(popart_exception, match=f"{tmp_path.name}.*Is a directory"), replacing(tmp_path) as temporary:
         temporary.write_text("new")
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/file", Path("s3://bucket/file"), "file:///tmp/file"])
+def test_a_url_is_refused(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(popart_exception, match="is a URL"), replacing(url, make_folders=True) as temporary:
+        temporary.write_text("new")
+    assert not os.listdir()
+
+
+def test_a_tilde_is_expanded_and_a_colon_is_no_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("run:")
+    for name in ("~/a", "12:30/b", "run:/c"):
+        with replacing(name, make_folders=True) as temporary:
+            temporary.write_text("new")
+    assert sorted(map(str, Path().rglob("[abc]"))) == ["12:30/b", "a", "run:/c"]
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (tmp_path / "link").symlink_to(pipe)
+    with pytest.raises(popart_exception, match="a pipe"), replacing(tmp_path / "link") as temporary:
+        temporary.write_text("new")
+    assert pipe.is_fifo()
+
+
+def test_a_dead_writers_files_go_but_a_live_ones_stay(tmp_path):
+    names = [".file.00000000.partial", ".old.00000000.partial", ".recent.00000000.partial", ".mine.partial"]
+    for name in names:
+        (tmp_path / name).touch()
+    (tmp_path / ".file.00000000.scratch" / "part").mkdir(parents=True)
+    with replacing(tmp_path / "file") as first:
+        first.write_text("first")
+        for idle in (first, tmp_path / names[1], tmp_path / names[3]):
+            os.utime(idle, (0, 0))
+        with replacing(tmp_path / "file") as second:
+            second.write_text("second")
+    assert (tmp_path / "file").read_text() == "first"
+    assert sorted(os.listdir(tmp_path)) == [names[3], names[2], "file"]

@@ -1,13 +1,17 @@
 import json
+import os
+import sys
 
 import numpy as np
 import onnx
 import pytest
+import safetensors
 
 import popart
 import poprep
 import popxl
 from poprep.cli import main
+from poprep.storage.interchange import write_checkpoint
 from tests.poprep.storage.sessions import as_bytes, counting, damage, holding, make, mlp, on_device, ready, steps
 
 
@@ -30,7 +34,7 @@ def test_inspect_describes_a_checkpoint(cli):
     metadata = {"epoch": np.int64(3), "loss": float("nan"), "order": np.arange(99, dtype=np.int32)}
     save("a.h5", metadata, **{"w\x1b[2J": np.zeros((2, 3), np.float16)})
     summary = json.loads(cli("inspect", "--json", "a.h5")[1])
-    assert (summary["kind"], summary["version"], summary["replicas"]) == ("checkpoint", 1, 1)
+    assert (summary["kind"], summary["version"], summary["replicas"]) == ("checkpoint", 2, 1)
     assert summary["metadata"] == {"epoch": 3, "loss": "nan", "order": "int32[99]"}
     row = {"dtype": "float16", "shape": [2, 3], "bytes": 12, "role": "weight", "groups": 1, "per_replica": False}
     assert summary["tensors"] == {"w\x1b[2J": row}
@@ -94,7 +98,7 @@ def test_diff_sees_other_replicas_and_the_low_bits_of_integers(cli):
     assert cli("diff", "a.npz", "b.npz")[0] == 1
 
 
-@pytest.mark.parametrize("other", ["b.npz", "b.onnx", "B.NPZ", "b.h5"])
+@pytest.mark.parametrize("other", ["b.npz", "b.onnx", "b.safetensors", "new/b.safetensors.index.json", "B.NPZ", "b.h5"])
 def test_convert_round_trips(cli, other):
     f8 = np.array([1, 200], np.uint8).view(popxl.float8_143.as_numpy())
     save("a.h5", **{"file": np.float32(2), "a/b.npy": np.ones((2, 0), np.int32), "f8": f8, "on": np.array([True])})
@@ -139,12 +143,13 @@ def test_bad_input_gives_a_message_and_loses_nothing(cli, tmp_path):
     save("a.h5", w1=np.ones(3, np.float32), extra=np.float32(1))
     (tmp_path / "model.onnx").write_bytes(mlp()[0])
     (tmp_path / "junk.npz").write_text("junk")
+    (tmp_path / "junk.h5").write_text("junk")
     np.savez("pickled.npz", x=np.array([{}]))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for words, message in {
         "inspect missing.h5": "No such file",
         "inspect .": "Is a directory",
-        "inspect model.onnx": "not a poprep checkpoint",
+        "inspect junk.h5": "not a poprep checkpoint",
         "diff a.h5 junk.npz": "Cannot read 'junk.npz'",
         "convert pickled.npz b.h5": "Object arrays",
         "convert a.h5 model.onnx": "--force",
@@ -155,3 +160,68 @@ def test_bad_input_gives_a_message_and_loses_nothing(cli, tmp_path):
         assert status == 2 and message in text, words
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     assert cli("convert", "a.h5", "junk.npz", "--force")[0] == 0
+
+
+def test_safetensors_keep_the_metadata_and_what_each_tensor_was(cli):
+    metadata = {"note": "text", "order": np.arange(3), "best": (np.float32(0.5), None)}
+    poprep.save_checkpoint(counting(4, groups=2)[0], "a.h5", metadata)
+    assert cli("convert", "a.h5", "b.safetensors") == (0, "Wrote b.safetensors\n")
+    with safetensors.safe_open("b.safetensors", "np") as file:
+        assert (file.metadata()["note"], file.metadata()["format"], file.get_tensor("v")[1, 6]) == ("text", "pt", 13)
+    cli("convert", "b.safetensors", "c.h5")
+    back = poprep.read_checkpoint("c.h5")
+    assert (repr(back.metadata), back.listed["v"].grouping.count) == (repr(metadata), 2)
+
+
+def test_convert_chooses_renames_and_casts(cli):
+    ones = np.ones(2, np.float32)
+    tensors = {"net.a.w": ones, "net.b.w": 2 * ones, "head": 1e5 * ones, "ids": np.arange(2)}
+    np.savez("a.npz", **tensors, **{"Accl1___net.a.w": ones, "Step___net.a.w": np.float32(4097), "Accl1___head": ones})
+
+    def converted(*flags):
+        assert cli("convert", "a.npz", "b.h5", "--force", *flags)[0] == 0
+        return {name: x.dtype.name for name, x in poprep.read_checkpoint("b.h5").items()}
+
+    assert list(converted("--only", "weights")) == list(tensors)
+    assert list(converted("--only", "head", "--only", "i*")) == ["head", "ids", "Accl1___head"]
+    assert converted("--rename", "net.b.w=last", "--rename", "net.*.*=*/*", "--rename", "head=", "--cast=float16") == {
+        "a/w": "float16",
+        "last": "float16",
+        "ids": "int64",
+        "Accl1___a/w": "float16",
+        "Step___a/w": "float32",
+    }
+    for flags, message in {
+        "c.h5 --cast float16": "Cannot cast 'head'",
+        "c.h5 --only weight": "leave none of the 7 tensors",
+        "c.h5 --rename tail=x": "is called 'tail'",
+        "c.h5 --rename head": "takes OLD=NEW",
+        "c.h5 --rename head=ids": "several tensors",
+        "c.pt": "does not write",
+        "c.GGUF": "does not write",
+    }.items():
+        status, text = cli("convert", "a.npz", *flags.split())
+        assert status == 2 and message in text, flags
+    assert sorted(os.listdir()) == ["a.npz", "b.h5"]
+
+
+def test_inspect_lists_a_folder_and_gives_ranges(cli):
+    manager = poprep.CheckpointManager("run")
+    write_checkpoint(manager.path(1), {"w": np.ones(2)}, {"loss": 2})
+    write_checkpoint(manager.path(2), {"w": np.float16([-2, np.nan, np.inf, -np.inf, 3]), "none": np.ones(0)})
+    manager.path(3).touch()
+    summary = json.loads(cli("inspect", "run", "--stats", "--json")[1])
+    rows = [(x["step"], x["state"], x["metadata"]) for x in summary["steps"]]
+    assert rows == [(1, "finite", {"loss": 2}), (2, "not finite", None), (3, "damaged", None)]
+    stats = [[row[key] for key in ("min", "max", "nan", "inf")] for row in summary["tensors"].values()]
+    assert stats == [[-2, 3, 1, 2], [None, None, 0, 0]]
+    assert cli("inspect", "run", "--stats")[1].splitlines()[-2].split()[-4:] == ["-2", "3", "1", "2"]
+
+
+def test_a_terminal_shows_progress(cli, monkeypatch):
+    np.savez("a.npz", w=np.ones(1000))
+    monkeypatch.setattr("poprep.cli._text.PROGRESS_DELAY", 0)
+    assert "%" not in cli("convert", "a.npz", "b.h5")[1]
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    for words in ("convert a.npz c.h5", "verify b.h5", "diff b.h5 c.h5", "inspect --stats b.h5"):
+        assert "0%|" in cli(*words.split())[1]

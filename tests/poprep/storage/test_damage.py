@@ -66,8 +66,8 @@ def test_damage_to_the_last_tensor_leaves_the_first_unloaded(path):
 
 
 def test_a_newer_version_is_refused_as_such(path):
-    rewrite_manifest(path, lambda manifest: manifest.update(version=2, datasets=None))
-    with pytest.raises(popart.popart_exception, match="format version 2, which is newer") as error:
+    rewrite_manifest(path, lambda manifest: manifest.update(version=3, datasets=None))
+    with pytest.raises(popart.popart_exception, match="format version 3, which is newer") as error:
         poprep.read_checkpoint(path)
     assert not isinstance(error.value, poprep.DamagedFileError)
 

@@ -51,7 +51,7 @@ def test_a_sound_file_that_cannot_be_used_is_not_passed_over(tmp_path):
     manager = filled(tmp_path, [1, 2])
     with pytest.raises(popart.popart_exception, match=r"Nothing in .*000000002"):
         manager.restore(counting(1)[0])
-    rewrite_manifest(manager.path(2), lambda manifest: manifest.update(version=2))
+    rewrite_manifest(manager.path(2), lambda manifest: manifest.update(version=3))
     with pytest.raises(popart.popart_exception, match="Upgrade poprep"):
         restored(manager)
 

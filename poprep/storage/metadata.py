@@ -1,0 +1,51 @@
+"""A checkpoint's metadata: the user's own values, as JSON and arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ipusim.errors import popart_exception
+from poprep.storage.dtypes import as_array
+from poprep.storage.values import Decoder, Encoder
+
+
+class EncodedMetadata:
+    """Metadata as `json`, and `arrays` by the paths of their datasets. Bad values raise `popart_exception`."""
+
+    def __init__(self, metadata: Any) -> None:
+        encoder = _MetadataEncoder("metadata")
+        try:
+            self.json, self.arrays = encoder.encode(metadata), encoder.arrays
+        except RecursionError:
+            raise popart_exception("The metadata contains itself, or is nested too deeply. Flatten it.") from None
+
+
+def decoded_metadata(encoded: Any, read: Callable[[str], np.ndarray]) -> Any:
+    """Undo `EncodedMetadata`. `read` returns the array at a dataset's path."""
+    decoder = Decoder(read)
+    decoder.tags["$path"] = Path
+    return decoder.decode(encoded)
+
+
+class _MetadataEncoder(Encoder):
+    def encode(self, value: Any) -> Any:
+        return super().encode(as_array(value, "an array in the metadata") if isinstance(value, np.ndarray) else value)
+
+    def encode_other(self, value: Any) -> Any:
+        # As in `json.dumps`, an enum or another subclass of these types stands for its plain value.
+        for kind, plain in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+            if isinstance(value, kind):
+                return self.encode(plain(value))  # type: ignore[arg-type]
+        if isinstance(value, os.PathLike):
+            return {"$path": os.fsdecode(value)}
+        if hasattr(value, "__array__"):
+            return self.encode(as_array(value, "a value in the metadata"))
+        raise popart_exception(
+            f"Cannot store a value of type {type(value).__name__}: {value!r:.80}. Use None, booleans, numbers, text, "
+            "bytes, paths, arrays and tensors, and lists, tuples and dicts of those."
+        )
