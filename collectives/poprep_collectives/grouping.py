@@ -8,10 +8,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from poprep_collectives.errors import GroupingError
-
-
-def divisors(number: int) -> list[int]:
-    return [d for d in range(1, number + 1) if number % d == 0]
+from poprep_collectives.layout import divisors as divisors
 
 
 class Grouping:

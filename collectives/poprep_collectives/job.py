@@ -12,14 +12,16 @@ import traceback
 from contextlib import nullcontext, suppress
 from functools import cache
 from types import ModuleType, TracebackType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from poprep_collectives.errors import CollectiveError
-from poprep_collectives.launcher import JOB_PREFIXES, SUPERVISED_VARIABLE, current_launch, library_variables
-from poprep_collectives.mpi import MpiTransport
+from poprep_collectives.launcher import SUPERVISED_VARIABLE, current_launch, drop_job_variables, library_variables
 from poprep_collectives.participants import check_reachable
 from poprep_collectives.startup import watched
-from poprep_collectives.transport import SoloTransport, Transport
+
+if TYPE_CHECKING:
+    from poprep_collectives.mpi import MpiTransport
+    from poprep_collectives.transport import Transport
 
 _RANK_PID = os.getpid()  # Forked workers inherit our hooks, but are not ranks.
 
@@ -73,6 +75,9 @@ def abort(report: str) -> NoReturn:
 
 def connect() -> Transport:
     """Return this process's transport, starting MPI if there is a launcher. Every rank must call it."""
+    from poprep_collectives.mpi import MpiTransport  # Late, because these load NumPy.
+    from poprep_collectives.transport import SoloTransport
+
     launch = current_launch()
     if launch.size == 1:
         return SoloTransport()
@@ -97,14 +102,19 @@ def _start_mpi() -> ModuleType:
             MPI.Init_thread()
     if MPI.Is_finalized():
         raise CollectiveError("The program has called MPI.Finalize(), so no session can span the ranks any more.")
+    if launch.launcher == "Slurm" and MPI.COMM_WORLD.Get_size() == 1:
+        raise CollectiveError(
+            f"Slurm started {launch.size} tasks, but did not connect them to this process's MPI library "
+            f"({MPI.get_vendor()[0]}). Use `srun --mpi=pmi2` for MPICH, or `srun --mpi=pmix` for Open MPI. To run "
+            "alone inside a step, as in an interactive shell, unset SLURM_STEP_NUM_TASKS."
+        )
     if MPI.COMM_WORLD.Get_size() != launch.size:
         raise CollectiveError(
             f"The launcher ({launch.launcher}) started {launch.size} ranks, but this process's MPI library "
             f"({MPI.get_vendor()[0]}) sees {MPI.COMM_WORLD.Get_size()}: the launcher belongs to another MPI library. "
             "Use the mpirun that came with this library, or point MPI4PY_LIBMPI at the launcher's library."
         )
-    for name in [name for name in os.environ if name.startswith(JOB_PREFIXES)]:
-        del os.environ[name]  # A child process that inherited these would die trying to join the job.
+    drop_job_variables()  # A child that uses mpi4py without poprep would die trying to join the job.
     return MPI
 
 

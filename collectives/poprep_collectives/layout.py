@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from poprep_collectives.errors import CollectiveError
-from poprep_collectives.grouping import Grouping, divisors
+
+if TYPE_CHECKING:
+    from poprep_collectives.grouping import Grouping
 
 MAX_REPLICAS = 65_536
+
+
+def divisors(number: int) -> list[int]:
+    """Return the divisors of `number` in ascending order."""
+    return [d for d in range(1, number + 1) if number % d == 0]
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,12 @@ class Layout:
 
     @property
     def per_rank(self) -> int:
+        """The number of replicas on each rank."""
         return self.replicas // self.ranks
 
     @property
     def owned(self) -> range:
+        """This rank's replicas."""
         return range(self.rank * self.per_rank, (self.rank + 1) * self.per_rank)
 
     @lru_cache(maxsize=256)  # noqa: B019 (A layout is three integers: keeping one alive costs nothing.)

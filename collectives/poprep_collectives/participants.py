@@ -1,4 +1,4 @@
-"""Confining a stretch of the program to some of the ranks, as `popdist.execute_on_instances` does."""
+"""Confining part of the program to some of the ranks, as `popdist.execute_on_instances` does."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _confinements: list[frozenset[int]] = []
 
 @contextmanager
 def confined_to(ranks: Collection[int]) -> Iterator[None]:
+    """Inside the block, only `ranks` take part in session calls, and needing any other is an error."""
     _confinements.append(frozenset(ranks))
     try:
         yield
@@ -20,12 +21,12 @@ def confined_to(ranks: Collection[int]) -> Iterator[None]:
 
 
 def participants(size: int) -> list[int]:
-    """The ranks, of a job of `size`, that run the current stretch."""
+    """The ranks, of a job of `size`, that are inside every open `confined_to` block."""
     return sorted(set(range(size)).intersection(*_confinements))
 
 
 def check_reachable(peers: Collection[int], label: str) -> None:
-    """Refuse to wait for ranks that do not run the current stretch."""
+    """Refuse to wait for ranks that an open `confined_to` block leaves out."""
     for ranks in _confinements:
         if outside := sorted(set(peers) - ranks):
             raise CollectiveError(

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from poprep_collectives.errors import CollectiveError
-from poprep_collectives.launcher import LAUNCHER_VARIABLES, current_launch
+from poprep_collectives.launcher import LAUNCHER_VARIABLES, owning_launch
 from poprep_collectives.waiting import Patience, timeout_seconds
 
 if TYPE_CHECKING:
@@ -44,9 +44,10 @@ def watched() -> Iterator[None]:
 
 
 def watch_parent() -> None:
+    """The watch's own program. It returns when its stdin closes, or when it has killed the rank."""
     import psutil
 
-    launch, patience, rank = current_launch(), Patience("the start of MPI"), psutil.Process().parent()
+    launch, patience, rank = owning_launch(), Patience("the start of MPI"), psutil.Process().parent()
     patience.start -= _POLL_SECONDS
     earlier = None
     try:
@@ -73,7 +74,7 @@ def _local_ranks(own: Process) -> dict[int, bool]:
     """Map each living rank on this host to whether it has begun to start MPI. Give nothing rather than a guess."""
     import psutil
 
-    variable = LAUNCHER_VARIABLES[current_launch().launcher].rank
+    variable = LAUNCHER_VARIABLES[owning_launch().launcher].rank
     try:
         launcher = next(parent for parent in own.parents() if parent.name().startswith(_LAUNCHER_PROCESSES))
         return {

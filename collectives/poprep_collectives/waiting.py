@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Collection
 
 from poprep_collectives.errors import CollectiveError
-from poprep_collectives.launcher import current_launch
+from poprep_collectives.launcher import owning_launch
 
 WARNING_SECONDS = 60.0
 _SPIN_SECONDS = 1e-3
 
 
 def timeout_seconds() -> float:
+    """Return POPREP_TIMEOUT, the longest that a rank waits for another. It is 1800 by default."""
     text = os.environ.get("POPREP_TIMEOUT", "").strip() or "1800"
     try:
         seconds = float(text)
@@ -48,7 +49,7 @@ class Patience:
 
     def _describe(self, ranks: Collection[int], elapsed: float) -> str:
         awaited = f"rank {', '.join(map(str, sorted(ranks)))}" if ranks else "the other ranks"
-        return f"Rank {current_launch().rank} has waited {elapsed:.0f} s for {awaited} in {self.label}."
+        return f"Rank {owning_launch().rank} has waited {elapsed:.0f} s for {awaited} in {self.label}."
 
 
 def wait_for(missing: Callable[[], Collection[int]], label: str) -> None:

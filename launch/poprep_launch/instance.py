@@ -17,23 +17,39 @@ import subprocess
 import sys
 import termios
 import time
+import zlib
+from typing import Any
 
 PLAN_VARIABLE = "POPREP_PLAN"
-FRAME = re.compile(rb"\x1e(?P<instance>\d+) (?P<kind>stdout|stderr|status|alive) (?P<data>[\w+/=]*)\n")
+COMMAND = [sys.executable, "-I", "-S", __file__]
+FRAME = re.compile(rb"\x1e(?P<instance>\d+) (?P<kind>stdout|stderr|status|signal|alive) (?P<data>[\w+/=]*)\n")
 
 _CHUNK_BYTES = 3000  # Its frame fits in the 4,096 bytes that a launcher forwards in one piece.
 _HEARTBEAT_SECONDS = 1.0
+_VARIABLE_BYTES = 60_000  # Linux refuses an environment variable of 128 KiB.
+_CAUGHT = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+
+
+def plan_variables(plan: dict[str, Any]) -> dict[str, str]:
+    """Return the environment variables that carry `plan` to `main`. Launchers would misread the program's arguments."""
+    text = base64.b64encode(zlib.compress(json.dumps(plan).encode())).decode()
+    starts = range(0, len(text), _VARIABLE_BYTES)
+    parts = {f"{PLAN_VARIABLE}_{i}": text[start : start + _VARIABLE_BYTES] for i, start in enumerate(starts)}
+    return {PLAN_VARIABLE: str(len(parts))} | parts
 
 
 def main() -> int:
-    plan = json.loads(os.environ.pop(PLAN_VARIABLE))
+    """Run the program that the plan names, and return its exit status as a shell gives it."""
+    parts = [os.environ.pop(f"{PLAN_VARIABLE}_{i}") for i in range(int(os.environ.pop(PLAN_VARIABLE)))]
+    plan = json.loads(zlib.decompress(base64.b64decode("".join(parts))))
     rank, local_rank = (int(os.environ.get(name, 0)) for name in plan["rank_variables"])
     os.environ.update(plan["variables"] | plan["instance_variables"].get(str(rank), {}))
     os.environ["POPDIST_REPLICA_INDEX_OFFSET"] = str(rank * plan["local_replicas"])
     os.environ["POPDIST_LOCAL_INSTANCE_INDEX"] = str(local_rank)
     # Launchers signal the whole process group. The program decides what follows, and this process reports it.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
+    signals: list[int] = []
+    for number in _CAUGHT:
+        signal.signal(number, lambda number, frame: signals.append(number))
     try:
         # The program reaches the launcher through an inherited descriptor.
         program = subprocess.Popen(plan["command"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, close_fds=False)
@@ -41,13 +57,13 @@ def main() -> int:
         _send(rank, "stderr", f"Cannot run {plan['command'][0]}: {error.strerror}.\n".encode())
         status = 127
     else:
-        status = _relay(rank, program)
+        status = _relay(rank, program, signals)
     _send(rank, "status", str(status).encode())
     _wait_until_forwarded()
     return status if status >= 0 else 128 - status
 
 
-def _relay(rank: int, program: subprocess.Popen) -> int:
+def _relay(rank: int, program: subprocess.Popen, signals: list[int]) -> int:
     assert program.stdout and program.stderr
     kinds = {program.stdout.fileno(): "stdout", program.stderr.fileno(): "stderr"}
     heartbeat = time.monotonic()
@@ -57,6 +73,8 @@ def _relay(rank: int, program: subprocess.Popen) -> int:
                 _send(rank, kinds[pipe], data)
             else:
                 del kinds[pipe]
+        while signals:
+            _send(rank, "signal", b"%d" % signals.pop(0))
         if time.monotonic() > heartbeat + _HEARTBEAT_SECONDS:
             heartbeat = time.monotonic()
             _send(rank, "alive", b"")  # If poprun was killed, forwarding this ends the launcher.

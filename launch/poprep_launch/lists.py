@@ -25,6 +25,7 @@ def expand_numbers(text: str, option: str) -> list[str]:
 
 
 def expand_hosts(text: str) -> list[str]:
+    """Return the host names that `text` lists. Raise LaunchError for a bad or repeated one."""
     hosts: list[str] = []
     for pattern in _items(text):
         # Splitting at the brackets leaves their contents at the odd places.

@@ -28,6 +28,8 @@ _ONLY_OPEN_MPI = (
 
 @dataclass
 class MpiArguments:
+    """The user's launcher arguments, sorted by who acts on them."""
+
     words: list[str] = field(default_factory=list)
     """For the launcher, in its own spelling."""
     variables: dict[str, str] = field(default_factory=dict)

@@ -13,15 +13,18 @@ from functools import cache
 from poprep_collectives.launcher import (
     JOB_PREFIXES,
     LAUNCHER_VARIABLES,
+    OWNER_VARIABLE,
     SUPERVISED_VARIABLE,
-    current_launch,
     library_variables,
+    owning_launch,
 )
 from poprep_launch.errors import LaunchError
 
 
 @dataclass(frozen=True)
 class Mpiexec:
+    """An installed MPI launcher."""
+
     path: str
     is_open_mpi: bool
 
@@ -68,8 +71,8 @@ def find_mpiexec(environment: Mapping[str, str] = os.environ) -> Mpiexec:
 
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     """Return `environment` without the traces of a job that this process may be a rank of."""
-    traces: tuple[str, ...] = ("POPDIST_", SUPERVISED_VARIABLE)
-    if current_launch().launcher != "none":  # Otherwise such variables are the user's settings.
+    traces: tuple[str, ...] = ("POPDIST_", SUPERVISED_VARIABLE, OWNER_VARIABLE)
+    if owning_launch().launcher != "none":  # Otherwise such variables are the user's settings.
         traces += (*JOB_PREFIXES, "MPI4PY_MPIABI")
     return {name: value for name, value in environment.items() if not name.startswith(traces)}
 

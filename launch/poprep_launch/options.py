@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
 from typing import NoReturn
 
 from poprep_launch.config import read_config, write_config
@@ -31,11 +31,20 @@ _REPEATABLE = (
     "--only-output-from-instance",
 )
 _CONFIG_OPTIONS = ("--import-config", "--export-config")
+_GRACE_HELP = "time to finish after a signal that ends the job (default: no limit for SIGTERM, 3 for Ctrl-C)"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LaunchError(f"{message}. See poprun --help.")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> NoReturn:
+        from importlib.metadata import version  # Late, because it would be a third of poprun's start-up time.
+
+        print(f"poprun (poprep {version('poprep')})")
+        parser.exit()
 
 
 def parse_options(argv: Sequence[str]) -> argparse.Namespace:
@@ -104,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="POPREP_MPIEXEC names the MPI launcher to use.",
     )
     add = parser.add_argument
-    add("--version", action="version", version=f"poprun (poprep {version('poprep')})")
+    add("--version", action=_ShowVersion, nargs=0, help="show poprep's version and exit")
     add("--num-replicas", type=_count, default=1, metavar="R", help="replicas in the whole job (default 1)")
     add("--num-instances", type=_count, default=1, metavar="N", help="processes, with R/N replicas each (default 1)")
     add("--ipus-per-replica", type=_count, default=1, metavar="K", help="(default 1)")
@@ -116,6 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only-output-from-instance", action="append", default=[], metavar="I", help="hide the others' output")
     add("--tag-output", type=_answer, default=True, metavar="yes|no", help="start lines with [1,I]<stdout>: (yes)")
     add("--print-topology", type=_answer, default=False, metavar="yes|no", help="show each instance's replicas")
+    add("--grace-period", type=_seconds, metavar="SECONDS", help=_GRACE_HELP)
     add("--executable-cache-path", metavar="FOLDER", help="where sessions cache their executables")
     add("--import-config", metavar="FILE", help="read options from FILE; the command line overrides them")
     add("--export-config", metavar="FILE", help="write the options to FILE")
@@ -133,6 +143,13 @@ def _count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 30")
 
 
 def _answer(text: str) -> bool:

@@ -19,6 +19,8 @@ _HIDDEN_LINES_KEPT = 100
 
 @dataclass
 class Output:
+    """Writes the streams of the instances in `shown` to poprun's own, and keeps the end of the others' stderr."""
+
     shown: Collection[int]
     tagged: bool = True
     timestamps: bool = False
@@ -31,6 +33,7 @@ class Output:
     _started_files: set[Source] = field(default_factory=set)
 
     def add(self, source: Source, data: bytes) -> None:
+        """Take the next bytes of a stream, and show the lines that they complete."""
         if self.folder:
             self._save(self.folder, source, data)
         start, _ = self._unfinished.pop(source, (b"", 0))

@@ -26,6 +26,7 @@ from poprep_launch.topology import Topology
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Run poprun with `argv`, by default the command line, and exit with the job's status."""
     try:
         sys.exit(_run(parse_options(sys.argv[1:] if argv is None else argv)))
     except LaunchError as error:
@@ -56,18 +57,16 @@ def _run(options: Namespace) -> int:
         "variables": arguments.variables | variables,
         "instance_variables": _instance_variables(options.instance_mpi_local_args, topology),
     }
-    command = [
-        *mpiexec.command(topology.instances, hosts, arguments.words, exported=[instance.PLAN_VARIABLE]),
-        *(sys.executable, "-I", "-S", instance.__file__),
-    ]
+    carried = instance.plan_variables(plan)
+    command = [*mpiexec.command(topology.instances, hosts, arguments.words, list(carried)), *instance.COMMAND]
     output = _output(options, topology, arguments)
     if options.verbose:
         notes = [f"running {shlex.join(options.command)} through {shlex.join(command)}"]
         notes += [f"only Open MPI needs {shlex.join(arguments.dropped)}"] if arguments.dropped else []
         notes += [f"{name}={value}" for name, value in variables.items()] if options.verbose > 1 else []
         output.announce("".join(f"poprun: {note}\n" for note in notes).encode(errors="replace"))
-    environment = outside_any_job(os.environ) | {instance.PLAN_VARIABLE: json.dumps(plan)}
-    return Supervisor(topology.instances, output).run(command, environment)
+    supervisor = Supervisor(topology.instances, output, options.grace_period, mpiexec.is_open_mpi)
+    return supervisor.run(command, outside_any_job(os.environ) | carried)
 
 
 def _check_program(program: str, topology: Topology, arguments: MpiArguments) -> None:

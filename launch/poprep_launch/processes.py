@@ -11,6 +11,8 @@ from typing import Any
 
 import psutil
 
+from poprep_launch.errors import LaunchError
+
 _GRACE_SECONDS = 3.0
 
 
@@ -19,7 +21,11 @@ def running(command: Sequence[str], environment: Mapping[str, str], **streams: A
     """Start `command`. Unless it has succeeded when the block is left, end it and every process that it started."""
     # Ranks have sessions of their own and their workers get orphaned, so only the environment identifies them all.
     mark = f"POPREP_JOB_{uuid.uuid4().hex}"
-    with subprocess.Popen(command, env={**environment, mark: "1"}, **streams) as launcher:
+    try:
+        launcher = subprocess.Popen(command, env={**environment, mark: "1"}, **streams)
+    except OSError as error:
+        raise LaunchError(f"Cannot start {command[0]}: {error.strerror}.") from None
+    with launcher:
         try:
             yield launcher
         finally:

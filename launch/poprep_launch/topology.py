@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from poprep_collectives.grouping import divisors
-from poprep_collectives.layout import MAX_REPLICAS
+from poprep_collectives.layout import MAX_REPLICAS, divisors
 from poprep_launch.errors import LaunchError
 
 
 @dataclass(frozen=True)
 class Topology:
+    """The size of a job. It raises LaunchError unless everything divides evenly."""
+
     replicas: int
     instances: int
     ipus_per_replica: int = 1
@@ -27,17 +28,21 @@ class Topology:
 
     @property
     def ipus(self) -> int:
+        """The IPUs of the whole job."""
         return self.replicas * self.ipus_per_replica
 
     @property
     def local_replicas(self) -> int:
+        """The replicas of each instance."""
         return self.replicas // self.instances
 
     @property
     def instances_per_host(self) -> int:
+        """The instances on each host."""
         return self.instances // (len(self.hosts) or 1)
 
     def table(self) -> str:
+        """Return what --print-topology shows: a line for each instance."""
         rows = [("host", "instance", "replicas", "IPUs")]
         for index in range(self.instances):
             host = self.hosts[index // self.instances_per_host] if self.hosts else "localhost"

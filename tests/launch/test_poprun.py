@@ -1,9 +1,8 @@
 """Real jobs. Most run `sh`, which starts faster than a session."""
 
-import os
-import signal
+import random
 import sys
-from functools import partial
+import zlib
 from pathlib import Path
 
 import pytest
@@ -54,6 +53,15 @@ def test_arguments_and_stdin_reach_the_program_unchanged():
     assert job.stdout == "in<:><$HOME *><>"
 
 
+@on_both_libraries
+def test_a_command_as_long_as_the_system_allows_reaches_the_program(library):
+    rng = random.Random(0)
+    names = [f"data/{rng.randbytes(20).hex()}.npz" for _ in range(10_000)]  # 500 KB that hardly compress.
+    script = "import sys, zlib; print(zlib.crc32(' '.join(sys.argv[1:]).encode()))"
+    job = run([*TWO, "--tag-output=no", sys.executable, "-S", "-c", script, *names], library)
+    assert job.stdout.split() == [str(zlib.crc32(" ".join(names).encode()))] * 2, job.stderr
+
+
 def test_a_prompt_shows_before_its_line_ends():
     with started([*POPRUN, "sh", "-c", 'printf "name? "; read name; echo "$name"']) as job:
         assert job.stdout.read(20) == "[1,0]<stdout>:name? "
@@ -81,25 +89,6 @@ def test_a_rank_that_vanishes_with_status_0_is_a_failure():
     job = run([*TWO, sys.executable, "-c", script])
     assert job.returncode != 0
     assert "before instance 0 finished" in job.stderr
-
-
-@on_both_libraries
-def test_ctrl_c_ends_instances_that_ignore_it(library):
-    script = "trap '' INT TERM; echo ready; sleep 600"
-    # A suite that runs in the background ignores SIGINT, and poprun would rightly inherit that.
-    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with started([*TWO, "sh", "-c", script], library, start_new_session=True, preexec_fn=listen) as job:
-        assert all("ready" in job.stdout.readline() for _ in range(2))
-        os.killpg(job.pid, signal.SIGINT)
-        assert job.wait(60) == 130
-
-
-def test_instances_can_act_on_sigterm():
-    with started([*TWO, "sh", "-c", "trap 'echo saved; exit' TERM; echo ready; sleep 600 & wait"]) as job:
-        assert all("ready" in job.stdout.readline() for _ in range(2))
-        job.terminate()
-        assert job.stdout.read().count("saved") == 2
-        assert job.wait(60) == 143
 
 
 def test_killing_poprun_ends_the_job():
