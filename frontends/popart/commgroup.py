@@ -14,6 +14,12 @@ from poprep_collectives import Grouping
 
 @dataclass(slots=True, init=False)
 class CommGroup(Record):
+    """Groups of replicas: `CommGroup(type, replicaGroupSize)`, or `CommGroup(grouping)` from a ReplicaGrouping.
+
+    Of 8 replicas, Consecutive with size 2 groups 0 with 1, and Orthogonal with size 2 groups 0 with 4. The default is
+    one group of all replicas.
+    """
+
     type: CommGroupType
     replicaGroupSize: int
 
@@ -23,6 +29,7 @@ class CommGroup(Record):
         self.type, self.replicaGroupSize = (type, replicaGroupSize) if grouping is None else _describe(grouping)
 
     def toReplicaGrouping(self, numReplicas: int) -> Any:
+        """Return the groups that this many replicas form. Raise popart_exception if the size does not divide it."""
         from popart._internal.ir import ReplicaGrouping  # That module imports this one.
 
         grouping = self._grouping(numReplicas)

@@ -13,6 +13,8 @@ _KINDS = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
 
 
 class AnchorReturnType:
+    """Which of a tensor's values a run returns: "All", "Final", "Sum", or "EveryN" followed by the period."""
+
     def __init__(self, anchorReturnTypeString: str, *args: Any, **kwargs: Any) -> None:
         """The other arguments are `returnPeriod` (for EveryN only), `tileSet` and `exchangeStrategy`."""
         if args and isinstance(args[0], TileSet):
@@ -39,17 +41,21 @@ class AnchorReturnType:
         self._tile_set, self._strategy = tileSet, exchangeStrategy
 
     def id(self) -> AnchorReturnTypeId:
+        """Return the kind, as an AnchorReturnTypeId."""
         return _KINDS[self._kind]
 
     def rp(self) -> int:
+        """Return the period of EveryN. Raise popart_exception for the other kinds."""
         if self._kind != "everyn":
             raise popart_exception("A return period should not be supplied for this anchor return type")
         return self._period
 
     def tileSet(self) -> TileSet:
+        """Return the tiles that a device would send the anchor from."""
         return self._tile_set
 
     def exchangeStrategy(self) -> ExchangeStrategy:
+        """Return when a device would send the anchor."""
         return self._strategy
 
     def __repr__(self) -> str:
@@ -57,6 +63,12 @@ class AnchorReturnType:
 
 
 class DataFlow:
+    """How many batches one run does, and which tensors, the anchors, it returns.
+
+    `anchorTensors` maps ids to AnchorReturnTypes. It may also be a list of ids, which then share `anchorReturnType`, by
+    default "All".
+    """
+
     def __init__(
         self,
         batchesPerStep: int,
@@ -77,6 +89,7 @@ class DataFlow:
         self.setBatchesPerStep(batchesPerStep)
 
     def setBatchesPerStep(self, batchesPerStep: int, /) -> None:
+        """Set the number of batches in a run. Every EveryN period must divide it."""
         if batchesPerStep <= 0:
             raise popart_exception("'Batches per step' must be greater than zero")
         for anchor in self._anchors.values():
@@ -87,18 +100,23 @@ class DataFlow:
         self._batches = operator.index(batchesPerStep)
 
     def batchesPerStep(self) -> int:
+        """Return the number of batches in a run. In training, each ends with a weight update."""
         return self._batches
 
     def anchors(self) -> list[str]:
+        """Return the anchors' ids, sorted."""
         return list(self._anchors)
 
     def nAnchors(self) -> int:
+        """Return the number of anchors."""
         return len(self._anchors)
 
     def isAnchored(self, tensorId: str, /) -> bool:
+        """Tell whether the tensor is an anchor."""
         return tensorId in self._anchors
 
     def art(self, tensorId: str, /) -> AnchorReturnType:
+        """Return an anchor's AnchorReturnType. Raise popart_exception if the tensor is not an anchor."""
         if tensorId not in self._anchors:
             raise popart_exception(f"Tensor '{tensorId}' is not an anchor. The anchors are {self.anchors()}.")
         return self._anchors[tensorId]

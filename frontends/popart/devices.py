@@ -52,14 +52,16 @@ class DeviceInfo:
 
     @property
     def driverIds(self) -> list[int]:
+        """The numbers of the device's IPUs in the simulated system."""
         return list(self._ipus) or [0]
 
     @property
     def isAttached(self) -> bool:
+        """Whether the device holds its IPUs now."""
         return self in _attached
 
     def attach(self) -> bool:
-        """Attach, unless another device holds one of these IPUs."""
+        """Attach, unless another device holds one of these IPUs. Return whether it is attached."""
         if self.type is DeviceType.OfflineIpu:
             raise popart_exception("Cannot attach to offline device: it can only compile.")
         if not self._overlaps(_attached):
@@ -67,12 +69,14 @@ class DeviceInfo:
         return self.isAttached
 
     def tryAttachUntilTimeout(self) -> bool:
+        """Like `attach`, but keep trying for the time given to `DeviceManager.setOnDemandAttachTimeout`."""
         deadline = time.monotonic() + DeviceManager._attach_timeout
         while not self.attach() and time.monotonic() < deadline:
             time.sleep(0.05)
         return self.isAttached
 
     def detach(self) -> None:
+        """Release the IPUs. A session that uses the device attaches again when it next needs it."""
         _attached.discard(self)
         self._loaded = None
 
@@ -94,9 +98,16 @@ class DeviceInfo:
 
 
 class DeviceManager:
+    """Hands out simulated devices. A session needs one with (IPUs for each replica) x (replicas) IPUs.
+
+    All kinds compute the same values, except that CPU and model devices ignore stochastic rounding and floating-point
+    checks. Sync patterns are accepted and have no effect.
+    """
+
     _attach_timeout = 0.0
 
     def setOnDemandAttachTimeout(self, attachTimeout: float) -> None:
+        """Set how many seconds any device waits for IPUs that another holds. The default is 0."""
         DeviceManager._attach_timeout = attachTimeout
 
     def enumerateDevices(
@@ -107,6 +118,7 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         tilesPerIPU: int = 0,
     ) -> list[DeviceInfo]:
+        """Return the simulated system's devices of `numIpus` IPUs, without attaching to them."""
         tiles = tilesPerIPU or _TILES["ipu2"]
         if deviceType is not DeviceType.Ipu or tiles > _TILES["ipu2"]:
             return []
@@ -124,6 +136,7 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         selectionCriterion: DeviceSelectionCriterion = DeviceSelectionCriterion.First,
     ) -> DeviceInfo | None:
+        """Like `acquireAvailableDevice`, but return None if no such device is free."""
         if numIpus < 1 or numIpus & (numIpus - 1):
             raise popart_exception(
                 f"You have attempted to acquire {numIpus} IPUs. The number of IPUs requested must be a power of two"
@@ -141,6 +154,10 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         selectionCriterion: DeviceSelectionCriterion = DeviceSelectionCriterion.First,
     ) -> DeviceInfo:
+        """Return a free device of `numIpus` IPUs, a power of two. Raise popart_exception if there is none.
+
+        It is attached at once, or with `DeviceConnectionType.OnDemand` when a session first needs it.
+        """
         device = self.tryAcquireAvailableDevice(numIpus, tilesPerIpu, pattern, connectionType, selectionCriterion)
         if device is None:
             raise popart_exception(f"Failed to acquire device with {numIpus} IPUs. {_availability()}")
@@ -152,6 +169,7 @@ class DeviceManager:
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> DeviceInfo | None:
+        """Like `acquireDeviceById`, but return None if another device holds one of its IPUs."""
         if not 0 <= id < len(_SYSTEM):
             raise poplar_exception(f"No such device set id: '{id}'. The ids run from 0 to {len(_SYSTEM) - 1}.")
         device = DeviceInfo(DeviceType.Ipu, len(_SYSTEM[id]), _TILES["ipu2"], "ipu2", connectionType, id)
@@ -163,31 +181,37 @@ class DeviceManager:
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> DeviceInfo:
+        """Return the device with an id from `enumerateDevices`. Raise popart_exception if its IPUs are taken."""
         device = self.tryAcquireDeviceById(id, pattern, connectionType)
         if device is None:
             raise popart_exception(f"Failed to acquire device with id '{id}'. {_availability()}")
         return device
 
     def createCpuDevice(self) -> DeviceInfo:
+        """Return a device that runs any number of replicas of one IPU each."""
         return _attach(DeviceInfo(DeviceType.Cpu, 1, 1, "cpu"))
 
     def createIpuModelDevice(self, options: Mapping[str, Any], /) -> DeviceInfo:
+        """Return an IPU model. The keys are "numIPUs" (1), "tilesPerIPU" (4) and "ipuVersion" ("ipu2")."""
         return _attach(_described(DeviceType.IpuModel, options))
 
     def createSimDevice(self, options: Mapping[str, Any], /) -> DeviceInfo:
+        """Return a device that behaves as IPUs do, but takes none from the system. The keys are the IPU model's."""
         return _attach(_described(DeviceType.Sim, options))
 
     def createOfflineIPUDevice(self, opts: Mapping[str, Any]) -> DeviceInfo:
+        """Return a device that can compile and save executables, but not run them. The keys are the IPU model's."""
         syncPatternFromString(opts.get("syncPattern", "full"))
         return _described(DeviceType.OfflineIpu, opts)
 
     def createOfflineIpuFromDeviceInfo(self, deviceInfo: DeviceInfo, /) -> DeviceInfo:
+        """Return an offline device with the size and architecture of `deviceInfo`."""
         return self.createOfflineIPUDevice(
             {"numIPUs": deviceInfo.numIpus, "tilesPerIPU": deviceInfo.tilesPerIPU, "ipuVersion": deviceInfo.ipuVersion}
         )
 
     def createOfflineIpuFromSystemString(self, system: str, numIpus: int, /) -> DeviceInfo:
-        """`system` is an architecture such as "ipu21", or a product such as "IPU-POD16", "Bow-Pod64" or "C600"."""
+        """Return an offline device for an architecture such as "ipu21", or a product such as "IPU-POD16" or "C600"."""
         products = {"C600": "ipu21", "POD": "ipu2", "2000": "ipu2", "BOW": "ipu2"}
         version = next((version for word, version in products.items() if word in system.upper()), system.split(":")[0])
         device = self.createOfflineIPUDevice({"numIPUs": numIpus, "ipuVersion": version})
@@ -196,12 +220,14 @@ class DeviceManager:
 
 
 def syncPatternFromString(string: str, /) -> SyncPattern:
+    """Return the SyncPattern named "full", "singlePipeline" or "replicaAndLadder"."""
     if string not in _SYNC_PATTERNS:
         raise popart_exception(f"Unknown syncPattern setting: {string}. Use one of {list(_SYNC_PATTERNS)}.")
     return _SYNC_PATTERNS[string]
 
 
 def syncPatternToString(pattern: SyncPattern, /) -> str:
+    """Return the name that `syncPatternFromString` takes."""
     return list(_SYNC_PATTERNS)[pattern]
 
 

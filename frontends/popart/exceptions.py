@@ -38,15 +38,17 @@ class poplar_system_runtime_error(poplar_runtime_error):
 
 
 class poplar_recoverable_runtime_error(poplar_system_runtime_error):
+    """A fault of the hardware that `recoveryAction` would clear."""
+
     recoveryAction: RecoveryAction
 
 
 class poplar_unrecoverable_runtime_error(poplar_system_runtime_error):
-    pass
+    """A fault of the hardware that no reset would clear."""
 
 
 class poplar_unknown_runtime_error(poplar_system_runtime_error):
-    pass
+    """A fault of the hardware that a reset may or may not clear."""
 
 
 class OutOfMemoryError:
@@ -56,12 +58,15 @@ class OutOfMemoryError:
         self._message, self._summary, self._profile_path = message, summary, profile_path
 
     def isSuccessful(self) -> bool:
+        """Tell whether the program fitted."""
         return not self._message
 
     def getSummaryReport(self) -> str:
+        """Return the text report of the program's memory."""
         return self._summary
 
     def getProfilePath(self) -> str:
+        """Return the path of the HTML report, or "" if none was asked for."""
         return self._profile_path
 
     def __repr__(self) -> str:
@@ -71,12 +76,16 @@ class OutOfMemoryError:
 
 
 class OutOfMemoryException(popart_exception):
+    """Raised by `prepareDevice` for a program that certainly does not fit in an IPU's memory."""
+
     def __init__(self, e: OutOfMemoryError) -> None:
         super().__init__(e)
         self.error = e
 
     def getSummaryReport(self) -> str:
+        """Return the text report of the program's memory."""
         return self.error.getSummaryReport()
 
     def getProfilePath(self) -> str:
+        """Return the path of the HTML report, or "" if none was asked for."""
         return self.error.getProfilePath()

@@ -12,6 +12,12 @@ from popart.enums import ReplicatedTensorSharding, TensorStorage, TileSet
 
 @dataclass(slots=True, init=False)
 class TensorLocation(Record):
+    """Where a tensor rests between uses, and whether it is sharded over the replicas of `shardingDomain`.
+
+    The arguments are the fields in order, and the two tile sets may be left out. A location changes a session's
+    reports, not its results.
+    """
+
     storage: TensorStorage
     loadTileSet: TileSet
     storageTileSet: TileSet
@@ -19,7 +25,7 @@ class TensorLocation(Record):
     shardingDomain: CommGroup
 
     def __init__(self, storage: TensorStorage = TensorStorage.OnChip, *args: Any, **kwargs: Any) -> None:
-        """The arguments are the fields in order. The two tile sets may be left out."""
+        """The first argument after `storage` decides whether tile sets are given."""
         self.storage, self.loadTileSet, self.storageTileSet = storage, TileSet.Compute, TileSet.Compute
         self.replicatedTensorSharding, self.shardingDomain = ReplicatedTensorSharding.Off, CommGroup()
         names = ["replicatedTensorSharding", "shardingDomain"]
@@ -33,6 +39,8 @@ class TensorLocation(Record):
 
 @dataclass(slots=True, init=False)
 class TensorLocationSettings(Record):
+    """The location of one kind of tensor, such as weights. Tensors below the two sizes stay on chip and whole."""
+
     location: TensorLocation
     minElementsForOffChip: int
     minElementsForReplicatedTensorSharding: int

@@ -29,10 +29,13 @@ _root = logging.getLogger("popart")
 
 
 class Logger:
+    """One of PopART's loggers. `Logger("session")` wraps `logging.getLogger("popart.session")`."""
+
     def __init__(self, name: str = "all") -> None:
         self._logger = _root if name == "all" else _root.getChild(name)
 
     def setLevel(self, level: str, /) -> None:
+        """Set this logger and those below it to TRACE, DEBUG, INFO, WARN, ERR, CRITICAL or OFF."""
         number = _LEVELS.get(level.strip().upper())
         if number is None:
             raise popart_exception(f"Unknown log level '{level}'. Use one of {', '.join(_LEVELS)}.")
@@ -42,22 +45,28 @@ class Logger:
                 logging.getLogger(name).setLevel(logging.NOTSET)
 
     def debug(self, message: str, /) -> None:
+        """Log a message at level DEBUG."""
         self._logger.debug(message)
 
     def info(self, message: str, /) -> None:
+        """Log a message at level INFO."""
         self._logger.info(message)
 
     def warn(self, message: str, /) -> None:
+        """Log a message at level WARN."""
         self._logger.warning(message)
 
     def error(self, message: str, /) -> None:
+        """Log a message at level ERR."""
         self._logger.error(message)
 
     def critical(self, message: str, /) -> None:
+        """Log a message at level CRITICAL."""
         self._logger.critical(message)
 
 
 def getLogger(name: str = "all") -> Logger:
+    """Return the logger of one part of PopART, such as "session", or by default that of all parts."""
     return Logger(name)
 
 

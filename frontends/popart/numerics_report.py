@@ -10,7 +10,10 @@ from poprep.onnx.files import ModelSource
 
 
 class NumericsReport:
-    """A0 and A1 are one framework's model before and after training, B0 and B1 the other's."""
+    """Compares how two frameworks changed a model's weights, from four ONNX models.
+
+    A0 and A1 are one framework's model before and after training, B0 and B1 the other's.
+    """
 
     def __init__(self, A0: ModelSource, A1: ModelSource, B0: ModelSource, B1: ModelSource) -> None:
         models = [Checkpoint(source).initializers() for source in (A0, A1, B0, B1)]
@@ -26,12 +29,15 @@ class NumericsReport:
             self._reports[name] = f"|dA - dB|^2 / (|dA||dB| + 1e-8) = {self._errors[name]:g}"
 
     def getRelativeErrors(self) -> dict[str, float]:
+        """Return |dA - dB|² / (|dA| |dB| + 1e-8) for each initializer, where dA and dB are its two changes."""
         return dict(self._errors)
 
     def report(self, tensorId: str, /) -> str:
+        """Return one initializer's relative error as a line of text."""
         if tensorId not in self._reports:
             raise popart_exception(f"No report available for {tensorId}. The initializers are {list(self._reports)}.")
         return self._reports[tensorId]
 
     def fullReport(self) -> str:
+        """Return the report of every initializer."""
         return "".join(f"\n{name} : \n{report}" for name, report in self._reports.items())

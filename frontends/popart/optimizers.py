@@ -39,15 +39,19 @@ _log = logging.getLogger("popart.session")
 
 
 class OptimizerValue:
+    """A hyper-parameter. Only one that is not const can be changed by `updateOptimizerFromHost`."""
+
     def __init__(self, val: Any = 0.0, isConst: bool = True) -> None:
         if isinstance(val, tuple | list):
             val, isConst = val
         self._setting = Hyper(float(np.float32(float(val))), bool(isConst))
 
     def val(self) -> float:
+        """Return the value, rounded to float32."""
         return self._setting.value
 
     def isConst(self) -> bool:
+        """Tell whether the value is compiled into the session."""
         return self._setting.const
 
     def __repr__(self) -> str:
@@ -55,14 +59,19 @@ class OptimizerValue:
 
 
 class OptimizerValueMap:
+    """One hyper-parameter of an optimizer."""
+
     def __init__(self, default: OptimizerValue) -> None:
         self._default = default
 
     def getDefault(self) -> OptimizerValue:
+        """Return the value for weights that have none of their own."""
         return self._default
 
 
 class ClipNormSettings:
+    """Scales the gradients of a group of weights down whenever their joint L2 norm exceeds `maxNorm`."""
+
     def __init__(self, weightIds: Iterable[str], maxNorm: float) -> None:
         if isinstance(weightIds, str):
             raise TypeError(f"weightIds is a list of tensor ids, not one string: use [{weightIds!r}].")
@@ -72,10 +81,12 @@ class ClipNormSettings:
 
     @staticmethod
     def clipWeights(weightIds: Iterable[str], maxNorm: float, /) -> ClipNormSettings:
+        """Return settings that clip these weights together."""
         return ClipNormSettings(weightIds, maxNorm)
 
     @staticmethod
     def clipAllWeights(maxNorm: float, /) -> ClipNormSettings:
+        """Return settings that clip all of a model's weights together."""
         settings = ClipNormSettings([], maxNorm)
         settings._all_weights = True
         return settings
@@ -87,6 +98,14 @@ class ClipNormSettings:
 
 
 class Optimizer:
+    """The base of SGD, Adam and Adaptive. Each takes a dict of pairs `(value, isConst)`.
+
+        popart.Adam({"defaultLearningRate": (1e-3, False), "lossScaling": (128, True)})
+
+    Keys that are left out keep their defaults, which are const. "lossScaling" (1) multiplies the loss before
+    backpropagation, and the update divides it out again.
+    """
+
     _DEFAULTS: ClassVar[dict[str, float]]
     """By the keys of `insertSpecific`. The constructor spells them like `defaultLearningRate`."""
 
@@ -102,7 +121,7 @@ class Optimizer:
         self._accumulator = _dtype(accumulator)
 
     def insertSpecific(self, tensorId: str, values: Values, /) -> None:
-        """Give one weight its own values. Those that are left out are the defaults."""
+        """Give one weight its own values, with keys such as "learningRate". The others stay the defaults."""
         if tensorId in self._specific:
             raise popart_exception(
                 f"Attempt to insert specific value for optimization Tensor {tensorId} failed as there is already a "
@@ -112,12 +131,15 @@ class Optimizer:
         self._specific[tensorId] = self._checked(self._defaults | given)
 
     def getLossScalingVal(self) -> float:
+        """Return the loss scale."""
         return self._loss_scale.value
 
     def learningRates(self) -> OptimizerValueMap:
+        """Return the learning rates, as an OptimizerValueMap."""
         return self._map("learningRate")
 
     def weightDecays(self) -> OptimizerValueMap:
+        """Return the weight decays, as an OptimizerValueMap."""
         return self._map("weightDecay")
 
     def _core(self) -> base.Optimizer:
@@ -183,6 +205,15 @@ class Optimizer:
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum. Values are pairs `(value, isConst)`.
+
+    The keys are "defaultLearningRate" (0.1), "defaultWeightDecay" (0), "defaultMomentum" (0), "defaultDampening" (0),
+    "defaultVelocityScaling" (1), "nesterov" (0) and "lossScaling" (1).
+
+    `accumType` is the type of the gradient accumulator and `accl1Type` that of a `Separate` velocity; UNDEFINED is the
+    weight's. A `Combined` velocity is its own accumulator, and has the weight's type.
+    """
+
     _DEFAULTS: ClassVar = {
         "learningRate": 0.1,
         "weightDecay": 0.0,
@@ -206,15 +237,19 @@ class SGD(Optimizer):
         self._velocity = _dtype(accl1Type)
 
     def momentums(self) -> OptimizerValueMap:
+        """Return the momenta, as an OptimizerValueMap."""
         return self._map("momentum")
 
     def dampenings(self) -> OptimizerValueMap:
+        """Return the dampenings, as an OptimizerValueMap."""
         return self._map("dampening")
 
     def velocityScalings(self) -> OptimizerValueMap:
+        """Return the velocity scales, as an OptimizerValueMap."""
         return self._map("velocityScaling")
 
     def nesterov(self) -> OptimizerValueMap:
+        """Return the nesterov flags, as an OptimizerValueMap."""
         return self._map("nesterov")
 
     def _core(self) -> base.Optimizer:
@@ -242,6 +277,8 @@ class SGD(Optimizer):
 
 
 class ConstSGD(SGD):
+    """SGD without momentum, from plain numbers. None of them can change during a session."""
+
     def __init__(
         self,
         learning_rate: float,
@@ -254,6 +291,16 @@ class ConstSGD(SGD):
 
 
 class Adam(Optimizer):
+    """Adam, AdaMax or Lamb, according to `mode`. Values are pairs `(value, isConst)`.
+
+    The keys are "defaultLearningRate" (0.1), "defaultWeightDecay" (0), "defaultBeta1" (0.9), "defaultBeta2" (0.999),
+    "defaultEps" (1e-6), "defaultMaxWeightNorm" (10, for Lamb) and "lossScaling" (1).
+
+    `accum_type`, `accl1_type` and `accl2_type` are the types of the gradient accumulator and the two moments; UNDEFINED
+    is the weight's. `scaled_optimizer_state` keeps the loss scale in the moments, so that float16 ones do not
+    underflow.
+    """
+
     _DEFAULTS: ClassVar = {
         "learningRate": 0.1,
         "weightDecay": 0.0,
@@ -281,15 +328,19 @@ class Adam(Optimizer):
         self._options = AdamMode(mode).name, _is_l2(weight_decay_mode), dtypes, bool(scaled_optimizer_state)
 
     def beta1s(self) -> OptimizerValueMap:
+        """Return the first moment's decay rates, as an OptimizerValueMap."""
         return self._map("beta1")
 
     def beta2s(self) -> OptimizerValueMap:
+        """Return the second moment's decay rates, as an OptimizerValueMap."""
         return self._map("beta2")
 
     def epss(self) -> OptimizerValueMap:
+        """Return the epsilons, as an OptimizerValueMap."""
         return self._map("eps")
 
     def maxWeightNorms(self) -> OptimizerValueMap:
+        """Return the limits of Lamb's weight norm, as an OptimizerValueMap."""
         return self._map("maxWeightNorm")
 
     def _core(self) -> base.Optimizer:
@@ -297,6 +348,15 @@ class Adam(Optimizer):
 
 
 class Adaptive(Optimizer):
+    """RMSProp, centred RMSProp, AdaGrad or AdaDelta, according to `mode`. Values are pairs `(value, isConst)`.
+
+    The keys are "defaultLearningRate" (0.01), "defaultWeightDecay" (0), "defaultAlpha" (0.99), "defaultMomentum" (0),
+    "defaultEps" (1e-6) and "lossScaling" (1).
+
+    The four types are those of the gradient accumulator, the mean square, the mode's second average and the momentum;
+    UNDEFINED is the weight's. `rmsprop_tf_variant` follows TensorFlow's RMSProp.
+    """
+
     _DEFAULTS: ClassVar = {"learningRate": 0.01, "weightDecay": 0.0, "alpha": 0.99, "momentum": 0.0, "eps": 1e-6}
 
     def __init__(
@@ -319,12 +379,15 @@ class Adaptive(Optimizer):
         self._options = name, _is_l2(weight_decay_mode), dtypes, bool(rmsprop_tf_variant)
 
     def alphas(self) -> OptimizerValueMap:
+        """Return the averages' decay rates, as an OptimizerValueMap."""
         return self._map("alpha")
 
     def momentums(self) -> OptimizerValueMap:
+        """Return the momenta, as an OptimizerValueMap."""
         return self._map("momentum")
 
     def epss(self) -> OptimizerValueMap:
+        """Return the epsilons, as an OptimizerValueMap."""
         return self._map("eps")
 
     def _core(self) -> base.Optimizer:

@@ -19,17 +19,28 @@ from popart.enums import (
 
 @dataclass(slots=True)
 class AccumulateOuterFragmentSettings(Record):
+    """How PopART orders the weight updates after accumulation. It has no effect in poprep."""
+
     schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
     excludedVirtualGraphs: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class AutodiffSettings(Record):
+    """How PopART connects gradient graphs to forward graphs. It has no effect in poprep."""
+
     stitchStrategy: AutodiffStitchStrategy = AutodiffStitchStrategy.RecomputeAllNonInputs
 
 
 @dataclass(slots=True)
 class AutomaticLossScalingSettings(Record):
+    """Adjusts the loss scale of a float16 model while it trains. The optimizer's "lossScaling" must not be const.
+
+    Every `updatePeriod` updates, the scale is halved if more than `thresholdUpperCountProportion` of the tracked
+    gradients' magnitudes reach 65504 x `binEdgeLocation`, and doubled otherwise. `toTrackTensors` goes with the method
+    `GradientsOfUserSpecifiedTensors`.
+    """
+
     enabled: bool = False
     toTrackTensors: list[str] | None = None
     binEdgeLocation: float = 0.125
@@ -42,6 +53,8 @@ class AutomaticLossScalingSettings(Record):
 
 @dataclass(slots=True)
 class BatchSerializationSettings(Record):
+    """Runs a micro-batch in `factor` slices. Only `factor` is read, and it changes reports, not results."""
+
     factor: int = 0
     concatOnVirtualGraphChange: bool = True
     concatOnExecutionPhaseChange: bool = True
@@ -53,6 +66,8 @@ class BatchSerializationSettings(Record):
 
 @dataclass(slots=True, init=False)
 class ExecutionPhaseSettings(Record):
+    """Runs a model in `phases` parts, which take turns on `stages` IPUs. The schedules have no effect in poprep."""
+
     phases: int
     stages: int
     weightIOSchedule: ExecutionPhaseIOSchedule
@@ -78,12 +93,16 @@ class ExecutionPhaseSettings(Record):
 
 @dataclass(slots=True)
 class ExperimentalSettings(Record):
+    """Switches of PopART's compiler. They have no effect in poprep."""
+
     createHostTransferableTensorWithOffset: bool = False
     customTransformApplierSettings: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class ReplicatedCollectivesSettings(Record):
+    """Which collectives PopART may merge. They have no effect in poprep, which merges small ones by itself."""
+
     prepareScheduleForMergingCollectives: bool = False
     mergeAllReduceCollectives: bool = False
     mergeReduceScatterCollectives: bool = False

@@ -36,6 +36,15 @@ def _cache_from_environment() -> str:
 
 @dataclass(slots=True, kw_only=True)
 class SessionOptions(Record):
+    """The options of a session, which takes a copy of them. A misspelt name or a wrong type fails on assignment.
+
+        options = popart.SessionOptions()
+        options.enableReplicatedGraphs, options.replicatedGraphCount = True, 4
+        options.enableGradientAccumulation, options.accumulationFactor = True, 8
+
+    Options that only tune Poplar are accepted and have no effect. The manual's compatibility page lists them.
+    """
+
     _enableRngStateManagement: bool = False
     accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = field(
         default_factory=AccumulateOuterFragmentSettings
@@ -146,9 +155,11 @@ class SessionOptions(Record):
     )
 
     def enableExplicitIR(self, enable: bool, /) -> None:
+        """Set `enableExplicitMainLoops`, `useHostCopyOps` and `explicitRecomputation` together."""
         self.enableExplicitMainLoops = self.useHostCopyOps = self.explicitRecomputation = enable
 
     def getGlobalReplicationFactor(self) -> int:
+        """Return the number of replicas in all instances together."""
         return self.globalReplicationFactor if self.enableDistributedReplicatedGraphs else self._local_replicas
 
     @property

@@ -43,10 +43,19 @@ _LEVELS: dict[PatternsLevel, frozenset[str]] = {
 
 
 def _switch(name: str) -> Any:
-    return property(lambda self: self.isPatternEnabled(name), lambda self, enable: self.enablePattern(name, enable))
+    return property(
+        lambda self: self.isPatternEnabled(name),
+        lambda self, enable: self.enablePattern(name, enable),
+        doc=f"Whether the rewrite {name} is on.",
+    )
 
 
 class Patterns:
+    """The set of PopART's graph rewrites that are on, from a PatternsLevel or a list of names.
+
+    poprep checks the names and that the mandatory ones are on. Its results do not depend on them.
+    """
+
     __slots__ = ("_enabled", "_runtime_asserts")
 
     def __init__(
@@ -69,6 +78,7 @@ class Patterns:
     SubtractArg1GradOp = _switch("SubtractArg1GradOp")
 
     def enablePattern(self, name: str, enable: bool, /) -> Patterns:
+        """Switch one rewrite on or off, and return these Patterns. A mandatory one cannot be switched off."""
         if enable:
             self._enabled.add(_known(name))
         elif self._runtime_asserts and name in _MANDATORY:
@@ -78,9 +88,11 @@ class Patterns:
         return self
 
     def isPatternEnabled(self, name: str, /) -> bool:
+        """Tell whether a rewrite is on. Raise popart_exception for an unknown name."""
         return _known(name) in self._enabled
 
     def enableRuntimeAsserts(self, enable: bool, /) -> Patterns:
+        """With False, allow mandatory rewrites to be off. Return these Patterns."""
         self._runtime_asserts = enable
         return self
 

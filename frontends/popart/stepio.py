@@ -18,9 +18,12 @@ from poprep.session import SessionCore
 
 
 class IStepIO:
+    """What a session's `run` takes: a PyStepIO or a PyStepIOCallback."""
+
     _runtime_asserts = True
 
     def enableRuntimeAsserts(self, enable: bool, /) -> None:
+        """With False, skip the checks of names and sizes. A run then wraps round an array that is too short."""
         self._runtime_asserts = enable
 
     def _check(self, ports: Ports) -> None:
@@ -50,6 +53,12 @@ class _Buffer:
 
 
 class PyStepIO(IStepIO):
+    """The arrays of one run, by tensor id: `inputs` to read, and `outputs` from `initAnchorArrays` to fill.
+
+    An input holds [batches, micro-batches, replicas, *shape] elements, in any shape. NumPy arrays and torch tensors are
+    used in place, so they must be C-contiguous, and later runs see what is written to them.
+    """
+
     def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         for name, data in outputs.items():
             check_writable(data, name)
@@ -90,7 +99,12 @@ class PyStepIO(IStepIO):
 
 
 class PyStepIOCallback(IStepIO):
-    """For each transfer and then each replica, the session asks for an array, uses it, and reports it complete."""
+    """Feeds a run from functions. Each is called once for each transfer and each replica, in that order.
+
+    `input_callback(id, prefetch)` returns one micro-batch of one replica, or None to decline a prefetch.
+    `output_callback(id)` returns an array to fill. The two complete callbacks take the id, and say that the session has
+    finished with that array.
+    """
 
     def __init__(
         self,

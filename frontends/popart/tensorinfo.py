@@ -22,7 +22,7 @@ _BY_NAME = {**DataType.__members__, **{name.upper(): kind for kind, name in _NUM
 
 
 def data_type(dtype: Any) -> DataType:
-    """From a DataType, its name or NumPy's in either case, or a NumPy type."""
+    """Return the DataType for a DataType, a NumPy type, or the name of either in any case."""
     if isinstance(dtype, DataType):
         return dtype
     found = _BY_NAME.get(dtype.upper()) if isinstance(dtype, str) else _DATA_TYPES.get(element_type(np.dtype(dtype)))
@@ -32,6 +32,7 @@ def data_type(dtype: Any) -> DataType:
 
 
 def onnx_type(dtype: Any) -> int:
+    """Return ONNX's number for anything that `data_type` takes."""
     return _ELEMENT_TYPES[data_type(dtype)]
 
 
@@ -42,7 +43,7 @@ def lower_case_name(element: int) -> str:
 
 
 class TensorInfo:
-    """`TensorInfo(dtype, shape)` or `TensorInfo(array)`."""
+    """An element type and a shape: `TensorInfo("FLOAT", [2, 3])` or `TensorInfo(array)`."""
 
     def __init__(self, dtype: Any, shape: Sequence[int] | None = None, /) -> None:
         if shape is None:
@@ -65,6 +66,7 @@ class TensorInfo:
         return TensorType(self._shape, host_dtype(onnx_type(self._data_type)), self._meta_shape)
 
     def set(self, dataType: Any, shape: Sequence[int] | None = None, metaShape: Sequence[int] | None = None) -> None:
+        """Replace the element type, and the shape and meta shape if they are given."""
         self._data_type = data_type(dataType)
         if shape is not None:
             self._shape = [int(length) for length in shape]
@@ -72,32 +74,41 @@ class TensorInfo:
             self._meta_shape = [int(length) for length in metaShape]
 
     def dataType(self) -> DataType:
+        """Return the element type as a DataType."""
         return self._data_type
 
     def data_type(self) -> str:
+        """Return PopART's name for the element type, such as "FLOAT"."""
         return self._data_type.name
 
     def data_type_lcase(self) -> str:
+        """Return NumPy's name for the element type, such as "float32"."""
         return lower_case_name(onnx_type(self._data_type))
 
     def shape(self) -> list[int]:
+        """Return the length of each axis."""
         return list(self._shape)
 
     def metaShape(self) -> list[int]:
+        """Return the whole tensor's shape if this is a shard, and otherwise []."""
         return list(self._meta_shape)
 
     def rank(self) -> int:
+        """Return the number of axes."""
         return len(self._shape)
 
     def dim(self, i: int) -> int:
+        """Return the length of axis `i`, which must not be negative."""
         if not 0 <= i < self.rank():
             raise popart_exception(f"Invalid input dimension {i}, tensor of rank {self.rank()}.")
         return self._shape[i]
 
     def nelms(self) -> int:
+        """Return the number of elements."""
         return math.prod(self._shape)
 
     def nbytes(self) -> int:
+        """Return the size of the elements in bytes."""
         return self._type.nbytes
 
     def strides(self, shape: Sequence[int]) -> list[int]:
@@ -116,4 +127,5 @@ class TensorInfo:
 
 
 def getTensorInfo(array: np.ndarray, /) -> TensorInfo:
+    """Return an array's element type and shape."""
     return TensorInfo(array)

@@ -39,6 +39,8 @@ class FusedNegativeLogLikelihood(NegativeLogLikelihood):
 
 
 class NegativeLogLikelihoodGrad(Composite):
+    """The gradient of the probabilities, given that of each label's loss."""
+
     def expand(self, dy: Value, probabilities: Value, labels: Value) -> Value:
         slope = -dy / _floored_likelihood(probabilities, labels, 1e-10)
         return PlaceClass(probabilities.shape[-1])(slope, labels)
@@ -60,12 +62,14 @@ class SoftmaxLossGrad(Op):
 
 
 def reduce_loss(losses: Value, reduction: Reduction) -> Value:
+    """Return the sum of all the losses, their mean, or with "none" the losses themselves."""
     if reduction == "none":
         return losses
     return reduce(ReduceMean, losses) if reduction == "mean" else reduce_sum(losses)
 
 
 def l1_loss(x: Value, factor: float, reduction: Reduction) -> Value:
+    """Return `factor` times the reduced absolute values of `x`."""
     return scale(reduce_loss(Abs()(widened(x)), reduction), factor).astype(x.dtype)
 
 

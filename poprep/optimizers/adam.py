@@ -22,6 +22,8 @@ Mode = Literal["Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias"]
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
+    """The settings of Adam, AdaMax or Lamb."""
+
     mode: Mode
     l2_regularization: bool
     """Weight decay joins the gradient rather than the step."""

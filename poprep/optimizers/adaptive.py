@@ -17,6 +17,8 @@ Mode = Literal["AdaGrad", "RMSProp", "CenteredRMSProp", "AdaDelta"]
 
 @dataclass(frozen=True)
 class Adaptive(Optimizer):
+    """The settings of AdaGrad, RMSProp or AdaDelta."""
+
     mode: Mode
     l2_regularization: bool
     """Weight decay joins the gradient rather than the step."""

@@ -25,12 +25,13 @@ class Batching:
     """How the gradients of one update come together."""
 
     accumulation: int | None = None
-    """Micro-batches for each update, or None if gradients are not accumulated. PopART tells that from 1."""
+    """Micro-batches for each update, or None without accumulation. A factor of 1 still has an accumulator."""
     replicas: int = 1
     reduction: Literal["sum", "mean", "running_mean"] = "sum"
 
     @property
     def micro_batches(self) -> int:
+        """The number of micro-batches in one update."""
         return self.accumulation or 1
 
     @property
@@ -41,6 +42,8 @@ class Batching:
 
 @dataclass(frozen=True)
 class ClipGroup:
+    """Weights whose gradients are clipped by their joint norm."""
+
     weights: tuple[str, ...] | None
     """None stands for all of them."""
     max_norm: float
@@ -64,21 +67,23 @@ class Tensors(Protocol):
     """One weight's tensors as its rule sees them: float32, and perhaps only this replica's shard of each."""
 
     def gradient(self) -> Value:
-        """Reduced over micro-batches and replicas, and still times the loss scale and `Batching.divisor`."""
+        """Return the gradient of all micro-batches and replicas, still times the loss scale and `Batching.divisor`."""
 
-    def read(self, name: str) -> Value: ...
+    def read(self, name: str) -> Value:
+        """Return the weight or one of its states, by a name such as `WEIGHT` or `FIRST`."""
 
     def write(self, name: str, value: Value) -> Value:
-        """Return the value as stored, which is rounded if the variable is float16."""
+        """Store a new value and return it as stored, which is rounded if the variable is float16."""
 
-    def scalar(self, stem: str) -> Scalar: ...
+    def scalar(self, stem: str) -> Scalar:
+        """Return one of `Rule.hyperparameters`."""
 
     def square_sum(self, x: Value) -> Value:
-        """Over the whole tensor, not just the shard."""
+        """Return the sum of squares of the whole tensor, even if `x` is a shard."""
 
 
 class Rule:
-    """The update of one weight, in two halves, between which a whole clip group's norm can be taken."""
+    """The update of one weight. `prepare` comes first, then any clipping of its result, then `apply`."""
 
     hyperparameters: Settings
     """The compound values that it reads, by the stems of their tensors' names."""
@@ -97,11 +102,14 @@ class Rule:
         return prepared
 
     def apply(self, tensors: Tensors, prepared: Value) -> None:
+        """Write the new weight and state, given the clipped result of `prepare`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Optimizer:
+    """An optimizer's settings, as plain data. `rule` turns them into the arithmetic for one weight."""
+
     defaults: Settings
     specific: Mapping[str, Settings]
     """Complete settings for single weights."""

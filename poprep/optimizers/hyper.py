@@ -1,4 +1,4 @@
-"""Hyper-parameters: numbers that know whether the host may change them, through any arithmetic."""
+"""Hyper-parameters, and arithmetic on them that keeps track of whether the host may change the result."""
 
 from __future__ import annotations
 
@@ -13,16 +13,19 @@ Scalar = Any
 
 @dataclass(frozen=True)
 class Hyper:
+    """A hyper-parameter, or a product or quotient of several, with what is known about whether it can change."""
+
     value: float
     const: bool = True
-    """Every ingredient is const. Otherwise the Program has a variable for it."""
+    """Every value that it is computed from is const. Otherwise the Program has a variable for it."""
     settled: bool = False
-    """It cannot change although an ingredient can, because that one is multiplied by a const zero."""
+    """It cannot change although it is not const, as with a changeable rate times a const weight decay of 0."""
     scale_power: int = 0
     """It is proportional to this power of the loss scale, which automatic loss scaling changes on the device."""
 
     @property
     def fixed(self) -> bool:
+        """Whether the value can be compiled in."""
         return self.const or self.settled
 
     @property
@@ -50,6 +53,7 @@ class Hyper:
 
 
 def is_number(scalar: Scalar, number: float) -> bool:
+    """Tell whether `scalar` is compiled in and equals `number`."""
     return not isinstance(scalar, Value) and bool(scalar == number)
 
 

@@ -16,6 +16,8 @@ VELOCITY = reserved.ACCL + "{}"
 
 @dataclass(frozen=True)
 class Sgd(Optimizer):
+    """The settings of SGD. Each weight's momentum decides which of the three variants it gets."""
+
     separate: bool
     """The velocity and the accumulator are two tensors."""
     velocity_dtype: np.dtype | None
@@ -50,7 +52,10 @@ class _Plain(Rule):
 
 
 class _WithVelocity(Rule):
-    """The stems of SGD1 and SGD2 end in that digit. The velocity is `copies` times too large when it is applied."""
+    """What SGD1 and SGD2 share. Their hyper-parameters' names end in `digit`.
+
+    With accumulation, SGD1 sums the velocities of `copies` replicas, so the learning rate is divided by that.
+    """
 
     def __init__(
         self, digit: int, settings: Settings, loss_scale: Hyper, share: float, copies: int = 1, divisor: int = 1

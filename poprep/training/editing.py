@@ -19,7 +19,7 @@ def assign(target: Value, value: Value) -> None:
 
 
 def drain(accumulator: Value) -> Value:
-    """Return the accumulator's value, and zero it. Zeros that do not depend on the old value are shared by replicas."""
+    """Return the accumulator's value, and reset it with fresh zeros, which all replicas then share."""
     total = Identity()(accumulator)
     assign(accumulator, zeros_like(accumulator))
     return total
@@ -32,7 +32,7 @@ def rewire(graph: Graph, replacement: Callable[[Node, Tensor], Value]) -> None:
             for index, x in enumerate(node.inputs):
                 if index != node.writes and (new := replacement(node, x)) is not x:
                     node.connect(index, cast(Tensor, new))
-        node.serial = next(graph.ir.serials)  # Writes in place rely on the order of creation, so keep it whole.
+        node.serial = next(graph.ir.serials)  # Ties are scheduled by serial, and writes in place rely on that order.
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -44,6 +44,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def is_written(tensor: Tensor) -> bool:
+    """Tell whether any node writes to the tensor in place."""
     return any(
         node.inputs[index] is tensor
         for node in tensor.consumers

@@ -19,10 +19,12 @@ log = logging.getLogger("popart.transform")
 
 
 def loss_scale_name(loss_dtype: np.dtype) -> str:
+    """Return the name of the loss scale's variable."""
     return reserved.LOSS_SCALING + _type_name(loss_dtype)
 
 
 def hyperparameter_name(stem: str, weight: Tensor, optimizer: Optimizer) -> str:
+    """Return the name of the variable that a weight reads: its own, or the one for all weights of its type."""
     if weight.id in optimizer.specific:
         return reserved.specific_prefix(stem) + weight.id
     return reserved.default_prefix(stem) + _type_name(weight.dtype)
@@ -51,7 +53,7 @@ def hyperparameter_values(
 
 
 def host_value(value: float, dtype: np.dtype) -> np.ndarray:
-    """Only a loss scale is ever float16."""
+    """Return a hyper-parameter as an array. A float16 loss scale that is too large is clipped, with a warning."""
     if dtype == FLOAT16 and abs(value) > HALF_MAX:
         log.warning(
             "The loss scale, %g, is beyond float16, so gradients are scaled by only %g and updates will be too small. "

@@ -46,6 +46,7 @@ log = logging.getLogger("popart.transform")
 
 
 def find_loss(model: Model, name: str | None) -> Tensor:
+    """Return the tensor of that name. Raise popart_exception unless it exists and has one element."""
     if (loss := model.tensors.get(name or "")) is None:
         raise popart_exception(f"Could not find loss tensor '{name}' in the model. Pass the id of an op's output.")
     if loss.type.size != 1:

@@ -40,6 +40,7 @@ _LOSSES = {"Nll", "L1", "IdentityLoss"}
 
 
 def check_automatic_scaling(settings: StepSettings) -> None:
+    """Refuse automatic loss scaling where PopART does."""
     if not (scaling := settings.automatic_scaling):
         return
     if not settings.optimizer:
@@ -116,9 +117,11 @@ class AutomaticLossScale(LossScale):
         self.tracked: list[Tensor] = []
 
     def in_use(self, x: Value, power: int) -> Value:
+        """Multiply or divide by the current factor, according to the sign of `power`."""
         return x * self.factor if power > 0 else x / self.factor if power < 0 else x
 
     def watched(self, weights: Collection[Tensor]) -> list[Tensor]:
+        """Choose the float16 tensors whose gradients are tracked."""
         if isinstance(self.scaling.tracked, tuple):
             if unknown := [name for name in self.scaling.tracked if name not in self.run.tensors]:
                 raise popart_exception(f"{_PREFIX} toTrackTensors names {unknown}, which the model does not have.")
@@ -131,6 +134,7 @@ class AutomaticLossScale(LossScale):
         return self.tracked
 
     def watch(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        """Count the tracked gradients' small and large magnitudes."""
         found = [gradients[x] for x in self.tracked if x in gradients]
         if not found:
             raise popart_exception(
@@ -144,6 +148,7 @@ class AutomaticLossScale(LossScale):
                 assign(self.counts, self.counts + Concat(0)(small, gradient.type.size - small).astype(FLOAT32))
 
     def adjust(self, site: Site) -> None:
+        """Sum the counts over all replicas, and halve or double the factor."""
         with self.run.batch.building(site):
             everyone = Grouping.strided(self.run.ir.replicas)
             counts = drain(self.counts)

@@ -12,6 +12,8 @@ from poprep.training.seeds import Seeds
 
 @dataclass
 class Model:
+    """An imported model: the Graph of one micro-batch's forward pass, and its tensors by name."""
+
     ir: Ir
     graph: Graph
     """One micro-batch, from its host loads on. It reads the variables of the main graph directly."""

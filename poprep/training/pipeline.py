@@ -23,6 +23,7 @@ def describe(node: Node) -> str:
 
 
 def check_subgraphs(graph: Graph) -> None:
+    """Refuse a called graph whose ops are not all on their caller's IPU."""
     for call in (node for node in graph.nodes if isinstance(node.op, Call)):
         for node in (node for node in walk([call]) if onnx_type(node) and node is not call):
             where = f'Op {describe(node)} in subgraph "{node.graph.name}"'
@@ -115,5 +116,5 @@ def check_single_restore(graph: Graph, backward_needs: Callable[[Tensor], bool])
 
 
 def total_stages(forward: int, settings: StepSettings) -> int:
-    """With the backward ones. The last stage, or phase, runs its own backward pass."""
+    """Return the number of stages or phases in both passes. The last forward one also runs its own backward pass."""
     return 2 * forward - 1 if forward and settings.optimizer else forward

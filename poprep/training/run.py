@@ -44,6 +44,8 @@ class Run:
         return self.gathered[variable]
 
     def gather_weights(self) -> None:
+        """Make the micro-batch's ops read the whole value of each sharded variable."""
+
         def readable(node: Node, x: Tensor) -> Tensor:
             return self.gather(x, node.site)
 
@@ -55,4 +57,5 @@ class Run:
             self.batch.add(Loop(self.micro_batch, self.accumulation), [], Site())
 
     def close(self) -> None:
+        """Add the loop over batches to the main graph."""
         self.ir.main.add(Loop(self.batch, self.batches), [], Site(entry=self.entry))

@@ -26,11 +26,12 @@ _MAPPED_BYTES = 1 << 20
 
 
 def variable_of(tensor: Tensor) -> Variable:
+    """Return the Variable of a tensor that is known to be one."""
     return cast(Variable, tensor.variable)
 
 
 def shard_count(variable: Variable, location: Location) -> int:
-    """Over how many replicas `location` shards the variable, which is whole."""
+    """Return over how many replicas `location` would shard a variable that is not sharded yet."""
     if not location.is_sharded(variable.type.size) or not variable.type.rank:
         return 1
     size = variable.grouping.size
@@ -44,7 +45,7 @@ def shard_count(variable: Variable, location: Location) -> int:
 
 
 def located(variable: Variable, location: Location, shards: int = 1) -> Variable:
-    """Return the variable, which is whole, as it rests."""
+    """Return a variable that is not sharded yet as `location` stores it: on or off chip, and in `shards` parts."""
     whole = variable.type
     variable = replace(variable, off_chip=location.is_off_chip(whole.size))
     if shards == 1:
@@ -100,6 +101,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def own_shard(x: Value, grouping: Grouping) -> Value:
+    """Return each replica's shard of a whole value, without communication."""
     return ReduceScatter(grouping, Operator.LOCAL, sharding=True)(x)
 
 

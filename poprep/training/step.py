@@ -38,7 +38,7 @@ def build_program(model: Model, settings: StepSettings) -> Program:
             "SequenceAt or ConcatFromSequence, and anchor those."
         )
     tensors = dict(model.tensors)
-    if settings.placement.pipelining:  # A stash gives back what it was given.
+    if settings.placement.pipelining:  # A tensor restored from a stash equals the original.
         tensors |= {reserved.RESTORED + name: x for name, x in model.tensors.items()}
     extent = place(model.graph, settings)
     mark_recomputation(model.graph, settings)

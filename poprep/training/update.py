@@ -28,10 +28,10 @@ from poprep_collectives import Grouping, Operator
 
 
 class WeightUpdate:
-    """Creates the weight's variables, and is the `Tensors` of its rule.
+    """Creates one weight's optimizer variables, and implements `Tensors` for its rule.
 
-    Sharding changes no bit: a reduce-scatter sums in the all-reduce's order, rules are elementwise, and norms are
-    taken of gathered tensors.
+    Sharding changes no bit: a reduce-scatter sums in the all-reduce's order, rules are elementwise, and norms are taken
+    of gathered tensors.
     """
 
     def __init__(
@@ -81,11 +81,13 @@ class WeightUpdate:
             assign(total, added.astype(total.dtype))
 
     def read(self, name: str) -> Value:
+        """Return a variable in float32, whole or as a shard according to `sharded_over`."""
         if name not in self._values:
             self._values[name] = Identity()(self._load(name)).astype(FLOAT32)  # It must not see later writes.
         return self._values[name]
 
     def write(self, name: str, value: Value) -> Value:
+        """Round and store a value, in the variable's own sharding."""
         variable = self.variables[name]
         stored = value.astype(variable.dtype)
         assign(variable, self._converted(stored, self._form(name), shard_grouping(variable_of(variable))))
@@ -93,12 +95,14 @@ class WeightUpdate:
         return self._values[name]
 
     def scalar(self, stem: str) -> Scalar:
+        """Return a number if the hyper-parameter is fixed, and otherwise its variable."""
         setting = self.rule.hyperparameters[stem]
         if setting.fixed:
             return np.float32(setting.value)
         return self.loss_scale.in_use(self.hyperparameters[stem], setting.scale_power)
 
     def square_sum(self, x: Value) -> Value:
+        """Gather `x` if it is a shard, and sum its squares."""
         x = self._converted(x, self.sharded_over, None)
         return reduce_sum(x * x)
 

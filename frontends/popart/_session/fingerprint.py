@@ -15,7 +15,7 @@ from poprep.storage.identity import array_digest, digest
 
 
 def structure_digest(model: onnx.ModelProto) -> str:
-    """Values inside nodes count, because importing folds them."""
+    """Digest the model without its initializers' values. Constants inside nodes count, because importing folds them."""
     graph, state = model.graph, saved_state_names(model.graph)
     inputs = [x for x in graph.input if x.name not in state]
     outputs = [onnx.ValueInfoProto(name=x.name) for x in graph.output]
@@ -38,5 +38,6 @@ def structure_digest(model: onnx.ModelProto) -> str:
 
 
 def value_digests(model: onnx.ModelProto, names: Collection[str]) -> dict[str, str]:
+    """Digest the value of each of these initializers."""
     wanted = set(names)
     return {x.name: array_digest(to_array(x)) for x in model.graph.initializer if x.name in wanted}

@@ -14,11 +14,12 @@ _BYTE = np.dtype(np.uint8)
 
 
 def as_array(data: Any) -> np.ndarray:
-    """A NumPy array or a torch tensor keeps its memory."""
+    """View a NumPy array or a torch tensor as an array, without a copy."""
     return np.asarray(data.detach() if hasattr(data, "detach") else data)
 
 
 def in_place(data: Any, name: str, user: str, kind: str) -> np.ndarray:
+    """View `data` as an array, and refuse it unless it is C-contiguous. The other arguments are for the message."""
     array = as_array(data)
     if not array.flags.c_contiguous:
         raise popart_exception(
@@ -30,6 +31,7 @@ def in_place(data: Any, name: str, user: str, kind: str) -> np.ndarray:
 
 
 def check_writable(data: Any, name: str) -> None:
+    """Refuse a buffer whose owner would never see what is written to it."""
     if isinstance(data, np.generic | list | tuple) or not as_array(data).flags.writeable:
         raise popart_exception(f"The buffer for tensor '{name}' cannot be written to. Pass a writable NumPy array.")
 

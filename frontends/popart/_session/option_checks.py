@@ -21,6 +21,7 @@ _POPLAR_FILES = (
 
 
 def check_options(options: SessionOptions) -> None:
+    """Raise the errors that PopART raises when a session is created, and warn of files that are not written."""
     _check_replication(options)
     _check_partials("partialsTypeMatMuls", options.partialsTypeMatMuls)
     for name in ("convolutionOptions", "lstmOptions", "matmulOptions"):
@@ -35,8 +36,9 @@ def check_options(options: SessionOptions) -> None:
 
 
 def check_engine_options(options: SessionOptions) -> None:
+    """Raise the errors that Poplar raises in `prepareDevice`."""
     if "prng.seed" in options.engineOptions:
-        raise poplar_exception("The engine option 'prng.seed' is not implemented. Call setRandomSeed instead.")
+        _log.warning("The engine option 'prng.seed' is ignored. Call setRandomSeed to make a session repeatable.")
     for name in options.engineOptions:
         family, _, rest = name.partition(".")
         if family not in _ENGINE_OPTION_FAMILIES or not rest:

@@ -25,6 +25,8 @@ _log = logging.getLogger("popart.devicex")
 
 @dataclass(frozen=True, eq=False)
 class Port:
+    """One input or anchor, as the host sees it."""
+
     kind: Literal["input", "output"]
     name: str
     stream: str
@@ -37,22 +39,27 @@ class Port:
 
     @property
     def slices(self) -> int:
+        """How many tensors of `type` one run transfers, on all visible replicas together."""
         return self.batches * self.micro_batches * self.replicas
 
     @property
     def elements(self) -> int:
+        """How many elements one run transfers."""
         return math.prod(self.run_shape)
 
     @property
     def run_shape(self) -> Shape:
+        """The shape that the engine takes: [transfers, replicas, *shape]."""
         return (self.batches * self.micro_batches, self.replicas, *self.type.shape)
 
     def new_array(self) -> np.ndarray:
+        """Return zeros in the shape of `initAnchorArrays`, which has no leading axes of length 1."""
         check_fits(f"The anchor '{self.name}'", self.type, self.slices)
         leading = [length for length in (self.batches, self.micro_batches, self.replicas) if length > 1]
         return np.zeros((*leading, *self.type.shape), host_dtype(self.type.dtype))
 
     def wrong_size(self, size: int) -> popart_exception:
+        """Return the error for an array of `size` elements."""
         return popart_exception(
             f"Unexpected number of {self.kind} elements for Tensor {self.name}. Expected {self.elements}, but "
             f"received {size}: one run takes {self.batches} batches x {self.micro_batches} micro-batches x "
@@ -61,6 +68,8 @@ class Port:
 
 
 class Ports:
+    """A session's inputs and anchors."""
+
     def __init__(
         self, core: SessionCore, flow: DataFlow, options: SessionOptions, model_inputs: Collection[str], prefetch: bool
     ) -> None:
@@ -83,11 +92,13 @@ class Ports:
             self.anchors.append(Port("output", name, stream.name, stream.type, *counts, replicas))
 
     def narrowed(self, port: Port, array: np.ndarray) -> np.ndarray:
+        """Convert 64-bit integers to the port's type, with one warning for each input."""
         if array.dtype != port.type.dtype:
             self.warn_once(f"Copying (host) tensor {port.name} from {array.dtype} to {port.type.dtype}.")
         return array.astype(port.type.dtype, copy=False)
 
     def warn_once(self, message: str) -> None:
+        """Log a warning, unless this session has logged it before."""
         if message not in self._warned:
             self._warned.add(message)
             _log.warning(message)

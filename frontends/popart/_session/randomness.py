@@ -21,6 +21,8 @@ _STATE_WORDS_PER_WORKER = 2 * 4
 
 
 class Randomness:
+    """A session's seed and rounding state, as PopART's API shows them."""
+
     def __init__(self, core: SessionCore, device: DeviceInfo, seed: np.ndarray | None = None) -> None:
         """The seed starts as rank 0's `seed`, or else from its clock."""
         self._core = core
@@ -41,6 +43,7 @@ class Randomness:
             self._core.weights_from_host(names)
 
     def set_seed(self, seed: int) -> None:
+        """Restart the random sequence from a 64-bit seed."""
         if not 0 <= operator.index(seed) < 2**64:
             raise popart_exception(f"A random seed must lie between 0 and 2**64 - 1, but it is {seed}.")
         if SEED_NAME not in self._core.host:
@@ -50,6 +53,7 @@ class Randomness:
         self.restart()
 
     def seed(self) -> int:
+        """Return the seed that would resume the sequence from here."""
         if SEED_NAME not in self._core.host:
             _log.warning("Trying to get the random seed, but this session has no random behaviour. Returning 0.")
             return 0
@@ -57,13 +61,16 @@ class Randomness:
         return high << 32 | low
 
     def state(self) -> list[int]:
-        """An IPU keeps words for every worker. The simulator uses the first two, and hands the others back."""
+        """Return a state of an IPU's size. Only the first two words drive rounding; the others come back as they were
+        set.
+        """
         words = np.zeros(self._state_size, np.uint32) if self._state is None else self._state
         if ROUNDING_STATE_NAME in self._core.host:
             words[:2] = self._read(ROUNDING_STATE_NAME)
         return words.tolist()
 
     def set_state(self, words: Sequence[int]) -> None:
+        """Restore what `state` returned."""
         if len(words) != self._state_size:
             raise popart_runtime_error(
                 f"Devicex::setRngStateValue received rngState of size {len(words)}; was expecting size "

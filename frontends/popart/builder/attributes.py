@@ -17,6 +17,7 @@ Outputs = str | Iterable[str]
 
 
 def make_attribute(name: str, value: Any) -> AttributeProto:
+    """Build an ONNX attribute from a Python or NumPy value. An empty list counts as one of integers."""
     if isinstance(value, np.ndarray):
         value = from_array(value)
     elif isinstance(value, np.generic):
@@ -26,40 +27,52 @@ def make_attribute(name: str, value: Any) -> AttributeProto:
 
 
 class NodeAttributes:
+    """The part of `Builder` that reads and edits attributes. `nodeOutputNames` is one or more output ids of the op."""
+
     _producers: dict[str, onnx.NodeProto]
 
     def addNodeAttribute(self, attributeName: str, attributeValue: Any, nodeOutputNames: Outputs) -> None:
+        """Give an op a number, a string or a list of either. Raise popart_exception if the name is taken."""
         check(not self.nodeHasAttribute(attributeName, nodeOutputNames), f"Node already has attribute {attributeName}.")
         value = attributeValue.tolist() if isinstance(attributeValue, np.ndarray) else attributeValue
         self._node(nodeOutputNames).attribute.append(make_attribute(attributeName, value))
 
     def nodeHasAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> bool:
+        """Tell whether the op has the attribute."""
         return attributeName in self.getAllNodeAttributeNames(nodeOutputNames)
 
     def getAllNodeAttributeNames(self, nodeOutputNames: Outputs) -> list[str]:
+        """Return the names of the op's attributes, the Builder's own annotations included."""
         return [attribute.name for attribute in self._node(nodeOutputNames).attribute]
 
     def removeNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> None:
+        """Delete an attribute. Raise popart_exception if the op does not have it."""
         names = self.getAllNodeAttributeNames(nodeOutputNames)
         check(attributeName in names, f"Cannot remove attribute {attributeName} as it does not exist.")
         del self._node(nodeOutputNames).attribute[names.index(attributeName)]
 
     def getInt64NodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> int:
+        """Return an attribute that is an integer. Raise popart_exception if it is absent or of another type."""
         return self._get(attributeName, nodeOutputNames, AttributeProto.INT, "an integer")
 
     def getInt64VectorNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> list[int]:
+        """Return an attribute that is a list of integers. Raise popart_exception if it is absent or of another type."""
         return list(self._get(attributeName, nodeOutputNames, AttributeProto.INTS, "an integer vector"))
 
     def getFloatNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> float:
+        """Return an attribute that is a float. Raise popart_exception if it is absent or of another type."""
         return self._get(attributeName, nodeOutputNames, AttributeProto.FLOAT, "a float")
 
     def getFloatVectorNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> list[float]:
+        """Return an attribute that is a list of floats. Raise popart_exception if it is absent or of another type."""
         return list(self._get(attributeName, nodeOutputNames, AttributeProto.FLOATS, "a float vector"))
 
     def getStringNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> str:
+        """Return an attribute that is a string. Raise popart_exception if it is absent or of another type."""
         return self._get(attributeName, nodeOutputNames, AttributeProto.STRING, "a string")
 
     def getStringVectorNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> list[str]:
+        """Return an attribute that is a list of strings. Raise popart_exception if it is absent or of another type."""
         return list(self._get(attributeName, nodeOutputNames, AttributeProto.STRINGS, "a string vector"))
 
     def _node(self, outputs: Outputs) -> onnx.NodeProto:

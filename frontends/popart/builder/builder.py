@@ -41,17 +41,29 @@ def _fixed_opset(version: int) -> property:
         builder.aiOnnxOpsetVersion(version)
         return builder.aiOnnx
 
-    return property(get)
+    return property(get, doc=f"ONNX's ops in opset {version}. Raises RuntimeError if the Builder uses another.")
 
 
 class Builder(Annotating):
+    """Builds an ONNX model, op by op. Tensors are known by their ids, which are strings.
+
+        builder = popart.Builder()
+        x = builder.addInputTensor("FLOAT", [8, 3])
+        w = builder.addInitializedInputTensor(np.ones((3, 1), np.float32))
+        y = builder.aiOnnx.matmul([x, w])
+        model = builder.getModelProto()
+
+    `aiOnnx` holds ONNX's ops and `aiGraphcore` PopART's own. `modelProtoOrFilename` continues an existing model, from
+    its bytes or its path. `opsets` chooses versions, as in `{"ai.onnx": 11}`.
+    """
+
     def __init__(
         self,
         modelProtoOrFilename: ModelSource | None = None,
         opsets: Mapping[str, int] | None = None,
         builderCore: Builder | None = None,
     ) -> None:
-        """Start an empty model or continue one. With `builderCore`, start a subgraph of that Builder."""
+        """`builderCore` is for `createSubgraphBuilder`."""
         self._parent = builderCore
         self._producers, self._scopes = {}, Scopes()
         self._initializers: set[str] = set()
@@ -79,13 +91,16 @@ class Builder(Annotating):
     aiOnnxOpset9, aiOnnxOpset10, aiOnnxOpset11 = map(_fixed_opset, (9, 10, 11))
 
     def aiOnnxOpsetVersion(self, version: int) -> Any:
+        """Choose ONNX's opset and return its ops. Raise RuntimeError if another is already in use."""
         self._model.use_opset(ONNX, version)
         return self.aiOnnx
 
     def createSubgraphBuilder(self) -> Builder:
+        """Return a Builder for the body of a call, a loop or a branch. It can read this Builder's tensors."""
         return Builder(builderCore=self)
 
     def setGraphName(self, name: str) -> None:
+        """Name the graph, for error messages and the ONNX file."""
         self._graph.name = name
 
     def embedReplicationFactor(self, replicationFactor: int) -> None:
@@ -94,7 +109,11 @@ class Builder(Annotating):
         self._model.metadata[marks.REPLICAS_KEY] = str(replicationFactor)
 
     def addInputTensor(self, *arguments: Any, **keywords: Any) -> str:
-        """Takes `(tensorInfo, [settings], [debugContext])` or `(dataType, shape, [settings], [debugContext])`."""
+        """Add an input that the host feeds for each micro-batch, and return its id.
+
+        The arguments are `(tensorInfo)` or `(dataType, shape)`, then optionally InputSettings and a name. The shape is
+        that of one micro-batch on one replica.
+        """
         rest = list(arguments)
         if "tensorInfo" in keywords or (rest and isinstance(rest[0], TensorInfo)):
             info = rest.pop(0) if rest else keywords.pop("tensorInfo")
@@ -118,6 +137,10 @@ class Builder(Annotating):
         variableSettings: VariableSettings | Context | None = None,
         debugContext: Context = "",
     ) -> str:
+        """Add a weight that starts as a copy of `initVal`, and return its id. `debugContext` names it.
+
+        If `variableSettings` makes several groups of replicas, the first axis of `initVal` has a value for each.
+        """
         if not isinstance(variableSettings, VariableSettings):
             debugContext = variableSettings or debugContext
             variableSettings = VariableSettings()
@@ -133,12 +156,14 @@ class Builder(Annotating):
         return name
 
     def addUntypedInputTensor(self, debugContext: Context = "") -> str:
+        """Add an input to a subgraph that takes its type from the caller, and return its id."""
         check(self._parent, "Can not add untyped tensors to the top-level graph. Use addInputTensor.")
         name = self._new_input_name("input", debugContext)
         self._add_input(name, None)
         return name
 
     def addInputTensorFromParentGraph(self, tensorId: str) -> None:
+        """Declare a tensor of an enclosing graph as an input of this subgraph, under the same id."""
         check(
             self._parent and self._parent._knows(tensorId),
             f"Failed to add unrecognised Tensor '{tensorId}' from higher scope: no enclosing graph has it.",
@@ -146,6 +171,7 @@ class Builder(Annotating):
         self._add_input(tensorId, None)
 
     def addOutputTensor(self, outputName: str) -> None:
+        """Make a tensor an output of this graph. What a session returns depends on its DataFlow instead."""
         self._graph.output.add(name=outputName, type=self._type_of(outputName))
 
     def customOp(
@@ -158,12 +184,14 @@ class Builder(Annotating):
         numOutputs: int = 1,
         name: Context = "",
     ) -> list[str]:
+        """Add a node of any type, and return its outputs' ids. A session needs a `poprep.CustomOp` that defines it."""
         if domain not in ("", ONNX):
             self._model.opsets.setdefault(domain, opVersion)
         request = Request(opName, domain or ONNX, strings(inputs), numOutputs, dict(attributes), as_context(name))
         return self._add_node(request)
 
     def reshape_const(self, aiOnnx: Any, args: Sequence[str], shape: Sequence[int], debugContext: Context = "") -> str:
+        """Reshape `args[0]` to a list of lengths, with the ops of `aiOnnx`, and return the result's id."""
         lengths = aiOnnx.constant(np.array(shape, np.int64), debugContext=debugContext)
         return aiOnnx.reshape([*args, lengths], debugContext=debugContext)
 
@@ -173,18 +201,23 @@ class Builder(Annotating):
             return [self.aiGraphcore.nop([name]) for name in strings(nodeOutputNames)]
 
     def getInputTensorIds(self) -> list[str]:
+        """Return the ids of the graph's inputs, weights included."""
         return [value.name for value in self._graph.input]
 
     def getOutputTensorIds(self) -> list[str]:
+        """Return the ids that were given to `addOutputTensor`."""
         return [value.name for value in self._graph.output]
 
     def getValueTensorIds(self) -> list[str]:
+        """Return the ids of all ops' outputs."""
         return list(self._producers)
 
     def getTrainableTensorIds(self) -> list[str]:
+        """Return the ids of the initializers that are not frozen."""
         return [x.name for x in self._graph.initializer if marks.FROZEN_KEY + x.name not in self._model.metadata]
 
     def isInitializer(self, id: str) -> bool:
+        """Tell whether the tensor has its initial value in the model, as a weight does."""
         return id in self._initializers
 
     def freezeInitializers(self, ids: Iterable[str]) -> None:
@@ -200,24 +233,28 @@ class Builder(Annotating):
             self._model.metadata[marks.FROZEN_KEY + name] = "1"
 
     def getTensorShape(self, id: str) -> list[int]:
-        """A length that is not known yet, such as a symbolic batch size, is 0."""
+        """Return the shape on one replica. A length that is not known yet, such as a symbolic batch size, is 0."""
         type = self._type_of(id).tensor_type
         if not type.HasField("shape"):
             raise self._unknown(id, "shape")
         return [dim.dim_value for dim in type.shape.dim]
 
     def getTensorDtypeString(self, id: str) -> str:
+        """Return NumPy's name for the tensor's element type, such as "float32"."""
         if element := self._type_of(id).tensor_type.elem_type:
             return lower_case_name(element)
         raise self._unknown(id, "data type")
 
     def getModelProto(self) -> bytes:
+        """Return the model as the bytes that a session or `onnx.load_from_string` takes."""
         return serialise(self._finished())
 
     def saveModelProto(self, filename: str | os.PathLike[str]) -> None:
+        """Write the model to an ONNX file."""
         write_model(self._finished(), filename)
 
     def saveInitializersExternally(self, ids: Sequence[str], filename: str | os.PathLike[str]) -> None:
+        """Move these initializers' data out of the model, to the end of a file that the model then refers to."""
         external.save_initializers(self._model.proto, strings(ids), filename)
 
     def _add_node(self, request: Request) -> list[str]:

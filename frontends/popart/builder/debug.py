@@ -18,6 +18,8 @@ _logs: dict[Path, list[dict[str, Any]]] = {}
 
 
 class SourceLocation:
+    """A line of a program, to show in messages instead of the line that added the op."""
+
     def __init__(self, functionName: str, fileName: str, lineNumber: int) -> None:
         self._function = functionName
         self._source = f"{fileName}:{lineNumber}"
@@ -43,25 +45,30 @@ class DebugContext:
 
 
 class DebugInfo:
+    """A record about one step of building, written to the file of `initializePoplarDebugInfo`."""
+
     def __init__(self, debugContext: DebugContext | str, layer: str) -> None:
         self._context = as_context(debugContext)
         self._values = record(self._context, layer)
 
     def getId(self) -> int:
+        """Return the record's number, which is unique in this process."""
         return self._values["id"]
 
     def setValue(self, name: str, value: Any) -> bool:
-        """Return whether the name was new. A value that is set already stays."""
+        """Add a value to the record, unless the name is taken. Return whether it was added."""
         new = name not in self._values
         self._values.setdefault(name, value)
         return new
 
 
 def as_context(context: DebugContext | DebugInfo | str) -> DebugContext:
+    """Return the DebugContext that a `debugContext` argument stands for."""
     return context if isinstance(context, DebugContext) else DebugContext(context)
 
 
 def record(context: DebugContext, layer: str, **values: Any) -> dict[str, Any]:
+    """Add an entry to every open debug file, and return it so that it can be extended."""
     entry = {"id": next(_ids), "layer": layer, "name": context._name, "location": context._source, **values}
     for entries in _logs.values():
         entries.append(entry)
@@ -75,6 +82,7 @@ def initializePoplarDebugInfo(filename: str | os.PathLike[str], format: str = "j
 
 
 def closePoplarDebugInfo() -> None:
+    """Write the files that `initializePoplarDebugInfo` opened, and stop collecting."""
     while _logs:
         file, entries = _logs.popitem()
         with replacing(file) as temporary:

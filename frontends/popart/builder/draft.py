@@ -16,6 +16,8 @@ from poprep.onnx.structure import all_graphs, defined_names
 
 
 class Draft:
+    """The model, its opsets, the names in use and the types inferred so far."""
+
     def __init__(self, source: ModelSource | None) -> None:
         self.proto = _empty_model() if source is None else read_model(source)
         self.opsets = opsets_of(self.proto)
@@ -35,6 +37,7 @@ class Draft:
         return name
 
     def use_opset(self, domain: str, version: int) -> None:
+        """Fix a domain's version. Raise RuntimeError if it already has another."""
         if domain == ONNX and domain not in self.opsets and version not in OPSETS:
             raise ValueError(f"Unsupported opset {version} of {ONNX}. Use one from {OPSETS[0]} to {OPSETS[-1]}.")
         if self.opsets.setdefault(domain, version) != version:
@@ -44,6 +47,7 @@ class Draft:
             )
 
     def finished(self) -> onnx.ModelProto:
+        """Return the model, with its opsets and metadata brought up to date."""
         del self.proto.opset_import[:]
         for domain, version in {ONNX: defaultAiOnnxOpset, **self.opsets}.items():
             self.proto.opset_import.add(domain="" if domain == ONNX else domain, version=version)

@@ -232,6 +232,8 @@ _METHODS = {op_type.lower(): _op(op_type) for op_type in _NO_ATTRIBUTES.split()}
 
 
 class AiGraphcoreOpset1(Opset):
+    """PopART's own ops, such as losses and collectives. `dir()` lists them, and `help()` on one gives its arguments."""
+
     version = 1
     _domain = GRAPHCORE
 

@@ -26,28 +26,33 @@ Kind = Callable[[Any], Any]
 
 
 def integer(value: Any) -> int:
+    """Accept an integer of Python or NumPy, or an enum's member."""
     if isinstance(value, Enum):
         return value.value
     return int(value) if isinstance(value, np.bool_) else int(operator.index(value))
 
 
 def real(value: Any) -> float:
+    """Accept a number, or an array of one element."""
     if isinstance(value, str | bytes):
         raise TypeError(f"{value!r} is not a number")
     return float(np.asarray(value).item())
 
 
 def string(value: Any) -> str:
+    """Accept only a string."""
     if not isinstance(value, str):
         raise TypeError(f"{value!r} is not a string")
     return value
 
 
 def tensor(value: Any) -> onnx.TensorProto:
+    """Accept anything that NumPy can make an array of."""
     return from_array(np.asarray(value))
 
 
 def graph(value: Any) -> onnx.GraphProto:
+    """Accept a subgraph's Builder."""
     if not hasattr(value, "_as_subgraph"):
         raise TypeError(f"{value!r} is not a Builder from createSubgraphBuilder()")
     return value._as_subgraph()
@@ -55,6 +60,8 @@ def graph(value: Any) -> onnx.GraphProto:
 
 @dataclass(frozen=True)
 class ListOf:
+    """Accepts any iterable but a string, and converts each item with `kind`."""
+
     kind: Kind
 
     def __call__(self, values: Any) -> list[Any]:
@@ -68,6 +75,8 @@ integers, reals, strings = ListOf(integer), ListOf(real), ListOf(string)
 
 @dataclass(frozen=True)
 class Parameter:
+    """How one argument of an op method is converted, and its default."""
+
     kind: Kind
     default: Any = REQUIRED
 
@@ -91,6 +100,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Method:
+    """The description of one op method, such as `aiOnnx.conv`."""
+
     op_type: str
     parameters: Mapping[str, Parameter]
     """`args` and `num_outputs` shape the node, CONTEXT names it, and the others are its attributes."""
@@ -100,6 +111,7 @@ class Method:
     """Checks or adjusts the request."""
 
     def bound(self, name: str, domain: str, builder: Builder) -> Callable[..., Any]:
+        """Return the function that adds this op to `builder`, with a signature for `help()`."""
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         signature = inspect.Signature(
             [inspect.Parameter(_spelling(key), kind, default=p.default) for key, p in self.parameters.items()]
@@ -131,7 +143,8 @@ class Method:
                 context = as_context(value)
             elif value is not None or parameter.default is not None:
                 value = parameter.kind(value)
-                # ONNX supplies its own defaults, unrounded, and the user may still add such an attribute.
+                # An ONNX attribute at its default is left out: the signature shows that default rounded, and
+                # `addNodeAttribute` refuses a name that the node already has.
                 if value != parameter.default or (domain != ONNX and value not in ([], "")):
                     values[key] = value
         inputs, count = values.pop("args", []), values.pop("num_outputs", self.output_count)

@@ -45,6 +45,11 @@ def schemas(version: int) -> dict[str, OpSchema]:
 
 
 class AiOnnx(Opset):
+    """ONNX's ops, in lower case. Each takes a list of input ids and then the op's attributes, and returns an id.
+
+    Ops that can have several outputs return a list. `And`, `Or`, `Not`, `Xor` and `If` have the prefix `logical_`.
+    """
+
     _domain = ONNX
 
     @classmethod
@@ -57,7 +62,9 @@ class AiOnnx(Opset):
 
 @functools.cache
 def opset_class(version: int) -> type[AiOnnx]:
-    return type(f"AiOnnxOpset{version}", (AiOnnx,), {"version": version, "__module__": __name__})
+    """Return the class of one version of ONNX's ops."""
+    members = {"version": version, "__module__": __name__, "__doc__": AiOnnx.__doc__}
+    return type(f"AiOnnxOpset{version}", (AiOnnx,), members)
 
 
 AiOnnxOpset6, AiOnnxOpset7, AiOnnxOpset8, AiOnnxOpset9, AiOnnxOpset10, AiOnnxOpset11 = map(opset_class, range(6, 12))

@@ -15,11 +15,13 @@ class Scopes:
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        """Those that a new node gets."""
+        """The attributes that the open blocks give to a new node."""
         return self.layers[-1]
 
 
 class AttributeContextManager:
+    """Gives one attribute to each op that is added inside its `with` block."""
+
     def __init__(self, scopes: Scopes, name: str, value: Any) -> None:
         self._scopes, self._name, self._value = scopes, name, value
 
@@ -42,6 +44,8 @@ class KeyValueContextManager(AttributeContextManager):
 
 
 class NameContextManager:
+    """Puts a name before the id of each tensor that is added inside its `with` block."""
+
     def __init__(self, scopes: Scopes, name: str) -> None:
         self._scopes, self._name = scopes, name
 

@@ -20,15 +20,18 @@ class InputShapeInfo:
         self._infos: dict[str, TensorInfo] = {}
 
     def add(self, tensorId: str, tensorInfo: TensorInfo, /) -> None:
+        """Set the type and shape of an input, for one micro-batch on one replica."""
         if not isinstance(tensorInfo, TensorInfo):
             raise TypeError(f"InputShapeInfo.add takes a name and a TensorInfo, not {tensorInfo!r}.")
         self._infos[tensorId] = tensorInfo
 
     def get(self, tensorId: str, /) -> TensorInfo:
+        """Return what was added for an input. Raise popart_exception if nothing was."""
         check(self.has(tensorId), f"No info for tensor '{tensorId}' in InputShapeInfo, which has {list(self._infos)}.")
         return self._infos[tensorId]
 
     def has(self, tensorId: str, /) -> bool:
+        """Tell whether the input has been added."""
         return tensorId in self._infos
 
     def _types(self) -> dict[str, TensorType]:
@@ -36,7 +39,10 @@ class InputShapeInfo:
 
 
 class InputSettings:
-    """`InputSettings(tileSet, exchangeStrategy)` or `InputSettings(replicatedStreamMode)`."""
+    """How an input is streamed: `InputSettings(tileSet, exchangeStrategy)` or `InputSettings(replicatedStreamMode)`.
+
+    `ReplicatedStreamMode.Broadcast` gives all replicas the same data. The other settings are only recorded.
+    """
 
     def __init__(
         self,
@@ -52,12 +58,15 @@ class InputSettings:
         self._mode = ReplicatedStreamMode(relicatedStreamMode)
 
     def tileSet(self) -> TileSet:
+        """Return the tiles that would receive the input."""
         return self._tile_set
 
     def exchangeStrategy(self) -> ExchangeStrategy:
+        """Return when a device would load the input."""
         return self._strategy
 
     def replicatedStreamMode(self) -> ReplicatedStreamMode:
+        """Return whether the replicas get the same data or each its own."""
         return self._mode
 
 
@@ -89,6 +98,7 @@ class VariableSettings:
         self._mode = VariableRetrievalMode(retrievalMode_ if mode is None else mode)
 
     def verify(self) -> None:
+        """Raise popart_exception if no session could use these settings."""
         sharing = self._sharing()
         check(
             sharing.kind in ("All", "Ungrouped") or min(sharing.size, sharing.stride) > 0,
@@ -100,53 +110,66 @@ class VariableSettings:
         )
 
     def isUsingCommGroup(self) -> bool:
+        """Tell whether the groups were given as a CommGroup, rather than as a stride and a size."""
         return self._strided is None
 
     def getSharedVariableDomain(self) -> CommGroup:
+        """Return the CommGroup. Raise popart_exception if a stride and a size were given instead."""
         check(self.isUsingCommGroup(), "These VariableSettings have a stride and a group size, not a CommGroup.")
         return self._domain
 
     def getCommGroupType(self) -> CommGroupType:
+        """Return the type of `getSharedVariableDomain()`."""
         return self.getSharedVariableDomain().type
 
     def getRetrievalMode(self) -> VariableRetrievalMode:
+        """Return whether the host reads one replica of each group, or all of them."""
         return self._mode
 
     def getStride(self) -> int:
+        """Return the distance between a group's members. Raise popart_exception if a CommGroup was given instead."""
         check(self._strided, "These VariableSettings have a CommGroup, whose stride depends on the number of replicas.")
         return self._sharing().stride
 
     def getGroupSize(self) -> int:
+        """Return the group size as it was given. It is 0 for a CommGroup of all replicas."""
         return self._sharing().size
 
     def getRealGroupSize(self, replicaCount: int, /) -> int:
+        """Return the number of replicas in each group, when there are `replicaCount` in all."""
         return self._sharing().grouping(replicaCount).size
 
     def getGroupCount(self, replicaCount: int, /) -> int:
+        """Return the number of groups that `replicaCount` replicas form."""
         return self._sharing().grouping(replicaCount).count
 
     def getGroupRepresentative(self, group: int) -> int:
-        """The group's lowest replica."""
+        """Return the lowest replica of a group, which is the one that the host reads."""
         sharing = self._sharing()
         if sharing.kind == "Consecutive":
             return group // sharing.stride * sharing.stride * sharing.size + group % sharing.stride
         return 0 if sharing.kind == "All" else group
 
     def getReplicaGrouping(self, replicaCount: int, /) -> ReplicaGrouping:
+        """Return the groups that `replicaCount` replicas form, as a ReplicaGrouping."""
         grouping = self._sharing().grouping(replicaCount)
         return ReplicaGrouping(replicaCount, grouping.stride or 1, grouping.size)
 
     def groups(self, replicaCount: int, /) -> list[list[int]]:
+        """Return a list of the members of each group."""
         return self._sharing().grouping(replicaCount).members.tolist()
 
     def numReplicasReturningVariable(self, replicaCount: int, /) -> int:
+        """Return how many values the host gets when it reads the variable."""
         return replicaCount if self._sharing().all_replicas else self.getGroupCount(replicaCount)
 
     def shapeOnHost(self, shape: Sequence[int], replicaCount: int, /) -> list[int]:
+        """Return the shape of the initial value: `shape`, after an axis of groups if there are several."""
         count = self.getGroupCount(replicaCount)
         return [count, *shape] if count > 1 else list(shape)
 
     def shapeOnReplica(self, shape: Sequence[int], replicaCount: int, name: str, /) -> list[int]:
+        """Undo `shapeOnHost`. `name` is the variable's, for the error if the first axis does not fit."""
         return list(self._sharing().shape_on_replica(shape, replicaCount, name))
 
     def _sharing(self) -> Sharing:
