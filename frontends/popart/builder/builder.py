@@ -26,9 +26,9 @@ from popart.enums import ReplicatedStreamMode
 from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
 from poprep.onnx import external, marks
 from poprep.onnx.files import ModelSource, serialise, write_model
+from poprep.onnx.left_out import initializer_of
 from poprep.onnx.registry import ONNX
 from poprep.onnx.structure import sorted_nodes
-from poprep.onnx.tensors import in_typed_field
 
 Context = DebugContext | str
 
@@ -145,7 +145,7 @@ class Builder(Annotating):
             debugContext = variableSettings or debugContext
             variableSettings = VariableSettings()
         variableSettings.verify()
-        tensor = in_typed_field(np.asarray(initVal))
+        tensor = initializer_of(np.asarray(initVal))
         name = tensor.name = self._new_input_name("init_input", debugContext)
         sharing = variableSettings._sharing()
         if sharing != marks.Sharing():
