@@ -7,7 +7,7 @@ class Notes(TypedDict, total=False):
     """The type of `Node.notes`, which at run time is a plain dict."""
 
     onnx: Any
-    """The user's `onnx.NodeProto`. All the nodes that it became hold the same object."""
+    """The user's op: a NodeProto, or anything with `op_type`, `input` and `output`. Its nodes share the object."""
     recompute: Literal["Checkpoint", "Recompute"]
     """The user's choice for the outputs: keep them for the backward pass, or compute them again."""
     checkpoint: bool

@@ -32,6 +32,7 @@ from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from poprep.optimizers.base import Batching
 from poprep.training import hyperparameters
+from poprep.training.model import Model
 from poprep.training.settings import Anchor, AutomaticScaling, Location, Locations, Placement, StepSettings
 from poprep.training.step import build_program
 
@@ -66,6 +67,15 @@ def compile_model(
 
     `ipus` is what the device has for one replica.
     """
+    model = import_for_session(proto, options, optimizer is not None, input_shapes)
+    return *compile_imported(model, flow, options, loss, optimizer, ipus), model.folded
+
+
+@collector_paused()
+def compile_imported(
+    model: Model, flow: DataFlow, options: SessionOptions, loss: str | None, optimizer: Optimizer | None, ipus: int = 1
+) -> tuple[Program, dict[str, np.ndarray]]:
+    """Like `compile_model`, for a forward Graph that is already built. Return the Program and its initial values."""
     settings = StepSettings(
         batches=flow.batchesPerStep(),
         anchors={name: _anchor(flow.art(name)) for name in flow.anchors()},
@@ -84,13 +94,12 @@ def compile_model(
             "createImplicitPipeliningFwdOnlyProgram needs implicit pipelining. Set enablePipelining, without "
             "enableExplicitIR."
         )
-    model = import_for_session(proto, options, optimizer is not None, input_shapes)
     apply_numerics(model, options)
     program = build_program(model, settings)
     slices = max(options.batchSerializationSettings.factor, 1)
     execution = replace(program.execution, batch_serialisation=slices, io_tiles=options.numIOTiles)
     initial = {x.id: x.data for x in model.ir.variables() if x.data is not None}
-    return replace(program, execution=execution), initial, model.folded
+    return replace(program, execution=execution), initial
 
 
 def hyperparameter_values(program: Program, optimizer: Optimizer, options: SessionOptions) -> dict[str, np.ndarray]:
