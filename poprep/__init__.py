@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from poprep.storage.loading import load_checkpoint
     from poprep.storage.manager import CheckpointManager
     from poprep.storage.saving import save_checkpoint
+    from poprep.weightless import without_weights
 
 __version__: str = version("poprep")
 
@@ -35,6 +36,7 @@ __all__ = [
     "read_checkpoint",
     "report",
     "save_checkpoint",
+    "without_weights",
 ]
 
 # These are imported on first use, so that a program which saves nothing never loads h5py.
@@ -48,6 +50,7 @@ _EXPORTS = {
     "read_checkpoint": "poprep.storage.checkpoint_file",
     "report": "poprep.reporting",
     "save_checkpoint": "poprep.storage.saving",
+    "without_weights": "poprep.weightless",
 }
 
 # At import, because a rank may fail long before it makes a session, and its peers would then wait for ever.

@@ -12,12 +12,15 @@ from ipusim.errors import popart_exception
 from poprep.storage.container import Container
 from poprep.storage.executable_file import Executable, contents_of, identity_of, write_executable
 from poprep.storage.identity import Identity, differ_only_in_folded
+from poprep.weightless import is_weightless
 
 _log = logging.getLogger("popart.session")
 
 
 def lookup(folder: Path, identify: Callable[[list[str]], Identity]) -> Iterator[tuple[Path, Executable]]:
     """Yield the sound files of a session. `identify` gives its identity, supposing that these tensors are folded."""
+    if is_weightless():
+        return
     for path in _candidates(folder, identify([]).hash):
         try:
             with Container(path, "executable") as container:
@@ -37,6 +40,8 @@ def lookup(folder: Path, identify: Callable[[list[str]], Identity]) -> Iterator[
 
 def store(path: Path, executable: Executable) -> None:
     """Write a file into the cache, or warn. Jobs may race to do this: each replaces the file with a whole one."""
+    if is_weightless():  # Its constants and variables are placeholders.
+        return
     try:
         write_executable(path, executable)
     except popart_exception as error:

@@ -165,6 +165,14 @@ def test_a_miss_opens_no_entry_of_another_model(tmp_path, monkeypatch):
     assert hit(popxl_session(tmp_path, op=ops.sub)) and opened == [paths[1]]
 
 
+def test_a_model_without_its_weights_neither_fills_the_cache_nor_reads_it(tmp_path):
+    with poprep.without_weights():
+        popxl_session(tmp_path)
+    assert not hit(popxl_session(tmp_path))
+    with poprep.without_weights():
+        assert not hit(popxl_session(tmp_path))
+
+
 def test_a_cache_that_cannot_be_written_only_warns(cache, caplog):
     cache["cachePath"].touch()
     with caplog.at_level(logging.WARNING):
