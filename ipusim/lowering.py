@@ -25,7 +25,7 @@ from ipusim.ops.random import DeriveSeed, StochasticRound
 from ipusim.ops.transfer import StreamOp
 from ipusim.program import Branch, Entry, Instruction, Literal, Program, Region, Repeat, Slot
 from ipusim.site import MAIN, Site
-from ipusim.types import FLOAT16, FLOAT32, TensorType
+from ipusim.types import FLOAT32, HALVES, TensorType
 
 CURSOR = TensorType((), np.int64)
 _INHERITED = {"ipu": None, "stage": None, "phase": None, "part": "forward", "recompute": False}
@@ -91,10 +91,10 @@ class _Scope:
             *outputs, advanced = self.append(op, [*inputs, self.read(cursor)], [*types, CURSOR])
             self.write(cursor, advanced)
             return tuple(outputs)
-        if self.lowering.rounding_state is None or op.exact or all(t.dtype != FLOAT16 for t in types):
+        if self.lowering.rounding_state is None or op.exact or all(t.dtype not in HALVES for t in types):
             return self.append(op, inputs, types)
-        unrounded = self.append(op, inputs, [t.with_dtype(FLOAT32) if t.dtype == FLOAT16 else t for t in types])
-        return tuple(self._round_stochastically(x, t) if t.dtype == FLOAT16 else x for x, t in zip(unrounded, types))
+        unrounded = self.append(op, inputs, [t.with_dtype(FLOAT32) if t.dtype in HALVES else t for t in types])
+        return tuple(self._round_stochastically(x, t) if t.dtype in HALVES else x for x, t in zip(unrounded, types))
 
     def constant(self, data: np.ndarray, key: str | None = None) -> Slot:
         key = key or self.lowering.ir.unique_name(f"literal:{next(self.lowering.numbers)}")
@@ -145,7 +145,7 @@ class _Scope:
     def _round_stochastically(self, x: Slot, type: TensorType) -> Slot:
         assert self.lowering.rounding_state is not None
         self.has_rounded = True
-        op = StochasticRound(salt=next(self.lowering.numbers))
+        op = StochasticRound(next(self.lowering.numbers), type.dtype)
         return self.append(op, [x, self.read(self.lowering.rounding_state)], [type])[0]
 
 

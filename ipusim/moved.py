@@ -2,6 +2,7 @@
 
 MOVED_MODULES = {
     "ipusim.compiled": "ipusim.kernels",
+    "ipusim.compiled.half_rounding": "ipusim.kernels.rounding",
     "ipusim.compiled.outer_products": "ipusim.kernels.thin_products",
     "ipusim.devices.placement": "ipusim.devices.allocation",
     "ipusim.engine.kernels": "ipusim.engine.invoking",

@@ -29,7 +29,7 @@ class Op:
     """
 
     exact: ClassVar[bool] = False
-    """The kernel only moves or selects values, so a float16 result needs no rounding and costs no FLOPs."""
+    """The kernel only moves or selects values, so a 16-bit result needs no rounding and costs no FLOPs."""
     differentiable: ClassVar[bool] = True
     """False stops gradients here. A differentiable op without a `grad` is an error, never a silent zero."""
     overwrites: ClassVar[int | None] = None

@@ -76,4 +76,4 @@ class Numerics:
     trap: bool = False
     """Raise when an op makes a NaN or an infinity out of finite inputs."""
     rounding_state: str | None = None
-    """If set, float16 results round stochastically, driven by this uint32[2] variable."""
+    """If set, 16-bit results round stochastically, driven by this uint32[2] variable."""

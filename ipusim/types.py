@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,10 +19,38 @@ BOOL = np.dtype(np.bool_)
 INT32 = np.dtype(np.int32)
 UINT32 = np.dtype(np.uint32)
 FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT8_143 = np.dtype(ml_dtypes.float8_e4m3fnuz)
 FLOAT8_152 = np.dtype(ml_dtypes.float8_e5m2fnuz)
 FLOAT8S = (FLOAT8_143, FLOAT8_152)
+
+
+class Format(NamedTuple):
+    """A floating-point format that is narrower than float32. Kernels compute in float32, and round to it."""
+
+    mantissa_bits: int
+    smallest_normal: float
+    largest: float
+    on_ipu: bool
+    """An IPU's arithmetic never overflows to an infinity: it clips, or gives NaN."""
+    storage_only: bool
+    """Only casts and scaled products take it. It has no infinity and no negative zero."""
+
+    @staticmethod
+    def of(dtype: np.dtype, *, on_ipu: bool, storage_only: bool) -> Format:
+        info = ml_dtypes.finfo(dtype)
+        return Format(info.nmant, float(info.smallest_normal), float(info.max), on_ipu, storage_only)
+
+
+FORMATS = {
+    FLOAT16: Format.of(FLOAT16, on_ipu=True, storage_only=False),
+    BFLOAT16: Format.of(BFLOAT16, on_ipu=False, storage_only=False),
+    FLOAT8_143: Format.of(FLOAT8_143, on_ipu=True, storage_only=True),
+    FLOAT8_152: Format.of(FLOAT8_152, on_ipu=True, storage_only=True),
+}
+HALVES = tuple(dtype for dtype, format in FORMATS.items() if not format.storage_only)
+"""The 16-bit types. Whatever takes one of them takes the other."""
 
 
 @dataclass(frozen=True, init=False)
@@ -63,7 +92,7 @@ class TensorType:
 
 def is_float(dtype: np.dtype) -> bool:
     """Tell whether arithmetic and gradients are defined on `dtype`. float8 is a storage format, so it is not."""
-    return dtype.kind == "f" and dtype not in FLOAT8S
+    return dtype in HALVES or (dtype.kind == "f" and dtype not in FORMATS)  # NumPy's kind for bfloat16 is "V".
 
 
 def check(condition: object, message: str) -> None:
@@ -98,4 +127,4 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 def carrier(dtype: np.dtype) -> np.dtype:
     """The dtype in which kernels see a tensor of `dtype`."""
-    return FLOAT32 if dtype == FLOAT16 or dtype in FLOAT8S else dtype
+    return FLOAT32 if dtype in FORMATS else dtype

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 
+import ml_dtypes
 import numpy as np
 
 
@@ -27,7 +28,7 @@ class Operator(Enum):
     def prepare(self, x: np.ndarray) -> np.ndarray:
         if self in (Operator.AND, Operator.OR):
             return x.astype(bool, copy=False)
-        if x.dtype == np.float16:  # Summed in float32, and rounded once by `finish`.
+        if x.dtype in (np.float16, ml_dtypes.bfloat16):  # Summed in float32, and rounded once by `finish`.
             x = x.astype(np.float32)
         return x * x if self is Operator.SQUARE_ADD else x
 

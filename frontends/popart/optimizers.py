@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ipusim.errors import popart_exception
-from ipusim.types import FLOAT16, FLOAT32
+from ipusim.types import BFLOAT16, FLOAT16, FLOAT32
 from popart.enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
 from poprep.optimizers import adam, adaptive, base, sgd
 from poprep.optimizers.hyper import Hyper
@@ -31,7 +31,7 @@ __all__ = [
 Values = Mapping[str, Any]
 """Each value is a pair (value, isConst) or an OptimizerValue."""
 
-_DTYPES = {DataType.UNDEFINED: None, DataType.FLOAT: FLOAT32, DataType.FLOAT16: FLOAT16}
+_DTYPES = {DataType.UNDEFINED: None, DataType.FLOAT: FLOAT32, DataType.FLOAT16: FLOAT16, DataType.BFLOAT16: BFLOAT16}
 _NOT_COMPARED = ("accumulator dtype", "velocity dtype", "state dtypes", "tensorflow variant")
 """PopART accepts a replacement that differs in these, and goes on with the session's."""
 
@@ -396,7 +396,9 @@ class Adaptive(Optimizer):
 
 def _dtype(type: DataType) -> np.dtype | None:
     if type not in _DTYPES:
-        raise popart_exception(f"Optimizer state must be DataType.FLOAT, FLOAT16 or UNDEFINED, but {type} was given.")
+        raise popart_exception(
+            f"Optimizer state must be DataType.FLOAT, FLOAT16, BFLOAT16 or UNDEFINED, but {type} was given."
+        )
     return _DTYPES[type]
 
 

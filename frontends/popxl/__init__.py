@@ -31,6 +31,7 @@ from popxl.context import (
     name_scope,
 )
 from popxl.dtypes import (
+    bfloat16,
     bool,
     complex64,
     complex128,

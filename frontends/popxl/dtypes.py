@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.types import FLOAT8_143, FLOAT8_152, FLOAT8S
+from ipusim.types import FLOAT8_143, FLOAT8_152, FLOAT8S, FORMATS
 
 np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
 np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
@@ -85,7 +85,7 @@ class dtype:
 
     @property
     def is_floating_point(self) -> builtins.bool:
-        return self._numpy.kind == "f" or self._is_float8
+        return self._numpy.kind == "f" or self._core in FORMATS
 
     @property
     def is_int(self) -> builtins.bool:
@@ -113,6 +113,7 @@ uint8, uint16, uint32, uint64 = (dtype._define(f"uint{bits}") for bits in (8, 16
 float8_143 = dtype._define("float8_143", np_dtype_float8_143, FLOAT8_143)
 float8_152 = dtype._define("float8_152", np_dtype_float8_152, FLOAT8_152)
 float16, float32, float64 = (dtype._define(f"float{bits}") for bits in (16, 32, 64))
+bfloat16 = dtype._define("bfloat16")
 complex64, complex128 = dtype._define("complex64"), dtype._define("complex128")
 half, float, double = float16, float32, float64
 

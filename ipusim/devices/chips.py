@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
-from ipusim.types import FLOAT8S, FLOAT16
+from ipusim.types import FLOAT8S, HALVES
 
 Link = Literal["ipu-link", "gw-link", "host", "streaming memory"]
 
@@ -59,7 +58,7 @@ class Chip:
         """Return the matrix units' peak FLOP/s. No IPU has bfloat16, so it gets the rate of float16."""
         if dtype in FLOAT8S:
             return self.float8_flops
-        return self.float16_flops if dtype in (FLOAT16, ml_dtypes.bfloat16) else self.float32_flops
+        return self.float16_flops if dtype in HALVES else self.float32_flops
 
     def vector_rate(self, dtype: np.dtype) -> float:
         """Return the vector units' peak FLOP/s: a multiply-add on 64 bits, for each tile in a cycle."""

@@ -14,11 +14,12 @@ from ipusim.engine.team import Runtime, Team
 from ipusim.kernels import THREADED_ELEMENTS
 from ipusim.ops.creation import Full
 from ipusim.ops.elementwise import Elementwise
+from ipusim.ops.random import DeriveSeed, MaskKeys, RoundingKeys
 from ipusim.ops.shape import Reshape
 from ipusim.passes.chains import Chain
 from ipusim.pool import thread_count
 from ipusim.program import Literal, Slot
-from ipusim.types import FLOAT16, FLOAT32, Shape
+from ipusim.types import FLOAT32, Shape, carrier
 
 # A run holds its inputs and results until it ends. These bound that memory; a larger op hides its Python anyway.
 _LONGEST_RUN = 128
@@ -38,12 +39,12 @@ def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
 
 
 def is_compiled(step: Step) -> bool:
-    results = (x.dtype in (FLOAT16, FLOAT32) and 0 < x.type.size <= _LARGEST_RESULT for x in step.outputs)
+    results = (carrier(x.dtype) == FLOAT32 and 0 < x.type.size <= _LARGEST_RESULT for x in step.outputs)
     return all(results) and step.instruction.op.is_compiled(*(x.type for x in step.inputs))
 
 
 def _parts(steps: Sequence[Step]) -> Iterator[list[Step]]:
-    """Runs of compiled steps, and other steps alone. Arithmetic on scalars moves ahead of a run that it would cut."""
+    """Yield runs of compiled steps, and other steps alone. Work on scalars and seeds moves ahead of its run."""
     run: list[Step] = []
     made: set[Slot] = set()
     for step in steps:
@@ -60,8 +61,9 @@ def _parts(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 def _can_overtake(step: Step, made: set[Slot]) -> bool:
     op = step.instruction.op
-    is_pure = isinstance(op, Elementwise | Chain | Literal | Full) and not op.effect
-    return is_pure and made.isdisjoint(step.inputs) and all(x.type.size == 1 for x in step.outputs)
+    is_scalar = isinstance(op, Elementwise | Chain | Literal | Full) and all(x.type.size == 1 for x in step.outputs)
+    is_small = is_scalar or isinstance(op, DeriveSeed | MaskKeys | RoundingKeys)
+    return is_small and not op.effect and made.isdisjoint(step.inputs)
 
 
 def _work(step: Step) -> int:

@@ -16,8 +16,8 @@ from ipusim.types import FLOAT32, Shape, carrier
 
 if TYPE_CHECKING:
     from ipusim.kernels.formulas import assign, evaluate, for_each_line
-    from ipusim.kernels.half_rounding import round_to_half
     from ipusim.kernels.products import multiply
+    from ipusim.kernels.rounding import rounded
     from ipusim.kernels.routines import Routine
     from ipusim.kernels.thin_products import outer_products, sum_of_outer_products
 
@@ -47,6 +47,6 @@ _COMPILED = {
     "for_each_line": "formulas",
     "multiply": "products",
     "outer_products": "thin_products",
-    "round_to_half": "half_rounding",
+    "rounded": "rounding",
     "sum_of_outer_products": "thin_products",
 }

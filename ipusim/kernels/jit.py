@@ -24,13 +24,17 @@ CACHE_LINE = 16
 
 _C_TYPES: dict[ir.Type, Any] = {SIZE: ctypes.c_int64, FLOAT: ctypes.c_float, OBJECT: ctypes.py_object}
 _compiling = threading.Lock()
+_serials = itertools.count()
 
 
 class Function(ir.IRBuilder):
     """One function that returns nothing, under construction."""
 
+    assumes_finite = False
+    """Rounding may take short cuts that turn an overflow or an infinity into any value that is not finite."""
+
     def __init__(self, *parameters: ir.Type) -> None:
-        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), "kernel")
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), f"kernel_{next(_serials)}")
         super().__init__(function.append_basic_block())
         self.arguments = function.args
 
@@ -159,18 +163,25 @@ class Function(ir.IRBuilder):
         return self.call(self.module.globals[name], arguments)
 
     def compile(self) -> Any:
-        """Return a callable that takes addresses for pointers."""
+        """Return a callable that takes addresses for pointers. Only its machine code stays in memory."""
         self.ret_void()
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        target = binding.Target.from_triple(binding.get_process_triple())
-        machine = target.create_target_machine(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
-        engine = binding.create_mcjit_compiler(binding.parse_assembly(str(self.module)), machine)
+        machine, engine = _toolchain()
+        with binding.create_context() as context, binding.parse_assembly(str(self.module), context) as module:
+            engine.add_object_file(binding.ObjectFileRef.from_data(machine.emit_object(module)))
         engine.finalize_object()
         signature = ctypes.CFUNCTYPE(None, *(_C_TYPES.get(x.type, ctypes.c_void_p) for x in self.arguments))
-        compiled: Any = signature(engine.get_function_address("kernel"))
-        compiled.engine = engine  # It owns the machine code.
-        return compiled
+        return signature(engine.get_function_address(self.function.name))
+
+
+@cache
+def _toolchain() -> tuple[Any, Any]:
+    """One code generator and one loader serve all kernels: a generator's tables take most of a megabyte."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    machine, loaders_own = (target.create_target_machine(cpu, features, jit=True) for _ in range(2))
+    return machine, binding.create_mcjit_compiler(binding.parse_assembly(""), loaders_own)
 
 
 def compiled_once(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -190,3 +201,9 @@ def vector_lanes() -> int:
     """Floats in one of this CPU's vector registers."""
     features = binding.get_host_cpu_features()
     return 16 if features.get("avx512f") else 8 if features.get("avx") else 4
+
+
+@cache
+def converts_halves() -> bool:
+    """Tell whether this CPU has instructions that convert between float32 and float16."""
+    return bool(binding.get_host_cpu_features().get("f16c"))

@@ -10,11 +10,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from ipusim.formats import Overflow
-from ipusim.kernels.half_rounding import emit_rounding, overflow_value
 from ipusim.kernels.jit import FLOAT, SIZE, WORD, Function, vector_lanes
+from ipusim.kernels.noise import MIXING
+from ipusim.kernels.rounding import emit_rounding, emit_stochastic_rounding
 
 _LANES = vector_lanes()
 _UNROLLED = 4 * _LANES  # Several vectors hide the latency of a long formula.
@@ -77,8 +79,29 @@ class Lanes:
     def sqrt(self) -> Lanes:
         return self._apply(lambda x: self.code.intrinsic(f"sqrt.v{x.type.count}f32", x.type, x), self)
 
-    def rounded_to_half(self, overflow: Overflow) -> Lanes:
-        return self._apply(lambda x: emit_rounding(self.code, x, FLOAT(overflow_value(overflow))), self)
+    def rounded(self, dtype: np.dtype, overflow: Overflow) -> Lanes:
+        return self._apply(lambda x: emit_rounding(self.code, x, dtype, overflow), self)
+
+    def rounded_stochastically(self, noise: Lanes, dtype: np.dtype, overflow: Overflow) -> Lanes:
+        return self._apply(lambda x, u: emit_stochastic_rounding(self.code, x, u, dtype, overflow), self, noise)
+
+    def __xor__(self, other: Lanes) -> Lanes:
+        """Of the two values' bits."""
+        code = self.code
+        return self._apply(lambda a, b: code.bitcast(code.xor(_words(code, a), _words(code, b)), a.type), self, other)
+
+    def hashes_to_at_least(self, threshold: int) -> Lanes:
+        """Compare `noise.mixed` of this value's bits with an unsigned number. `choose` takes the result."""
+        code = self.code
+
+        def emit(x: Any) -> Any:
+            word = _words(code, x)
+            for shift, factor in MIXING:
+                word = code.xor(word, code.lshr(word, word.type([shift] * word.type.count)))
+                word = code.mul(word, word.type([factor] * word.type.count))
+            return code.icmp_unsigned(">=", word, word.type([threshold] * word.type.count))
+
+        return self._apply(emit, self)
 
     def exp(self) -> Lanes:
         """0 below -87 and infinite above 87, a little short of float32's range."""
@@ -168,6 +191,10 @@ class Operand(Lanes):
         with code.loop(index, _padded_length(code), _LANES) as (index, _):
             place = _last_place(code, index)
             code.write(value._at(place), self.start, index, place.mask)
+
+
+def _words(code: Function, x: Any) -> Any:
+    return code.bitcast(x, ir.VectorType(WORD, x.type.count))
 
 
 def _constant(value: float, lanes: int) -> Any:

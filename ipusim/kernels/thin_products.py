@@ -14,9 +14,10 @@ from llvmlite import ir
 
 from ipusim.formats import Overflow
 from ipusim.kernels.axes import steps_of
-from ipusim.kernels.half_rounding import emit_rounding, overflow_value
 from ipusim.kernels.jit import FLOAT, FLOATS, SIZE, Function, compiled_once, vector_lanes
+from ipusim.kernels.rounding import emit_rounding
 from ipusim.pool import map_shares
+from ipusim.types import FLOAT16
 
 _LANES = vector_lanes()
 _VECTORS = 2
@@ -45,14 +46,14 @@ def _multiply(a: np.ndarray, b: np.ndarray, half: Overflow | None, out: np.ndarr
     left, right = _panels(a.mT, _HEIGHT), _panels(b, _WIDTH)
     shape = len(left) * _HEIGHT, len(right) * _WIDTH
     padded = out if out.shape == shape else np.empty(shape, np.float32)
-    kernel, overflow = _kernel(half is not None), overflow_value(half or "clip")
+    kernel = _kernel(half)
     step = max(1, _PANEL_BYTES // right[0].nbytes)
 
     def run(rows: Sequence[int]) -> None:
         for column in range(0, len(right), step):
             pointers = left[rows[0]], right[column], padded[rows[0] * _HEIGHT :, column * _WIDTH :]
             counts = len(rows), min(step, len(right) - column), members, k, shape[1]
-            kernel(*(x.ctypes.data for x in pointers), *counts, overflow)
+            kernel(*(x.ctypes.data for x in pointers), *counts)
 
     map_shares(run, range(len(left)))
     if padded is not out:
@@ -87,9 +88,9 @@ def _packing(width: int) -> Any:
 
 
 @compiled_once
-def _kernel(rounds: bool) -> Any:
-    code = Function(FLOATS, FLOATS, FLOATS, SIZE, SIZE, SIZE, SIZE, SIZE, FLOAT)
-    left, right, out, rows, columns, members, k, out_stride, overflow = code.arguments
+def _kernel(half: Overflow | None) -> Any:
+    code = Function(FLOATS, FLOATS, FLOATS, SIZE, SIZE, SIZE, SIZE, SIZE)
+    left, right, out, rows, columns, members, k, out_stride = code.arguments
     pending = code.scratch(_TREE_LEVELS * _HEIGHT * _WIDTH)  # For each level, a tile awaiting its sibling.
     steps = code.mul(members, k)
     with code.loop(SIZE(0), rows) as (row, _), code.loop(SIZE(0), columns) as (column, _):
@@ -98,7 +99,7 @@ def _kernel(rounds: bool) -> Any:
         zeros = [ir.VectorType(FLOAT, _LANES)(None)] * (_HEIGHT * _VECTORS)
         with code.loop(SIZE(0), members, carried=zeros) as (member, total):
             tile = _product(code, a, b, code.mul(member, k), k, zeros)
-            tile = [emit_rounding(code, vector, overflow) for vector in tile] if rounds else tile
+            tile = [emit_rounding(code, vector, FLOAT16, half) for vector in tile] if half else tile
             total[:] = _fold(code, tile, member, pending)
         corner = code.add(code.mul(code.mul(row, SIZE(_HEIGHT)), out_stride), code.mul(column, SIZE(_WIDTH)))
         for place, vector in enumerate(total):

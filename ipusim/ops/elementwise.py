@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from ipusim.formats import carrier
 from ipusim.op import Op
 from ipusim.ops.shape import unbroadcast, with_rank
-from ipusim.types import BOOL, FLOAT16, FLOAT32, TensorType, broadcast_shape, check, check_same_dtype, is_float
+from ipusim.types import BOOL, FLOAT32, HALVES, TensorType, broadcast_shape, check, check_same_dtype, is_float
 from ipusim.value import Value, zeros_like
 
 _OPERANDS: dict[str, Callable[[np.dtype], bool]] = {
@@ -32,7 +33,7 @@ class Elementwise(Op, abstract=True):
     operands: ClassVar[str] = "any"
     """The kind of dtype that the op is defined on: a key of `_OPERANDS`."""
     formula: ClassVar[Any] = None
-    """A function of `compiled.lanes.Lanes` with the bits of `compute` on float32, for a compiled chain."""
+    """A function of `kernels.lanes.Lanes` with the bits of `compute` on float32, for a compiled chain."""
 
     def compute(self, *inputs: Any, **_: Any) -> np.ndarray:
         raise NotImplementedError
@@ -78,6 +79,12 @@ class Predicate(Ufunc, abstract=True):
     def result_dtype(self, *inputs: TensorType) -> np.dtype:
         super().result_dtype(*inputs)
         return BOOL
+
+
+@cache
+def formula_of(op: Elementwise) -> Any:
+    """Equal ops get one function, and so one kernel."""
+    return op.formula
 
 
 def aligned(arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:
@@ -152,7 +159,11 @@ class Mul(Ufunc):
     formula = operator.mul
 
     def result_dtype(self, *inputs: TensorType) -> np.dtype:
-        return FLOAT16 if is_scaled_half(*inputs) else super().result_dtype(*inputs)
+        return (
+            next(x.dtype for x in inputs if x.dtype in HALVES)
+            if is_scaled_half(*inputs)
+            else super().result_dtype(*inputs)
+        )
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
         def partial(x: Value, other: Value) -> Value:
@@ -162,7 +173,7 @@ class Mul(Ufunc):
 
 
 def is_scaled_half(a: TensorType, b: TensorType) -> bool:
-    return any(x.dtype == FLOAT16 and scale.dtype == FLOAT32 and scale.size == 1 for x, scale in ((a, b), (b, a)))
+    return any(x.dtype in HALVES and scale.dtype == FLOAT32 and scale.size == 1 for x, scale in ((a, b), (b, a)))
 
 
 class Div(Elementwise):
@@ -277,7 +288,7 @@ class Masked(Elementwise):
 
 
 class Cast(Elementwise):
-    """Floats become integers by truncation. Narrowing to float16 or float8 is the engine's rounding."""
+    """Floats become integers by truncation. Narrowing to a narrower float is the engine's rounding."""
 
     dtype: np.dtype
     formula = staticmethod(lambda x: x)
@@ -304,5 +315,5 @@ def where(condition: Value, a: Value | float, b: Value | float) -> Value:
 
 
 def widened(x: Value) -> Value:
-    """float16 as float32, so that a formula of several ops neither overflows nor rounds on the way."""
-    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x
+    """A 16-bit float as float32, so that a formula of several ops neither overflows nor rounds on the way."""
+    return x.astype(FLOAT32) if x.dtype in HALVES else x

@@ -10,7 +10,7 @@ import numpy as np
 from ipusim.formats import round_to
 from ipusim.ops.gather import Gather
 from ipusim.ops.slicing import UpdateSlice, trim
-from ipusim.types import FLOAT16, FLOAT32, INT32, check
+from ipusim.types import FLOAT32, HALVES, INT32, check
 from ipusim.value import Value, constant, full
 
 MODES = ("constant", "edge", "reflect", "wrap")
@@ -39,6 +39,6 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], mode: str = "constant", val
 def _surround(x: Value, widths: Sequence[tuple[int, int]], value: float) -> Value:
     shape = tuple(before + length + after for length, (before, after) in zip(x.shape, widths))
     spans = tuple((before, before + length, 1) for length, (before, _) in zip(x.shape, widths))
-    if x.dtype == FLOAT16:  # Neither op below rounds.
-        value = round_to(np.array([value], FLOAT32), FLOAT16).item()
+    if x.dtype in HALVES:  # Neither op below rounds.
+        value = round_to(np.array([value], FLOAT32), x.dtype).item()
     return UpdateSlice(spans)(full(shape, x.dtype, value), x)

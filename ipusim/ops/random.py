@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import math
+from typing import Any
 
 import numpy as np
 
-from ipusim.formats import half_spacing
+from ipusim import kernels
+from ipusim.formats import Overflow
+from ipusim.kernels import noise
 from ipusim.op import Op
-from ipusim.types import BOOL, FLOAT16, FLOAT32, UINT32, Shape, TensorType, check, check_float
+from ipusim.ops.elementwise import Elementwise, formula_of
+from ipusim.types import BOOL, FLOAT16, FLOAT32, HALVES, UINT32, Shape, TensorType, check, check_float
 from ipusim.value import Value
 
 SEED = TensorType((2,), UINT32)
@@ -53,8 +56,12 @@ class KeepMask(Op):
         check(0 <= self.ratio <= 1, f"The dropout ratio must lie between 0 and 1, but it is {self.ratio}.")
         return TensorType(self.shape, BOOL)
 
-    def run_row(self, seed: np.ndarray) -> np.ndarray:
-        return (random_bits(seed, math.prod(self.shape)) >= round(self.ratio * 2**32)).reshape(self.shape)
+    @property
+    def threshold(self) -> int:
+        return round(self.ratio * 2**32)
+
+    def run(self, seed: np.ndarray) -> np.ndarray:
+        return noise.kept(*noise.mask_keys(seed, self.shape), self.threshold)
 
 
 class ScaleKept(Op):
@@ -83,8 +90,8 @@ class Sample(Op, abstract=True):
 
     def infer(self, seed: TensorType) -> TensorType:
         check_seed(seed)
-        supported = self.type.dtype in (FLOAT16, FLOAT32)
-        check(supported, f"Unsupported data type requested: {self.type.dtype.name}. Use float32 or float16.")
+        supported = self.type.dtype in (*HALVES, FLOAT32)
+        check(supported, f"Unsupported data type requested: {self.type.dtype.name}. Use float32 or a 16-bit float.")
         return self.type
 
 
@@ -106,21 +113,68 @@ class RandomUniform(Sample):
 
 
 class StochasticRound(Op):
-    """Round float32 up or down to float16, with the probabilities that keep its expected value."""
+    """Round float32 up or down to `dtype`, with the probabilities that keep its expected value."""
 
     salt: int
+    dtype: np.dtype = FLOAT16
     differentiable = False
 
     def infer(self, x: TensorType, state: TensorType) -> TensorType:
-        return x.with_dtype(FLOAT16)
+        return x.with_dtype(self.dtype)
 
-    def run_row(self, x: np.ndarray, state: np.ndarray) -> np.ndarray:
-        flat = x.reshape(-1)
-        spacing = half_spacing(flat)
-        steps = flat / spacing
-        below = np.floor(steps)
-        noise = _unit_interval(state, x.size, self.salt)
-        return ((below + (noise < steps - below)) * spacing).reshape(x.shape)
+    def run(self, x: np.ndarray, state: np.ndarray) -> np.ndarray:
+        keys = RoundingKeys(self.salt, x.shape[1:], self.dtype).run(state)
+        return RoundWithKeys(self.dtype, "clip").run(x, *keys)
+
+
+class RoundingKeys(Op, abstract=True):
+    """The first half of a `StochasticRound`, which is small and the same on all replicas."""
+
+    salt: int
+    shape: Shape
+    dtype: np.dtype
+    exact = True
+
+    def run(self, state: np.ndarray) -> list[np.ndarray]:
+        keys = [noise.rounding_keys(row, self.salt, self.shape, self.dtype) for row in state]
+        return [x[None] for x in keys[0]] if len(keys) == 1 else [np.stack(x) for x in zip(*keys)]
+
+
+class RoundWithKeys(Elementwise, abstract=True):
+    """The second half of a `StochasticRound`, which can join a chain."""
+
+    dtype: np.dtype
+    overflow: Overflow
+    exact = True  # It does its own rounding.
+
+    def formula(self, x: Any, row_keys: Any, column_keys: Any) -> Any:
+        return x.rounded_stochastically(row_keys ^ column_keys, self.dtype, self.overflow)
+
+    def compute(self, *inputs: np.ndarray) -> np.ndarray:
+        return kernels.evaluate(formula_of(self), *inputs)
+
+
+class MaskKeys(Op, abstract=True):
+    """What `ScaleKeptByKeys` needs to find the `KeepMask` of a seed by itself."""
+
+    shape: Shape
+    exact = True
+
+    def run(self, seed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return noise.mask_keys(seed, self.shape)
+
+
+class ScaleKeptByKeys(Elementwise, abstract=True):
+    """`ScaleKept` with no mask in memory, so that it can join a chain."""
+
+    threshold: int
+    scale: float
+
+    def formula(self, x: Any, row_keys: Any, column_keys: Any) -> Any:
+        return x * (row_keys ^ column_keys).hashes_to_at_least(self.threshold).choose(1, 0) * self.scale
+
+    def compute(self, x: np.ndarray, row_keys: np.ndarray, column_keys: np.ndarray) -> np.ndarray:
+        return ScaleKept(self.scale).run(x, noise.kept(row_keys, column_keys, self.threshold))
 
 
 def dropout(x: Value, seed: Value, ratio: float, mask_shape: Shape | None = None) -> tuple[Value, Value]:
@@ -141,6 +195,5 @@ def _unit_interval(seed: np.ndarray, count: int, salt: int = 0) -> np.ndarray:
 
 def _mix(word: np.ndarray) -> np.ndarray:
     """A bijection of uint32 in which every input bit affects every output bit."""
-    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
-    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
+    word = noise.mixed(word)
     return word ^ word >> 16

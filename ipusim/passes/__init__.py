@@ -8,6 +8,7 @@ from functools import partial
 from ipusim.garbage import collector_paused
 from ipusim.passes.fusion import fuse_elementwise
 from ipusim.passes.hoisting import hoist_invariants
+from ipusim.passes.keyed_noise import key_noise
 from ipusim.passes.permuted_products import fuse_permuted_products
 from ipusim.passes.prune import prune
 from ipusim.passes.reduced_products import fuse_reduced_products
@@ -19,12 +20,13 @@ from ipusim.program import Program
 @collector_paused()
 def optimise(program: Program, fuse: bool = True) -> Program:
     """Fusing changes no bit, so a run that checks every op gives the results of one that does not."""
-    pipeline: list[Pass] = [prune, simplify, prune, hoist_invariants]
+    overflow = program.numerics.overflow
+    pipeline: list[Pass] = [prune, partial(key_noise, overflow=overflow), simplify, prune, hoist_invariants]
     if fuse:
         pipeline += [
             fuse_reduced_products,
             fuse_permuted_products,
-            partial(fuse_elementwise, overflow=program.numerics.overflow),
+            partial(fuse_elementwise, overflow=overflow),
         ]
     entries = dict(program.entries)
     for rewrite in pipeline:

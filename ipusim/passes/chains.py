@@ -12,7 +12,7 @@ import numpy as np
 from ipusim import kernels
 from ipusim.formats import Overflow, round_to
 from ipusim.op import Op
-from ipusim.ops.elementwise import Elementwise, aligned
+from ipusim.ops.elementwise import Elementwise, aligned, formula_of
 from ipusim.pool import map_shares
 from ipusim.types import FLOAT32, Shape, TensorType
 
@@ -95,19 +95,19 @@ class CompiledChain(Chain):
 
     @cached_property
     def _formula(self) -> Callable[..., Any]:
-        steps = tuple((link.op.formula, link.operands, link.rounds_to is not None) for link in self.links)
+        steps = tuple((formula_of(link.op), link.operands, link.rounds_to) for link in self.links)
         return _composed(steps, self.overflow)
 
 
 @cache
-def _composed(steps: tuple[tuple[Any, Shape, bool], ...], overflow: Overflow) -> Callable[..., Any]:
+def _composed(steps: tuple[tuple[Any, Shape, np.dtype | None], ...], overflow: Overflow) -> Callable[..., Any]:
     """Equal chains get one function, and so one kernel."""
 
     def formula(*inputs: Any) -> Any:
         values = list(inputs)
-        for step, operands, rounds in steps:
+        for step, operands, rounds_to in steps:
             value = step(*(values[index] for index in operands))
-            values.append(value.rounded_to_half(overflow) if rounds else value)
+            values.append(value if rounds_to is None else value.rounded(rounds_to, overflow))
         return values[-1]
 
     return formula

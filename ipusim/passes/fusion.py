@@ -15,7 +15,7 @@ from ipusim.ops.elementwise import Elementwise, Ufunc
 from ipusim.passes.chains import CACHED_ELEMENTS, Chain, CompiledChain, Link
 from ipusim.passes.rewriting import use_counts
 from ipusim.program import Instruction, Region, Slot
-from ipusim.types import FLOAT16, FLOAT32, Shape
+from ipusim.types import FLOAT32, Shape
 
 _LONGEST_CHAIN = 64
 
@@ -87,7 +87,7 @@ def _has_formula(member: Instruction) -> bool:
     (result,) = member.outputs
     return (
         "formula" in vars(type(member.op))
-        and all(x.dtype in (FLOAT16, FLOAT32) for x in (result, *member.inputs))
+        and all(carrier(x.dtype) == FLOAT32 for x in (result, *member.inputs))
         and all(_line_length(x.shape, result.shape) >= SHORTEST_LINE for x in member.inputs)
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ipusim.ops.einsum import einsum
 from ipusim.ops.matmul import MatMul, matmul
 from ipusim.ops.scaled_products import scaled_product
-from ipusim.types import broadcast_shape, check
+from ipusim.types import broadcast_shape, check, is_float
 from ipusim.value import Value
 from poprep.onnx.registry import OnnxNode, converts
 
@@ -22,7 +22,7 @@ def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
     def scaled(x: Value, factor: float) -> Value:
         if factor == 1:
             return x
-        return x * factor if x.dtype.kind == "f" else (x.astype(float) * factor).astype(x.dtype)
+        return x * factor if is_float(x.dtype) else (x.astype(float) * factor).astype(x.dtype)
 
     check(a.rank == b.rank == 2, f"Gemm multiplies two matrices, but got {a.type} and {b.type}. Use MatMul.")
     product = scaled(MatMul(bool(node.get("transA")), bool(node.get("transB")))(a, b), node.get("alpha", 1))
