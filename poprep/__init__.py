@@ -9,15 +9,17 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from poprep_collectives.job import guard_job
-from poprep_collectives.launcher import current_launch
+from poprep_collectives.launcher import owning_launch
 
 if TYPE_CHECKING:
     from ipusim.types import TensorType
     from poprep.custom import CustomOp
+    from poprep.preemption import preempted
     from poprep.reporting import report
     from poprep.storage.checkpoint_file import read_checkpoint
     from poprep.storage.errors import DamagedFileError
     from poprep.storage.identity import executable_info
+    from poprep.storage.interchange import write_checkpoint
     from poprep.storage.loading import load_checkpoint
     from poprep.storage.manager import CheckpointManager
     from poprep.storage.saving import save_checkpoint
@@ -32,11 +34,13 @@ __all__ = [
     "TensorType",
     "executable_info",
     "load_checkpoint",
+    "preempted",
     "rank",
     "read_checkpoint",
     "report",
     "save_checkpoint",
     "without_weights",
+    "write_checkpoint",
 ]
 
 # These are imported on first use, so that a program which saves nothing never loads h5py.
@@ -47,10 +51,12 @@ _EXPORTS = {
     "TensorType": "ipusim.types",
     "executable_info": "poprep.storage.identity",
     "load_checkpoint": "poprep.storage.loading",
+    "preempted": "poprep.preemption",
     "read_checkpoint": "poprep.storage.checkpoint_file",
     "report": "poprep.reporting",
     "save_checkpoint": "poprep.storage.saving",
     "without_weights": "poprep.weightless",
+    "write_checkpoint": "poprep.storage.interchange",
 }
 
 # At import, because a rank may fail long before it makes a session, and its peers would then wait for ever.
@@ -58,8 +64,11 @@ guard_job()
 
 
 def rank() -> int:
-    """Return this process's MPI rank, or 0 without a launcher. It does not start MPI."""
-    return current_launch().rank
+    """Return this process's MPI rank, or 0 without a launcher, and do not start MPI.
+
+    A process that a rank started, such as a data loader's worker, gets that rank's number.
+    """
+    return owning_launch().rank
 
 
 def _import_export(name: str) -> Any:
