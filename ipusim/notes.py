@@ -14,6 +14,8 @@ class Notes(TypedDict, total=False):
     """The node comes from `Builder.checkpointOutput`."""
     location: tuple[bool, bool]
     """Whether the outputs rest off chip, and whether they are sharded."""
+    function: str
+    """The `popxl.ops` function that added the node, noted on the last node of each call."""
     copies_tiles: bool
     """The node copies between IO tiles and compute tiles."""
     # Poplar's tuning hints. They are only recorded.
