@@ -14,10 +14,10 @@ from poprep_collectives.launcher import owning_launch
 if TYPE_CHECKING:
     from ipusim.types import TensorType
     from poprep.custom import CustomOp
+    from poprep.files import DamagedFileError
     from poprep.preemption import preempted
     from poprep.reporting import report
     from poprep.storage.checkpoint_file import read_checkpoint
-    from poprep.storage.errors import DamagedFileError
     from poprep.storage.identity import executable_info
     from poprep.storage.interchange import write_checkpoint
     from poprep.storage.loading import load_checkpoint
@@ -47,7 +47,7 @@ __all__ = [
 _EXPORTS = {
     "CheckpointManager": "poprep.storage.manager",
     "CustomOp": "poprep.custom",
-    "DamagedFileError": "poprep.storage.errors",
+    "DamagedFileError": "poprep.files",
     "TensorType": "ipusim.types",
     "executable_info": "poprep.storage.identity",
     "load_checkpoint": "poprep.storage.loading",

@@ -174,7 +174,7 @@ def _fields(kind):
 
 
 def _is_ours(value):
-    return (getattr(value, "__module__", None) or "").startswith(PACKAGES)
+    return (getattr(value, "__module__", None) or "").startswith((*PACKAGES, "poptorch"))
 
 
 def _is_exported(module, name):

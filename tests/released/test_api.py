@@ -11,6 +11,10 @@ from tests.released import snapshots
 
 each_release = pytest.mark.parametrize("release", snapshots.RELEASES, ids=lambda folder: folder.name)
 
+# These sort out the released form of a call in their own code, which a signature does not show.
+# tests/poprep/storage calls them in that form.
+READ_OLD_CALLS = {"poprep.load_checkpoint", "poprep:CheckpointManager.restore"}
+
 
 def parse(signature):
     """Return the positional names, the names that can be keywords, each name's default, and which stars there are."""
@@ -68,6 +72,8 @@ def test_every_public_name_takes_its_released_parameters(release):
             name, bracket, rest = entry.partition("(")
             if name not in present and not hasattr(owner, name):
                 breaks.append(f"{section}.{name} is gone")
+            elif f"{section}.{name}" in READ_OLD_CALLS:
+                continue
             elif bracket and not takes_every_call(bracket + rest, now := snapshots.parameters(getattr(owner, name))):
                 breaks.append(f"{section}.{entry} is now {now}")
     assert breaks == []
