@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, overload
 
 from ipusim.errors import popart_exception
 from poprep.session.agreement import agree, exchange
@@ -106,12 +106,19 @@ def remove_leftovers(folder: Path, is_ours: Callable[[str], object]) -> None:
                     _remove(leftover)
 
 
-def jointly(distribution: Distribution, call: str, work: Callable[[], Result]) -> Result:
-    """Do this rank's `work`, and wait for the other ranks'. If any rank's fails, raise on all of them."""
+@overload
+def jointly(distribution: Distribution, call: str, work: Callable[[], Result]) -> Result: ...
+@overload
+def jointly(distribution: Distribution, call: str, work: Callable[[], Result], *, once: bool) -> Result | None: ...
+def jointly(distribution: Distribution, call: str, work: Callable[[], Result], *, once: bool = False) -> Result | None:
+    """Do this rank's `work`, and wait for the other ranks'. If any rank's fails, raise on all of them.
+
+    With `once`, only the first rank works, and the others return None.
+    """
     if len(distribution.ranks) == 1:
         return work()
     try:
-        result = work()
+        result = None if once and distribution.layout.rank != distribution.ranks[0] else work()
     except Exception as error:
         exchange(distribution, [isinstance(error, DamagedFileError), str(error) or repr(error)], call)
         raise
@@ -123,10 +130,10 @@ def jointly(distribution: Distribution, call: str, work: Callable[[], Result]) -
 
 
 def write_once(distribution: Distribution, call: str, write: Callable[[], object]) -> None:
-    """Call `write`. The ranks of a spread job name the same file, so only the first writes, `jointly` with the rest."""
+    """Write a file that the program names: `jointly` and once in a spread job, whose ranks all name the same one."""
     if distribution.mode == "spread":
         agree(distribution, call)
-        jointly(distribution, call, write if distribution.writes_files else lambda: None)
+        jointly(distribution, call, write, once=True)
     else:
         write()
 

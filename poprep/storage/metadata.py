@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.errors import popart_exception
-from poprep.storage.dtypes import as_array
+from poprep.storage.dtypes import as_array, dtype_name, named_dtype
 from poprep.storage.values import Decoder, Encoder
 
 
@@ -30,6 +31,26 @@ def decoded_metadata(encoded: Any, read: Callable[[str], np.ndarray]) -> Any:
     decoder = Decoder(read)
     decoder.tags["$path"] = Path
     return decoder.decode(encoded)
+
+
+def inline(metadata: Any) -> dict[str, Any]:
+    """Return metadata as JSON alone, with its arrays in base 64."""
+    encoded = EncodedMetadata(metadata)
+    arrays = {
+        dataset: [dtype_name(array.dtype), array.shape, base64.b64encode(array.tobytes()).decode()]
+        for dataset, array in encoded.arrays.items()
+    }
+    return {"metadata": encoded.json, "arrays": arrays}
+
+
+def from_inline(encoded: dict[str, Any]) -> Any:
+    """Undo `inline`."""
+
+    def read(dataset: str) -> np.ndarray:
+        dtype, shape, data = encoded["arrays"][dataset]
+        return np.frombuffer(base64.b64decode(data), named_dtype(dtype)).reshape(shape).copy()
+
+    return decoded_metadata(encoded["metadata"], read)
 
 
 class _MetadataEncoder(Encoder):

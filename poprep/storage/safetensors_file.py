@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,8 +17,7 @@ from ipusim.errors import popart_exception
 from poprep.files import replacing, scratch_for
 from poprep.storage.checkpoint_file import decoded_listing, encoded_listing
 from poprep.storage.container import Stored, damaged, stamp_of
-from poprep.storage.dtypes import dtype_name, named_dtype
-from poprep.storage.metadata import EncodedMetadata, decoded_metadata
+from poprep.storage.metadata import from_inline, inline
 from poprep.storage.source import Listed, Source, role_by_name
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -65,13 +63,8 @@ class SafetensorsFile(Source):
         """The metadata of the checkpoint that it was converted from, or else the header's texts, if it has any."""
         if not self._own:
             return self._texts or None
-
-        def array(dataset: str) -> np.ndarray:
-            dtype, shape, data = self._own["arrays"][dataset]
-            return np.frombuffer(base64.b64decode(data), named_dtype(dtype)).reshape(shape).copy()
-
         with _parsing(self._path):
-            return decoded_metadata(self._own["metadata"], array)
+            return from_inline(self._own)
 
     def read(self, name: str) -> np.ndarray:
         """Return a tensor."""
@@ -155,15 +148,8 @@ def _header_texts(source: Source) -> dict[str, str]:
     texts = {"format": "pt"}  # transformers refuses a file that has texts, but not this one.
     if isinstance(metadata, dict):
         texts |= {key: text for key, text in metadata.items() if type(key) is type(text) is str and key != "format"}
-    encoded = EncodedMetadata(metadata)
-    own = encoded_listing(source.listed, None) | {
-        "shapes": {name: listed.stored.shape for name, listed in source.listed.items()},
-        "metadata": encoded.json,
-        "arrays": {
-            dataset: [dtype_name(x.dtype), x.shape, base64.b64encode(x.tobytes()).decode()]
-            for dataset, x in encoded.arrays.items()
-        },
-    }
+    shapes = {name: listed.stored.shape for name, listed in source.listed.items()}
+    own = encoded_listing(source.listed, None) | {"shapes": shapes} | inline(metadata)
     return texts | {_OWN_KEY: json.dumps(own, separators=(",", ":"))}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.errors import popart_exception
-from poprep.storage.container import dtype_name, named_dtype
+from poprep.storage.dtypes import dtype_name, named_dtype
 
 
 class Encoder:
@@ -20,6 +20,7 @@ class Encoder:
         self._group = group
 
     def encode(self, value: Any) -> Any:
+        """Return `value` as what `json.dumps` takes."""
         if type(value) in (type(None), bool, int, str):
             return value
         if type(value) is float:
@@ -45,6 +46,7 @@ class Encoder:
         return self.encode_other(value)
 
     def encode_other(self, value: Any) -> Any:
+        """Encode a value of a type that `encode` does not know. Subclasses add theirs here."""
         raise popart_exception(
             f"Cannot store a value of type {type(value).__name__}: {value!r:.80}. Use None, booleans, numbers, text, "
             "bytes, NumPy arrays and scalars, and lists, tuples and dicts of those."
@@ -52,6 +54,8 @@ class Encoder:
 
 
 class Decoder:
+    """Undoes `Encoder`. `read` returns the array at a dataset's path, and `tags` can be given more keys."""
+
     def __init__(self, read: Callable[[str], np.ndarray]) -> None:
         self.tags: dict[str, Callable[[Any], Any]] = {
             "$float": float,
@@ -63,6 +67,7 @@ class Decoder:
         }
 
     def decode(self, value: Any) -> Any:
+        """Return the value that parsed JSON stands for."""
         if type(value) is list:
             return [self.decode(item) for item in value]
         if type(value) is not dict:

@@ -131,7 +131,7 @@ def restored():
 def die_at(point):
     calls = itertools.count()
     def profile(frame, event, function):
-        is_ours = os.path.basename(frame.f_code.co_filename) in ("container.py", "files.py", "manager.py")
+        is_ours = os.path.basename(frame.f_code.co_filename) in ("writer.py", "files.py", "manager.py")
         if is_ours and event in ("call", "c_return") and next(calls) == point:
             os.kill(os.getpid(), signal.SIGKILL)
     sys.setprofile(profile)

@@ -17,7 +17,7 @@ import safetensors.numpy
 
 import poprep
 from ipusim.errors import popart_exception
-from poprep.storage.checksums import joined_crc32
+from poprep.storage.container.checksums import joined_crc32
 from poprep.storage.dtypes import cast, is_finite
 from poprep.storage.interchange import open_tensors, write_checkpoint
 from poprep.storage.safetensors_file import write_as_safetensors

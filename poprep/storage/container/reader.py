@@ -1,168 +1,28 @@
-"""What both kinds of file share: checksummed arrays in HDF5, listed in a checksummed JSON manifest.
-
-HDF5 only lays the file out. Arrays are contiguous, and are read and written in pieces straight at their offsets, which
-works on several threads, needs no lock, and cannot reach another file.
-"""
+"""Reading a container, and finding any damage to it."""
 
 from __future__ import annotations
 
 import io
 import json
-import math
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
-from urllib.parse import quote
+from typing import Any
 
 import h5py
 import numpy as np
 
 import poprep
 from ipusim.errors import popart_exception
-from ipusim.pool import thread_count
-from ipusim.types import Shape
-from poprep.files import DamagedFileError, local_path, replacing
-from poprep.files import FileName as FileName
-from poprep.storage.checksums import joined_crc32
-from poprep.storage.dtypes import EXTENDED_FLOATS
-from poprep.storage.dtypes import dtype_name as dtype_name
-from poprep.storage.dtypes import named_dtype as named_dtype
+from poprep.files import DamagedFileError, FileName, local_path
+from poprep.storage.container.checksums import joined_crc32
+from poprep.storage.container.layout import MANIFEST, VERSION, VERSIONS, Kind, Stored, bytes_of, in_hdf5
+from poprep.storage.container.pieces import LONGEST_CALL, PIECE_BYTES, on_threads
+from poprep.storage.dtypes import named_dtype
 
-Kind = Literal["checkpoint", "executable"]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-VERSIONS: dict[Kind, int] = {"checkpoint": 2, "executable": 1}
-"""The format version that this release writes, and the newest that it reads."""
-VERSION = max(VERSIONS.values())
-PIECE_BYTES = 1 << 23
-"""How much of an array one thread reads or writes at a time, and one rank sends."""
-
-_MANIFEST = "manifest"
-_LIBVER = ("v110", "v110")  # Earlier layouts have no checksums on HDF5's own structures.
 _CHUNK = 1 << 20  # It stays in the processor's cache between being read and being checksummed.
-_LONGEST_CALL = 1 << 30  # macOS refuses to read or write 2 GB at once.
-
-
-def dataset_path(group: str, name: str) -> str:
-    """Return where a tensor is stored. HDF5 gives "/", NUL, "." and "" meanings, so names are percent-encoded."""
-    encoded = {"": "%", ".": "%2E"}.get(name) or quote(name, safe="", errors="surrogatepass")
-    return f"{group}/{encoded}"
-
-
-def on_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Return `work(item)` for each item, computed on this rank's share of the cores."""
-    if len(items) <= 1:
-        return list(map(work, items))
-    with ThreadPoolExecutor(thread_count()) as pool:
-        return list(pool.map(work, items))
-
-
-@dataclass(frozen=True)
-class Stored:
-    """One array of a file."""
-
-    shape: Shape
-    dtype: np.dtype
-    crc32: int = 0
-    offset: int = 0
-    """This and `crc32` are known only in poprep's own files."""
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The number of bytes."""
-        return self.size * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
-
-
-class Reserved:
-    """Room for one array in a file. Its pieces may be written in any order, and from any thread."""
-
-    def __init__(self, stored: Stored, sink: _Sink) -> None:
-        self.stored, self._sink = stored, sink
-        self._written: list[tuple[int, int, int]] = []
-
-    def write(self, start: int, piece: np.ndarray) -> None:
-        """Write the elements of `piece` from the flat index `start` on."""
-        data, first = _bytes_of(np.asarray(piece, self.stored.dtype, order="C")), start * self.stored.dtype.itemsize
-        self._sink.write_at(data, self.stored.offset + first)
-        self._written.append((first, zlib.crc32(data.data), len(data)))
-
-    def listing(self) -> dict[str, Any]:
-        """Return the array's entry in the manifest, once every element has been written."""
-        stored, pieces = self.stored, sorted(self._written)
-        ends = [0, *(first + size for first, _, size in pieces)]
-        assert ends == [*(first for first, _, _ in pieces), stored.nbytes], "The pieces must cover the array once."
-        crc32 = joined_crc32((crc32, size) for _, crc32, size in pieces)
-        return {"dtype": dtype_name(stored.dtype), "shape": list(stored.shape), "crc32": crc32}
-
-
-class Writer:
-    """A file that `writing` has opened."""
-
-    def __init__(self, file: h5py.File, sink: _Sink) -> None:
-        self._file, self._sink = file, sink
-        self.reserved: dict[str, Reserved] = {}
-        self.contents: dict[str, Any] = {}
-        """What the manifest says besides, as JSON."""
-
-    def reserve(self, path: str, shape: Shape, dtype: np.dtype) -> Reserved:
-        """Make room for an array at `path`. It must be filled before the file is closed."""
-        dtype = named_dtype(dtype_name(dtype))  # In the native byte order.
-        settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        settings.set_obj_track_times(False)
-        links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
-        links.set_create_intermediate_group(True)
-        lengths, element = _in_hdf5(shape, dtype)
-        # `create_dataset` would ignore the settings for a scalar.
-        type, space = h5py.h5t.py_create(element, logical=True), h5py.h5s.create_simple(lengths)
-        dataset = h5py.h5d.create(self._file.id, path.encode(), type, space, dcpl=settings, lcpl=links)
-        self._sink.check()
-        self.reserved[path] = Reserved(Stored(shape, dtype, offset=dataset.get_offset() or 0), self._sink)
-        return self.reserved[path]
-
-    def add(self, path: str, array: np.ndarray) -> str:
-        """Write an array at `path`, and return that."""
-        room, flat, step = self.reserve(path, array.shape, array.dtype), np.ravel(array), piece_length(array.dtype)
-        on_threads(lambda start: room.write(start, flat[start : start + step]), range(0, flat.size, step))
-        return path
-
-    def add_json(self, path: str, value: Any) -> str:
-        """Write `value` as the bytes of JSON text at `path`, and return that."""
-        return self.add(path, _as_json(value))
-
-
-def piece_length(dtype: np.dtype) -> int:
-    """The number of elements in `PIECE_BYTES`."""
-    return max(1, PIECE_BYTES // max(1, dtype.itemsize))
-
-
-@contextmanager
-def writing(path: FileName, kind: Kind) -> Iterator[Writer]:
-    """Open a file to write. It appears, whole, when the block ends. Missing folders are made."""
-    with replacing(path, make_folders=True) as temporary, _Sink(temporary, "w+") as sink:
-        with h5py.File(sink, "w", libver=_LIBVER) as file:
-            file.create_group("variables")
-            writer = Writer(file, sink)
-            yield writer
-            header = {"kind": kind, "version": VERSIONS[kind], "writer": f"poprep {poprep.__version__}"}
-            datasets = {name: room.listing() for name, room in writer.reserved.items()}
-            manifest = _as_json(header | writer.contents | {"datasets": datasets})
-            file.create_dataset(_MANIFEST, data=manifest).attrs["crc32"] = np.uint32(zlib.crc32(manifest.data))
-        sink.check()
 
 
 class Container:
@@ -199,7 +59,7 @@ class Container:
         """Return a new array, whose checksum has been compared now or by `verify`."""
         stored = self.datasets[path]
         array = np.empty(stored.shape, stored.dtype)
-        data = _bytes_of(array)
+        data = bytes_of(array)
         if self._is_verified and self._fill_unchanged(data, stored.offset):
             return array
         chunks = (data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK))
@@ -210,7 +70,7 @@ class Container:
         """Fill the flat array `out` with an array's elements from the flat index `start` on."""
         self.verify()  # A checksum covers a whole array, so a part cannot be checked by itself.
         stored = self.datasets[path]
-        if not self._fill_unchanged(_bytes_of(out), stored.offset + start * stored.dtype.itemsize):
+        if not self._fill_unchanged(bytes_of(out), stored.offset + start * stored.dtype.itemsize):
             raise self.damaged("it was overwritten after its checksums had been compared")
 
     def read_json(self, path: str) -> Any:
@@ -272,9 +132,9 @@ class Container:
         return set(links)
 
     def _read_manifest(self, file: h5py.File, paths: set[str]) -> tuple[dict[str, Any], int]:
-        if _MANIFEST not in paths:
+        if MANIFEST not in paths:
             raise self._foreign("it is HDF5, but has no manifest")
-        dataset = file[_MANIFEST]
+        dataset = file[MANIFEST]
         offset = self._offset(dataset)
         data = np.empty(dataset.nbytes, np.uint8)
         self._fill(data, offset)
@@ -299,7 +159,7 @@ class Container:
     def _locate(self, file: h5py.File, path: str) -> Stored:
         listed, dataset = self.manifest["datasets"][path], file[path]
         shape, dtype = tuple(listed["shape"]), named_dtype(listed["dtype"])
-        if (dataset.shape, dataset.dtype) != _in_hdf5(shape, dtype):
+        if (dataset.shape, dataset.dtype) != in_hdf5(shape, dtype):
             raise self.damaged(f"'{path}' does not have the shape and dtype that the manifest lists")
         return Stored(shape, dtype, listed["crc32"], self._offset(dataset))
 
@@ -335,7 +195,7 @@ class Container:
             raise popart_exception(f"'{self.path}' has been closed. Read from it inside the `with` block.")
         while len(data):
             try:
-                count = os.preadv(self._stream.fileno(), [data[:_LONGEST_CALL].data], offset)
+                count = os.preadv(self._stream.fileno(), [data[:LONGEST_CALL].data], offset)
             except OSError as error:
                 raise self.damaged(f"byte {offset:,} cannot be read ({error.strerror})") from None
             if not count:
@@ -354,58 +214,7 @@ def damaged(path: FileName, cause: str) -> DamagedFileError:
     return DamagedFileError(f"'{path}' is damaged: {cause}. Use an earlier file, or another copy of it.")
 
 
-class _Sink(io.FileIO):
-    """Keeps a failed write from HDF5, which could then not close the file and might crash at exit."""
-
-    _error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        rest = whole = memoryview(data).cast("B")
-        with self._deferring():
-            while len(rest) and not self._error:
-                rest = rest[super().write(rest[:_LONGEST_CALL]) :]
-        return len(whole)
-
-    def write_at(self, data: np.ndarray, offset: int) -> None:
-        while len(data):
-            count = os.pwrite(self.fileno(), data[:_LONGEST_CALL].data, offset)
-            data, offset = data[count:], offset + count
-
-    def truncate(self, size: int | None = None) -> int:
-        with self._deferring():
-            super().truncate(size)
-        return size or 0
-
-    def check(self) -> None:
-        if self._error:
-            raise self._error
-
-    @contextmanager
-    def _deferring(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._error = self._error or error
-
-
 def _pieces(stored: Stored) -> list[tuple[int, int]]:
     """The offset and size of each piece of an array."""
     starts = range(0, stored.nbytes, PIECE_BYTES)
     return [(stored.offset + start, min(PIECE_BYTES, stored.nbytes - start)) for start in starts]
-
-
-def _in_hdf5(shape: Shape, dtype: np.dtype) -> tuple[Shape, np.dtype]:
-    """HDF5 lacks some types. Such floats are stored as unsigned integers, and the rest as bytes along a last axis."""
-    if dtype in EXTENDED_FLOATS:
-        return shape, np.dtype(f"u{dtype.itemsize}")
-    if dtype.kind in "biufc":
-        return shape, dtype
-    return shape if dtype.itemsize == 1 else (*shape, dtype.itemsize), np.dtype(np.uint8)
-
-
-def _bytes_of(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _as_json(value: Any) -> np.ndarray:
-    return np.frombuffer(json.dumps(value, separators=(",", ":"), allow_nan=False).encode(), np.uint8)

@@ -1,0 +1,34 @@
+"""Arrays move in pieces, so that a file of any size needs little memory, and threads can share the work."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from ipusim.pool import thread_count
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+PIECE_BYTES = 1 << 23
+"""How much of an array one thread reads or writes at a time, and one rank sends."""
+LONGEST_CALL = 1 << 30  # macOS refuses to read or write 2 GB at once.
+
+
+def piece_length(dtype: np.dtype) -> int:
+    """The number of elements in `PIECE_BYTES`."""
+    return max(1, PIECE_BYTES // max(1, dtype.itemsize))
+
+
+def on_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Return `work(item)` for each item, computed on this rank's share of the cores."""
+    # A background save leaves the cores to training. It may also outlive the main thread, and then no pool starts.
+    main = threading.main_thread()
+    if len(items) <= 1 or threading.current_thread() is not main or not main.is_alive():
+        return list(map(work, items))
+    with ThreadPoolExecutor(thread_count()) as pool:
+        return list(pool.map(work, items))

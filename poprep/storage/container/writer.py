@@ -1,0 +1,135 @@
+"""Writing a container: HDF5 reserves each array's room, which is then filled piece by piece."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import h5py
+import numpy as np
+
+import poprep
+from ipusim.types import Shape
+from poprep.files import FileName, replacing
+from poprep.storage.container.checksums import joined_crc32
+from poprep.storage.container.layout import MANIFEST, VERSIONS, Kind, Stored, bytes_of, in_hdf5
+from poprep.storage.container.pieces import LONGEST_CALL, on_threads, piece_length
+from poprep.storage.dtypes import dtype_name, named_dtype
+
+_LIBVER = ("v110", "v110")  # Earlier layouts have no checksums on HDF5's own structures.
+
+
+class Reserved:
+    """Room for one array in a file. Its pieces may be written in any order, and from any thread."""
+
+    def __init__(self, stored: Stored, sink: _Sink) -> None:
+        self.stored, self._sink = stored, sink
+        self._written: list[tuple[int, int, int]] = []
+
+    def write(self, start: int, piece: np.ndarray) -> None:
+        """Write the elements of `piece` from the flat index `start` on."""
+        data, first = bytes_of(np.asarray(piece, self.stored.dtype, order="C")), start * self.stored.dtype.itemsize
+        self._sink.write_at(data, self.stored.offset + first)
+        self._written.append((first, zlib.crc32(data.data), len(data)))
+
+    def listing(self) -> dict[str, Any]:
+        """Return the array's entry in the manifest, once every element has been written."""
+        stored, pieces = self.stored, sorted(self._written)
+        ends = [0, *(first + size for first, _, size in pieces)]
+        assert ends == [*(first for first, _, _ in pieces), stored.nbytes], "The pieces must cover the array once."
+        crc32 = joined_crc32((crc32, size) for _, crc32, size in pieces)
+        return {"dtype": dtype_name(stored.dtype), "shape": list(stored.shape), "crc32": crc32}
+
+
+class Writer:
+    """A file that `writing` has opened."""
+
+    def __init__(self, file: h5py.File, sink: _Sink) -> None:
+        self._file, self._sink = file, sink
+        self.reserved: dict[str, Reserved] = {}
+        self.contents: dict[str, Any] = {}
+        """What the manifest says besides, as JSON."""
+
+    def reserve(self, path: str, shape: Shape, dtype: np.dtype) -> Reserved:
+        """Make room for an array at `path`. It must be filled before the file is closed."""
+        dtype = named_dtype(dtype_name(dtype))  # In the native byte order.
+        settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        settings.set_obj_track_times(False)
+        links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+        links.set_create_intermediate_group(True)
+        lengths, element = in_hdf5(shape, dtype)
+        # `create_dataset` would ignore the settings for a scalar.
+        type, space = h5py.h5t.py_create(element, logical=True), h5py.h5s.create_simple(lengths)
+        dataset = h5py.h5d.create(self._file.id, path.encode(), type, space, dcpl=settings, lcpl=links)
+        self._sink.check()
+        self.reserved[path] = Reserved(Stored(shape, dtype, offset=dataset.get_offset() or 0), self._sink)
+        return self.reserved[path]
+
+    def add(self, path: str, array: np.ndarray) -> str:
+        """Write an array at `path`, and return that."""
+        room, flat, step = self.reserve(path, array.shape, array.dtype), np.ravel(array), piece_length(array.dtype)
+        on_threads(lambda start: room.write(start, flat[start : start + step]), range(0, flat.size, step))
+        return path
+
+    def add_json(self, path: str, value: Any) -> str:
+        """Write `value` as the bytes of JSON text at `path`, and return that."""
+        return self.add(path, _as_json(value))
+
+
+@contextmanager
+def writing(path: FileName, kind: Kind) -> Iterator[Writer]:
+    """Open a file to write. It appears, whole, when the block ends. Missing folders are made."""
+    with replacing(path, make_folders=True) as temporary, _Sink(temporary, "w+") as sink:
+        with h5py.File(sink, "w", libver=_LIBVER) as file:
+            file.create_group("variables")
+            writer = Writer(file, sink)
+            yield writer
+            header = {"kind": kind, "version": VERSIONS[kind], "writer": f"poprep {poprep.__version__}"}
+            datasets = {name: room.listing() for name, room in writer.reserved.items()}
+            manifest = _as_json(header | writer.contents | {"datasets": datasets})
+            file.create_dataset(MANIFEST, data=manifest).attrs["crc32"] = np.uint32(zlib.crc32(manifest.data))
+        sink.check()
+
+
+class _Sink(io.FileIO):
+    """Keeps a failed write from HDF5, which could then not close the file and might crash at exit."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        with self._deferring():
+            while len(rest) and not self._error:
+                rest = rest[super().write(rest[:LONGEST_CALL]) :]
+        return len(whole)
+
+    def write_at(self, data: np.ndarray, offset: int) -> None:
+        while len(data):
+            count = os.pwrite(self.fileno(), data[:LONGEST_CALL].data, offset)
+            data, offset = data[count:], offset + count
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._deferring():
+            super().truncate(size)
+        return size or 0
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    @contextmanager
+    def _deferring(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._error = self._error or error
+
+
+def _as_json(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value, separators=(",", ":"), allow_nan=False).encode(), np.uint8)
