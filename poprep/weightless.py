@@ -9,9 +9,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from ipusim.errors import popart_exception
+
+if TYPE_CHECKING:
+    from poprep.session import SessionCore
 
 REQUEST_VARIABLE = "POPREP_REPORT_REQUEST"
 """`poprep report` sets it for the program that it starts, to the folder through which they communicate."""
@@ -44,3 +50,20 @@ def is_weightless() -> bool:
 def placeholder(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """Return a read-only array of zeros that takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), tuple(shape))
+
+
+def refuse(action: str) -> NoReturn:
+    """Raise the error for a session without weights that is asked to `action`, such as "run" or "save"."""
+    raise popart_exception(
+        f"Cannot {action} this session: it was made inside poprep.without_weights(), so it has the shapes of its "
+        "weights but not their values. It serves poprep.report alone. Build the model and the session again outside "
+        "that block."
+    )
+
+
+def session_made(core: SessionCore) -> None:
+    """If `poprep report` started this process, report on the session and exit. Otherwise do nothing."""
+    if REQUEST_VARIABLE in os.environ:
+        from poprep.reporting.command import report_and_exit
+
+        report_and_exit(core)

@@ -20,7 +20,7 @@ from ipusim.devices import Placement, System, default_system, replica_stride
 from ipusim.garbage import collector_paused
 from ipusim.program import Program
 
-Change = Callable[[Schedule], object]
+Change = Callable[[Schedule], None]
 """Edits a schedule's marks, to see what another setting would cost."""
 
 
@@ -50,9 +50,15 @@ class Estimate:
 
 
 @collector_paused()
-def estimate(program: Program, system: System | None = None, ranks: int = 1, architecture: str = "ipu2") -> Estimate:
+def estimate(
+    program: Program,
+    system: System | None = None,
+    ranks: int = 1,
+    architecture: str = "ipu2",
+    change: Change | None = None,
+) -> Estimate:
     """Work out the program's memory, traffic and time on `system`, or else on one of `architecture` that it fits in."""
-    schedule = device_schedule(program)
+    schedule = device_schedule(program, change)
     ipus = schedule.ipus
     system = system or default_system(program.replicas * replica_stride(ipus), architecture)
     placement = Placement(system, program.replicas, ipus, ranks)

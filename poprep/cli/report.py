@@ -1,31 +1,80 @@
-"""Show what a saved executable would need on a system of IPUs: memory, traffic and estimated time."""
+"""Show what a program would need on a system of IPUs: memory, traffic and estimated time.
+
+Name a FILE (a saved executable, or a report.json), or give a COMMAND after --. The command runs without its weights
+until it makes its first session, and is stopped there.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
+import shutil
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an executable, or the folder that compileAndExport wrote")
+    """Declare the arguments of `poprep report`."""
+    parser.usage = "%(prog)s FILE [options]\n       %(prog)s [options] -- COMMAND ..."
     parser.add_argument("--system", help="such as bow-pod64, ipu-pod16 or c600; by default one that the job fits in")
-    parser.add_argument("--json", action="store_true", help="print every figure as JSON instead of the table")
+    parser.add_argument("--replicas", "--num-replicas", type=_count, metavar="N", help="as poprun's --num-replicas")
+    parser.add_argument("--ipus-per-replica", type=_count, metavar="N", help="as poprun's option of that name")
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--json", action="store_true", help="print every figure as JSON instead of the table")
+    shown.add_argument("--against", metavar="FILE", help="print this report and that of FILE side by side")
     parser.add_argument("--html", metavar="PATH", help="also write the page with pictures")
+    parser.add_argument("--svg", metavar="PATH", help="also write one picture with the main figures")
     parser.add_argument("--trace", metavar="PATH", help="also write the timeline, for Perfetto")
+    # Only REMAINDER keeps the `--` that tells a command from a file.
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(parser=parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from poprep.reporting import Report
-    from poprep.storage.container import Container
-    from poprep.storage.executable_file import EXECUTABLE_NAME, located, read_program
+    """Print the report, and write the files that were asked for."""
+    from poprep.reporting.command import figures_of_command, popdist_variables
+    from poprep.reporting.comparison import comparison_table
+    from poprep.reporting.saved import figures_of_file, output_paths
+    from poprep.reporting.text import as_text, table_as_text
 
-    program = read_program(arguments.file)
-    with Container(located(arguments.file, EXECUTABLE_NAME), "executable") as container:
-        version = (container.manifest["metadata"] or {}).get("ipu_version", 2)
-    report = Report(program, arguments.system, name=arguments.file, architecture=f"ipu{version}")
-    if arguments.html:
-        report.to_html(arguments.html)
-    if arguments.trace:
-        report.to_trace(arguments.trace)
-    print(json.dumps(report.to_dict(), indent=1) if arguments.json else report)
+    file, command = _file_or_command(arguments)
+    outputs = output_paths({form: getattr(arguments, form) for form in ("html", "svg", "trace")})
+    other = None if arguments.against is None else figures_of_file(arguments.against, arguments.system, {})
+    if command:
+        variables = popdist_variables(arguments.replicas, arguments.ipus_per_replica)
+        figures = figures_of_command(command, arguments.system, outputs, variables)
+    else:
+        figures = figures_of_file(file, arguments.system, outputs)
+    if other:
+        names = [figures["name"] if command else file, arguments.against]
+        print(table_as_text(comparison_table(figures, other, names)))
+    else:
+        print(json.dumps(figures, indent=1) if arguments.json else as_text(figures))
     return 0
+
+
+def _file_or_command(arguments: argparse.Namespace) -> tuple[str, list[str]]:
+    """Return one of the two, and leave the other empty. Options that follow a file are added to `arguments`."""
+    parser, words = arguments.parser, arguments.words
+    if words in ([], ["--"]):
+        parser.error("name a FILE, or give a command after --, as in: poprep report -- python train.py")
+    if words[0] == "--":
+        if len(words) > 2 or not _is_data(words[1]):
+            return "", words[1:]
+        words = words[1:]
+    _, unknown = parser.parse_known_args(words[1:], arguments)
+    if extra := [*unknown, *arguments.words]:
+        parser.error(f"unexpected {extra[0]!r} after {words[0]!r}. Put -- before a command, or --against before a file")
+    if arguments.replicas or arguments.ipus_per_replica:
+        parser.error("--replicas and --ipus-per-replica are for a command. A saved file has its own")
+    return words[0], []
+
+
+def _is_data(word: str) -> bool:
+    """`--` may also stand before a file whose name starts with a hyphen."""
+    return os.path.exists(word) and not shutil.which(os.path.abspath(word)) and not word.endswith((".py", ".sh"))
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, but got {text!r}")
+    return int(text)

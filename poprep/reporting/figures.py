@@ -13,6 +13,7 @@ from ipusim.cost.steps import Buffer
 from ipusim.cost.traffic import Transfer
 from ipusim.program import Branch, Program, Repeat
 from ipusim.site import MAIN
+from poprep.reporting.advice import advice_for
 from poprep.reporting.wording import size
 
 Figures = dict[str, Any]
@@ -20,6 +21,7 @@ LARGEST_TENSORS = 10
 
 
 def figures_of(estimate: Estimate, program: Program, name: str) -> Figures:
+    """Return all that a report shows, as data that `json` can write."""
     placement, memory, timing, execution = estimate.placement, estimate.memory, estimate.timing, program.execution
     chip, stages = placement.system.chip, execution.pipeline_stages
     figures = {
@@ -36,6 +38,7 @@ def figures_of(estimate: Estimate, program: Program, name: str) -> Figures:
         "peak_bytes": [ipu.peak_bytes for ipu in memory.ipus],
         "fits": all(ipu.peak_bytes <= chip.memory_bytes for ipu in memory.ipus),
         "remote_bytes": memory.remote_bytes,
+        "remote_by_kind": {kind: memory.remote.get(kind, 0) for kind in KINDS},
         "collective_bytes": _total(estimate.traffic, "collective"),
         "copy_bytes": _total(estimate.traffic, "copy"),
         "host_traffic_bytes": _total(estimate.traffic, "host"),
@@ -46,11 +49,14 @@ def figures_of(estimate: Estimate, program: Program, name: str) -> Figures:
         "batch_seconds": timing.seconds / execution.batches,
         "idle_share": timing.idle_share,
         "bound_by": timing.bound_by,
+        "expected_step_seconds": estimate.expected.seconds,
+        "expected_batch_seconds": estimate.expected.seconds / execution.batches,
         "pipeline": None,
         "ipus": [_ipu(estimate, ipu) for ipu in range(placement.ipus_per_replica)],
         "stashes": [_tensor(x) | {"ipu": x.ipu, "stage": x.stage, "entries": x.entries} for x in memory.stashes],
         "traffic": [_transfer(transfer) for transfer in estimate.traffic],
         "notes": list(_notes(estimate, program)),
+        "advice": advice_for(program, estimate),
     }
     if estimate.micro_batches:
         cycles = estimate.micro_batches + stages - 1
@@ -71,6 +77,7 @@ def _ipu(estimate: Estimate, index: int) -> Figures:
         "peak_at": step.site.describe(step.op.name) if step else "",
         "largest": [_tensor(x) for x in memory.at_peak[:LARGEST_TENSORS]],
         "seconds": estimate.timing.busy[index],
+        "expected_seconds": estimate.expected.busy[index],
     }
 
 
@@ -120,5 +127,7 @@ def _notes(estimate: Estimate, program: Program) -> Iterator[str]:
         yield "Each conditional is taken to run its branch with more work every time, so the real time can be lower."
     if found[Repeat]:
         yield "Loops that can stop early are taken to run to their limit, so the real time can be lower."
+    if any(step.operand and step.operand.dtype.name == "bfloat16" for step in memory.steps):
+        yield "No IPU has bfloat16. Its tensors are counted and timed as if they were float16."
     if program.execution.batch_serialisation > 1:
         yield "Batch serialisation is not modelled: short-lived activations would be smaller than shown."

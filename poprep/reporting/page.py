@@ -17,36 +17,37 @@ from poprep.reporting.memory_picture import memory_picture
 from poprep.reporting.pod_picture import pod_picture
 from poprep.reporting.tables import Table
 from poprep.reporting.timeline_picture import timeline_picture
-from poprep.reporting.wording import KIND_NAMES, LEFT_OUT, counted, duration, operations, printable, share, size
+from poprep.reporting.wording import (
+    ACTIVITY_NAMES,
+    KIND_NAMES,
+    LEFT_OUT,
+    counted,
+    duration,
+    operations,
+    printable,
+    share,
+    size,
+)
 from poprep_collectives import Grouping
 
-_ACTIVITIES = {
-    "forward": "forward",
-    "recompute": "recomputation",
-    "backward": "backward",
-    "update": "update",
-    "collective": "collectives",
-    "copy": "copies between IPUs",
-    "host": "host streams",
-    "remote": "streaming memory",
-    "skipped": "more of the same, not to scale",
-}
 _SHOWN_GROUPINGS = 3
 
 
 def page(figures: Figures, estimate: Estimate) -> str:
+    """Return the HTML of the whole report."""
     title = f"{printable(figures['name']) or 'The program'} on {figures['system']}"
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", title),
-        tag("style", files(__package__).joinpath("page.css").read_text()),
+        tag("style", "".join(files(__package__).joinpath(name).read_text() for name in ("pictures.css", "page.css"))),
     ]
     body = [
         tag("h1", title),
         tag("p", tables.job(figures), class_="remark"),
         tag("div", (_card(*line) for line in tables.headlines(figures)), class_="cards"),
         *(tag("p", note, class_="note") for note in figures["notes"]),
+        *(tag("p", entry["text"], class_="note advice") for entry in figures["advice"]),
         _section("Placement", _placement(estimate)),
         _section("Memory", _memory(figures, estimate)),
         _section("Time", _time(figures, estimate)),
@@ -111,9 +112,10 @@ def _time(figures: Figures, estimate: Estimate) -> Iterator[Element]:
     yield _remark(text)
     if timing.spans:
         activities = {span.activity for span in timing.spans}
-        yield legend({activity: name for activity, name in _ACTIVITIES.items() if activity in activities})
+        yield legend({activity: name for activity, name in ACTIVITY_NAMES.items() if activity in activities})
         yield timeline_picture(timing)
     yield from _table(tables.time_table(figures))
+    yield from _table(tables.expected_time_table(figures))
 
 
 def _traffic(figures: Figures) -> Iterator[Element]:

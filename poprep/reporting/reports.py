@@ -7,13 +7,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ipusim.cost import estimate
+from ipusim.cost import Calibration, estimate
 from ipusim.devices import find_system
 from ipusim.program import Program
 from poprep.files import replacing
+from poprep.reporting.comparison import comparison_table
 from poprep.reporting.figures import figures_of
 from poprep.reporting.page import page
-from poprep.reporting.text import as_text
+from poprep.reporting.poster import poster
+from poprep.reporting.text import as_text, table_as_text
 from poprep.reporting.trace import chrome_trace
 from poprep.session import SessionCore
 
@@ -21,7 +23,10 @@ FileName = str | os.PathLike[str]
 
 
 class Report:
-    """Each key of `to_dict()` is also an attribute. Figures are for one replica, in one `run` of the session."""
+    """What one replica needs for one `run` of a session: memory, traffic, FLOPs and estimated time.
+
+    `poprep.report` makes one. Print it for a table. Each key of `to_dict()` is also an attribute.
+    """
 
     variable_bytes: int
     peak_bytes: list[int]
@@ -29,6 +34,7 @@ class Report:
     collective_bytes: int
     flops: list[int]
     step_seconds: float
+    expected_step_seconds: float
 
     def __init__(
         self, program: Program, system: str | None = None, *, name: str = "", ranks: int = 1, architecture: str = "ipu2"
@@ -38,19 +44,32 @@ class Report:
         vars(self).update(self.to_dict())
 
     def to_dict(self) -> dict[str, Any]:
-        """A new dict of plain data, which `json` can write."""
+        """Return every figure in a new dict of plain data, which `json` can write."""
         return json.loads(json.dumps(self._figures))
 
     def to_json(self, path: FileName) -> Path:
+        """Write `to_dict()` to a file, which `poprep report` can show or compare, and return its path."""
         return _write(path, json.dumps(self._figures, indent=1))
 
     def to_html(self, path: FileName) -> Path:
         """Write one page that needs no other file, no script and no network."""
         return _write(path, page(self._figures, self._estimate))
 
+    def to_svg(self, path: FileName) -> Path:
+        """Write one picture with the main figures, the fullest IPUs' memory and the timeline."""
+        return _write(path, poster(self._figures, self._estimate))
+
     def to_trace(self, path: FileName) -> Path:
-        """Write the estimated timeline in Chrome's trace format, which Perfetto opens."""
+        """Write the lower bound's timeline in Chrome's trace format, which Perfetto opens."""
         return _write(path, json.dumps(chrome_trace(self._estimate)))
+
+    def against(self, other: Report) -> str:
+        """Return a table with the main figures of this report and of `other` side by side."""
+        return table_as_text(comparison_table(self._figures, other._figures))
+
+    def expected_seconds(self, calibration: Calibration) -> float:
+        """Return what `expected_step_seconds` would be under other constants, such as those of your own fit."""
+        return self._estimate.expected_with(calibration).seconds
 
     def __str__(self) -> str:
         return as_text(self._figures)
@@ -66,8 +85,12 @@ def report(session: Any, system: str | None = None) -> Report:
     """
     if not isinstance(core := getattr(session, "_core", None), SessionCore):
         raise TypeError(f"Expected a PopART or PopXL session, but got {type(session).__name__}.")
-    name, ranks = getattr(session, "_name", ""), core.distribution.layout.ranks
-    return Report(core.program, system, name=name, ranks=ranks, architecture=session._device.ipuVersion)
+    return report_on_core(core, system, getattr(session, "_name", ""), session._device.ipuVersion)
+
+
+def report_on_core(core: SessionCore, system: str | None, name: str, architecture: str = "ipu2") -> Report:
+    """Report on the session that `core` belongs to, under the title `name`."""
+    return Report(core.program, system, name=name, ranks=core.distribution.layout.ranks, architecture=architecture)
 
 
 def _write(path: FileName, text: str) -> Path:

@@ -5,13 +5,21 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import get_args
 
+from ipusim.cost.rates import FIXED
+from ipusim.cost.timing import WAITING
+from ipusim.devices import Link
 from poprep.reporting.figures import Figures
 from poprep.reporting.wording import KIND_NAMES, counted, duration, operations, printable, share, size
+
+_TIME_ORDER = ("compute", "tile memory", "products", "exchange", "other ops", FIXED, *get_args(Link), WAITING)
 
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under a title."""
+
     title: str
     columns: list[str]
     """One that starts with ">" holds numbers."""
@@ -19,14 +27,17 @@ class Table:
 
     @property
     def headings(self) -> list[str]:
+        """The columns' names."""
         return [column.removeprefix(">") for column in self.columns]
 
     @property
     def numeric(self) -> list[bool]:
+        """For each column, whether it is aligned to the right."""
         return [column.startswith(">") for column in self.columns]
 
 
 def job(figures: Figures) -> str:
+    """Describe the job's replicas, ranks and micro-batches in a phrase."""
     parts = [f"{counted(figures['replicas'], 'replica')} of {counted(figures['ipus_per_replica'], 'IPU')}"]
     parts.append(counted(figures["ranks"], "rank"))
     if figures["batches"] * figures["accumulation"] > 1:
@@ -35,20 +46,29 @@ def job(figures: Figures) -> str:
 
 
 def headlines(figures: Figures) -> list[tuple[str, str, str]]:
-    """Each is a label, a figure and a remark."""
+    """Return the main figures, each as a label, a value and a remark."""
     peak, capacity, pipeline = max(figures["peak_bytes"]), figures["capacity_bytes"], figures["pipeline"]
     ramp = pipeline and f"{pipeline['stages']} stages fill and drain in {share(pipeline['ramp_share'])} of the cycles"
+    remote = sorted(figures.get("remote_by_kind", {}).items(), key=lambda entry: -entry[1])
+    held = ", ".join(f"{KIND_NAMES[kind]} {size(count)}" for kind, count in remote if count)
+    expected = figures.get("expected_step_seconds")  # A report.json from release 0.1.0 has none.
     return [
         ("Peak on an IPU", size(peak), f"{share(peak, capacity)} of {size(capacity)}"),
         ("Variables on chip", size(figures["variable_bytes"]), "in one replica"),
-        ("Streaming memory", size(figures["remote_bytes"]), "held by one replica"),
+        (
+            "Streaming memory",
+            size(figures["remote_bytes"]),
+            f"held by one replica: {held}" if held else "held by one replica",
+        ),
         ("Collectives", size(figures["collective_bytes"]), "sent by one replica in a run"),
+        ("Expected step", duration(expected) if expected else "-", "calibrated estimate for one run"),
         ("Step time", duration(figures["step_seconds"]), f"lower-bound estimate, bound by {figures['bound_by']}"),
         ("Idle share", share(figures["idle_share"]), ramp or "of the IPUs' time"),
     ]
 
 
 def memory_table(figures: Figures) -> Table:
+    """Return each IPU's peak, by kind of tensor."""
     kinds = [kind for kind in KIND_NAMES if any(ipu["peak_by_kind"][kind] for ipu in figures["ipus"])]
     rows = [
         [str(index), size(peak), share(peak, figures["capacity_bytes"]), *(size(ipu["peak_by_kind"][k]) for k in kinds)]
@@ -58,6 +78,7 @@ def memory_table(figures: Figures) -> Table:
 
 
 def largest_table(figures: Figures, ipu: int) -> Table:
+    """Return the largest tensors that are alive at an IPU's peak."""
     rows = [
         [printable(x["name"]), KIND_NAMES[x["kind"]], x["type"], size(x["bytes"]), _line(x["source"])]
         for x in figures["ipus"][ipu]["largest"]
@@ -66,6 +87,7 @@ def largest_table(figures: Figures, ipu: int) -> Table:
 
 
 def stash_table(figures: Figures) -> Table:
+    """Return the bytes that each pipeline stage stashes."""
     groups = defaultdict(list)
     for stash in figures["stashes"]:
         groups[stash["stage"], stash["ipu"] or 0, stash["entries"]].append(stash["bytes"])
@@ -74,6 +96,7 @@ def stash_table(figures: Figures) -> Table:
 
 
 def link_table(figures: Figures) -> Table:
+    """Return the traffic by link and operation."""
     totals: dict[tuple[str, str], int] = defaultdict(int)
     for transfer in figures["traffic"]:
         for link, sent in transfer["link_bytes"].items():
@@ -83,6 +106,7 @@ def link_table(figures: Figures) -> Table:
 
 
 def transfer_table(figures: Figures, limit: int) -> Table:
+    """Return the `limit` largest transfers."""
     transfers = figures["traffic"]
     rows = [
         [
@@ -101,13 +125,21 @@ def transfer_table(figures: Figures, limit: int) -> Table:
 
 
 def time_table(figures: Figures) -> Table:
-    spent = [ipu["seconds"] for ipu in figures["ipus"]]
-    resources = dict.fromkeys(name for seconds in spent for name in seconds if name != "waiting") | {"waiting": None}
-    rows = [
-        [str(ipu), operations(flops), *(duration(seconds.get(name, 0)) for name in resources)]
-        for ipu, (flops, seconds) in enumerate(zip(figures["flops"], spent))
-    ]
-    return Table("Work and estimated time in a run", [">IPU", ">FLOPs", *(f">{name}" for name in resources)], rows)
+    """Return each IPU's FLOPs, and the lower bound's time by what limits it."""
+    names, times = _times([ipu["seconds"] for ipu in figures["ipus"]])
+    rows = [[str(ipu), operations(flops), *row] for ipu, (flops, row) in enumerate(zip(figures["flops"], times))]
+    return Table("Work in a run, and its time at peak rates", [">IPU", ">FLOPs", *names], rows)
+
+
+def expected_time_table(figures: Figures) -> Table:
+    """Return each IPU's expected time, by what it goes on."""
+    names, times = _times([ipu["expected_seconds"] for ipu in figures["ipus"] if "expected_seconds" in ipu])
+    return Table("Expected time in a run", [">IPU", *names], [[str(ipu), *row] for ipu, row in enumerate(times)])
+
+
+def _times(spent: list[dict[str, float]]) -> tuple[list[str], list[list[str]]]:
+    names = sorted({name for ipu in spent for name in ipu}, key=_TIME_ORDER.index)
+    return [f">{name}" for name in names], [[duration(ipu.get(name, 0)) for name in names] for ipu in spent]
 
 
 def _line(source: str) -> str:

@@ -11,6 +11,7 @@ from poprep.reporting.wording import LEFT_OUT, printable
 
 
 def as_text(figures: Figures) -> str:
+    """Return the report's headlines, tables, notes and advice."""
     peaks = figures["peak_bytes"]
     name = printable(figures["name"]) or "The program"
     sections = [
@@ -20,17 +21,20 @@ def as_text(figures: Figures) -> str:
         tables.link_table(figures),
         tables.transfer_table(figures, 10),
         tables.time_table(figures),
+        tables.expected_time_table(figures),
     ]
+    advice = [entry["text"] for entry in figures.get("advice", ())]
     paragraphs = [
         f"{name} on {figures['system']}: {tables.job(figures)}",
         _aligned([list(line) for line in tables.headlines(figures)], [False, True, False]),
-        *map(_table, (table for table in sections if table.rows)),
-        *(textwrap.fill(note, 120) for note in (*figures["notes"], LEFT_OUT)),
+        *(table_as_text(table) for table in sections if table.rows),
+        *(textwrap.fill(note, 120) for note in (*figures["notes"], *advice, LEFT_OUT)),
     ]
     return "\n\n".join(paragraphs)
 
 
-def _table(table: Table) -> str:
+def table_as_text(table: Table) -> str:
+    """Return the title, then the rows in aligned columns."""
     return f"{table.title}\n{_aligned([table.headings, *table.rows], table.numeric)}"
 
 

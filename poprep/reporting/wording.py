@@ -14,29 +14,45 @@ KIND_NAMES = {
     "activation": "activations",
     "gradient": "gradients",
 }
+ACTIVITY_NAMES = {
+    "forward": "forward",
+    "recompute": "recomputation",
+    "backward": "backward",
+    "update": "update",
+    "collective": "collectives",
+    "copy": "copies between IPUs",
+    "host": "host streams",
+    "remote": "streaming memory",
+    "skipped": "more of the same, not to scale",
+}
 LEFT_OUT = (
-    "Bytes and FLOPs are counted from the program. Times are lower-bound estimates from peak rates. "
-    "Code, tile imbalance and exchange buffers are left out."
+    "Bytes and FLOPs are counted from the program, without code, tile imbalance and exchange buffers. Times are "
+    "estimates: a lower bound from peak rates, and an expected time fitted to published BERT and ResNet-50 results."
 )
 
 
 def size(count: float) -> str:
+    """Spell a number of bytes with three digits, as in "1.50 KiB"."""
     return _scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"])
 
 
 def operations(count: float) -> str:
+    """Spell a number of floating-point operations, as in "3.20 TFLOP"."""
     return _scaled(count, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"])
 
 
 def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e9, 1000, ["ns", "us", "ms", "s"]) if seconds else "0"
+    """Spell a time, as in "25.0 us"."""
+    return _scaled(seconds * 1e9, 1000, ["ns", "us", "ms", "s"]) if seconds >= 5e-10 else "0"
 
 
 def share(part: float, whole: float = 1) -> str:
+    """Spell `part` of `whole` as a percentage."""
     return f"{part / whole if whole else 0:.1%}"
 
 
 def counted(count: int, noun: str) -> str:
+    """Spell a count with its noun, as in "1 IPU" or "4 IPUs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
