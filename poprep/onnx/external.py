@@ -11,8 +11,7 @@ import math
 import mmap
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -21,6 +20,7 @@ import onnx
 
 from ipusim.errors import popart_exception
 from poprep.onnx.marks import BUILDER
+from poprep.weightless import LEFT_OUT_FILE, is_weightless
 
 MAPPED_BYTES = 128 << 20
 """A data file of this size is memory-mapped. A smaller one is read, so that it may be overwritten afterwards."""
@@ -30,22 +30,10 @@ _ZEROS = bytes(16)
 _held: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
 _maps: WeakValueDictionary[tuple[int, ...], mmap.mmap] = WeakValueDictionary()
 """One map for each file, because every map keeps a file descriptor open."""
-_weightless = False
-
-
-@contextmanager
-def weightless() -> Iterator[None]:
-    """In this block, on every thread, a tensor whose data file is absent reads as zeros that take no memory."""
-    global _weightless
-    before, _weightless = _weightless, True
-    try:
-        yield
-    finally:
-        _weightless = before
 
 
 def is_stand_in(array: np.ndarray) -> bool:
-    """Tell whether these are the zeros that `weightless` gave for absent data."""
+    """Tell whether these are the zeros that `without_weights` gave for absent data."""
     return array.base is _ZEROS
 
 
@@ -120,13 +108,13 @@ def read(tensor: onnx.TensorProto, dtype: np.dtype, folder: Path = Path()) -> np
 
 
 def check_present(tensor: onnx.TensorProto, length: int, folder: Path = Path()) -> bool:
-    """Refuse a data file that is absent or too short, without reading it. Under `weightless`, return False instead."""
+    """Refuse a data file that is absent or too short, without reading it. Without weights, return False instead."""
     name, offset = location(tensor)
     file, end = folder / name, offset + length
     size = file.stat().st_size if file.is_file() else None
     if name in _held or (size is not None and end <= size):
         return True
-    if _weightless:
+    if is_weightless():
         return False
     if size is None:
         raise popart_exception(
@@ -143,7 +131,8 @@ def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: st
     from poprep.onnx.tensors import raw_bytes, to_array  # That module reads external data through this one.
 
     file, initializers = Path(filename), {tensor.name: tensor for tensor in model.graph.initializer}
-    names = list(dict.fromkeys(names))
+    left_out = {x.name for x in initializers.values() if is_external(x) and location(x)[0] == LEFT_OUT_FILE}
+    names = [name for name in dict.fromkeys(names) if name not in left_out]
     for name in names:
         if name not in initializers:
             raise popart_exception(f"Tensor '{name}' is not an initializer, so its data cannot be saved externally.")

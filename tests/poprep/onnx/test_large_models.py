@@ -14,6 +14,7 @@ from poprep.onnx import external, writing
 from poprep.onnx.files import read_model, serialise
 from poprep.onnx.importer import ImportSettings
 from poprep.onnx.model import import_model
+from poprep.weightless import without_weights
 from tests.frontends.popart.sessions import prepared, run
 from tests.poprep.onnx.text_models import parse
 
@@ -124,7 +125,7 @@ def test_borrowed_data_that_fits_goes_into_the_bytes(tmp_path, monkeypatch):
 def test_a_model_imports_without_its_data_file(tmp_path):
     path = exported(tmp_path)
     (tmp_path / "exported.data").unlink()
-    with external.weightless():
+    with without_weights():
         checkpoint = Checkpoint(popart.Builder(path).getModelProto())
         weight = import_model(checkpoint.proto, ImportSettings(training=True)).tensors["w"]
     assert weight.variable and (weight.data.shape, weight.data.strides) == ((4096,), (0,))
@@ -135,5 +136,5 @@ def test_a_model_imports_without_its_data_file(tmp_path):
 def test_absent_data_cannot_decide_a_shape():
     proto = parse("g (float[2] x) => (float[2] y) <int64[1] shape = {2}> { y = Reshape(x, shape) }")
     external.point_to(proto.graph.initializer[0], "absent.data", 0, 8)
-    with external.weightless(), pytest.raises(popart.popart_exception, match=r"\['shape'\] decide shapes"):
+    with without_weights(), pytest.raises(popart.popart_exception, match=r"\['shape'\] decide shapes"):
         import_model(read_model(proto), ImportSettings())
