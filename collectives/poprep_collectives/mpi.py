@@ -37,6 +37,7 @@ class MpiTransport:
         wait_for(lambda: () if request.Test() else self._peers, "the start of poprep's communicator")
 
     def exchange(self, sends: Messages, receives: Messages, label: str) -> None:
+        """Send `sends` and fill `receives`. Raise CollectiveError if a peer has left, is late or is in another call."""
         self._check_usable()
         peers = [peer for part in (sends, receives) for peer, arrays in part.items() if any(a.size for a in arrays)]
         check_reachable(peers, label)

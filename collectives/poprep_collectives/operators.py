@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from enum import Enum
 
-import ml_dtypes
 import numpy as np
 
 
@@ -23,16 +22,19 @@ class Operator(Enum):
 
     @property
     def combine(self) -> np.ufunc:
+        """What joins two subtrees."""
         return _COMBINE[self]
 
     def prepare(self, x: np.ndarray) -> np.ndarray:
+        """Return members' data as the tree's leaves. Narrow floats are summed in float32, and rounded by `finish`."""
         if self in (Operator.AND, Operator.OR):
             return x.astype(bool, copy=False)
-        if x.dtype in (np.float16, ml_dtypes.bfloat16):  # Summed in float32, and rounded once by `finish`.
+        if x.itemsize < 4 and x.dtype.kind in "fV":  # "V" is the kind of bfloat16 and most float8 types.
             x = x.astype(np.float32)
         return x * x if self is Operator.SQUARE_ADD else x
 
     def finish(self, total: np.ndarray, members: int, dtype: np.dtype) -> np.ndarray:
+        """Turn the tree's root into the result, of type `dtype`."""
         if self is Operator.MEAN:
             total = total / members
         return total.astype(dtype, copy=False)

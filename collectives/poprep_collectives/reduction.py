@@ -10,6 +10,9 @@ from poprep_collectives.grouping import Grouping
 from poprep_collectives.operators import Operator
 from poprep_collectives.tree import PartialTree, Subtree, full_subtrees, tree_reduce
 
+_PIECE_ELEMENTS = 1 << 18
+_LEAST_COLUMNS = 1024
+
 
 class Reduction:
     """One `PartialTree` of flat arrays per group. It holds about log2(members) arrays each, never all members."""
@@ -25,17 +28,16 @@ class Reduction:
 
         `scratch` allows `rows` to be overwritten.
         """
-        rows = self.operator.prepare(rows).reshape(len(rows), rows[0].size)
-        combine = self.operator.combine
+        rows = rows.reshape(len(rows), rows[0].size)
         distinct = len(rows) == len(replicas)
         for group, node, wanted in _rows_of_subtrees(self.grouping, _as_bytes(replicas), _as_bytes(row_of)):
             level = node[0]
             if isinstance(wanted, int):
-                value = rows[wanted]
-                for _ in range(level):  # Equal members: each level combines two equal halves.
-                    value = combine(value, value)
+                value = self.operator.prepare(rows[wanted])
+                for done in range(level):  # Equal members: each level combines two equal halves.
+                    value = self.operator.combine(value, value, out=value if done else None)
             else:
-                value = tree_reduce(rows[wanted], combine)
+                value = self._reduce(rows, wanted, 1 << level)
             self.tree(group).add(node, value, scratch=level > 0 or (scratch and distinct))
 
     def merge(self, other: Reduction) -> None:
@@ -45,7 +47,21 @@ class Reduction:
                 node, (value, scratch) = tree.nodes.popitem()
                 self.tree(group).add(node, value, scratch)
 
+    def _reduce(self, rows: np.ndarray, wanted: slice | np.ndarray, count: int) -> np.ndarray:
+        """Reduce `count` rows, a few columns at a time, since the tree's lower levels are as large as the rows."""
+        prepare, combine = self.operator.prepare, self.operator.combine
+        step = max(_LEAST_COLUMNS, _PIECE_ELEMENTS // count)
+        first = tree_reduce(prepare(rows[wanted, :step]), combine)
+        if step >= rows.shape[1]:
+            return first
+        total = np.empty(rows.shape[1], first.dtype)
+        total[:step] = first
+        for start in range(step, len(total), step):
+            total[start : start + step] = tree_reduce(prepare(rows[wanted, start : start + step]), combine)
+        return total
+
     def tree(self, group: int) -> PartialTree:
+        """Return the tree of `group`, which starts empty."""
         if group not in self.trees:
             self.trees[group] = PartialTree(self.grouping.size, self.operator.combine)
         return self.trees[group]

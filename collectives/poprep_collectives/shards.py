@@ -8,6 +8,7 @@ import numpy as np
 
 
 def shard_length(elements: int, shards: int) -> int:
+    """Return the length of each of `shards` shards of a tensor, padding included."""
     return -(-elements // shards)
 
 

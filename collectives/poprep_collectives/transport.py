@@ -17,6 +17,8 @@ _FIRST_MESSAGE_BYTES = 512
 
 
 class Transport(Protocol):
+    """The link from `rank` to the other ranks of a job of `size`."""
+
     rank: int
     size: int
 
@@ -31,6 +33,7 @@ class SoloTransport:
     size = 1
 
     def exchange(self, sends: Messages, receives: Messages, label: str) -> None:
+        """Do nothing, or raise CollectiveError if any peer is named."""
         if peers := sorted({*sends, *receives}):
             raise CollectiveError(f"{label} needs ranks {peers}, but this process runs alone.")
 

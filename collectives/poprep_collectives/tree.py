@@ -63,5 +63,6 @@ class PartialTree:
         self.nodes[level, index] = value, scratch
 
     def root(self) -> np.ndarray:
+        """Return the total, once every member has been added."""
         ((value, _),) = self.nodes.values()
         return value

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from hypothesis import strategies as st
+from ml_dtypes import bfloat16
 
 from poprep_collectives import Grouping, Layout, Operator, distributed, reference
 from poprep_collectives.grouping import divisors
@@ -23,7 +24,7 @@ class Problem:
     def data(self):
         """Different on every replica, and of mixed magnitudes, so that the order of a sum shows."""
         rng, shape = np.random.default_rng(self.seed), (self.grouping.replicas, self.elements)
-        if np.dtype(self.dtype).kind == "f":
+        if "float" in np.dtype(self.dtype).name:
             return (rng.standard_normal(shape) * 10.0 ** rng.integers(-2, 2, shape)).astype(self.dtype)
         return rng.integers(0, 2 if self.dtype is bool else 5, shape).astype(self.dtype)
 
@@ -42,7 +43,7 @@ def problems(replicas):
         Problem,
         groupings(replicas),
         st.sampled_from([operator for operator in Operator if operator is not Operator.LOCAL]),
-        st.sampled_from([np.float32, np.float16, np.int32, np.uint32, bool]),
+        st.sampled_from([np.float32, np.float16, bfloat16, np.int32, np.uint32, bool]),
         st.sampled_from([0, 1, 7, 12, 33_001]),  # The last is large enough to be scattered and gathered.
         st.integers(1, 5),
         st.integers(0, 1000),
