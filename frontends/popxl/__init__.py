@@ -62,3 +62,6 @@ from popxl.replica_grouping import ReplicaGrouping
 from popxl.session import Session
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
 from popxl.tensorlocation import ExecutionContext, ReplicatedTensorSharding, TensorLocation, TensorStorage, TileSet
+from popxl.upstream_modules import alias_op_modules as _alias_op_modules
+
+_alias_op_modules()

@@ -13,12 +13,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from ipusim import graph as core
+from ipusim.errors import popart_exception
 from ipusim.op import Op, as_tuple
 from ipusim.ops.shape import Assign, Identity
 from popart._internal import ir as _ir
 from popxl import dtypes
 from popxl.checks import check_in_graph, check_tensor_ipu_and_tile_set
 from popxl.context import get_current_context
+from popxl.errors import OpError
 from popxl.tensor.base import Tensor
 from popxl.tensor.creation import constant
 
@@ -76,15 +78,19 @@ def adding_ops(name: str | None = None) -> Iterator[core.Graph]:
     try:
         with graph._core.building(context._get_op_settings(function)):
             yield graph._core
-    except BaseException:
+    except BaseException as error:
         for node in newest_first():
             graph._core.remove(node)
+        if type(error) is popart_exception:
+            raise OpError(*error.args) from None
         raise
     added = newest_first()[::-1]
     for node in added:
         stem = name if name and node is added[-1] else f"{function.rstrip('_') or 'op'}_out"
         for tensor in node.outputs:
             graph._core.rename(tensor, graph._create_tensor_id(stem))
+    if added:
+        added[-1].notes["function"] = function
     for node in added:
         context._op_created(_ir.Op(node))
 

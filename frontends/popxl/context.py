@@ -51,7 +51,7 @@ class Context:
     def __init__(self) -> None:
         self._graphs: list[Graph] = []
         self._name_scopes: list[str] = []
-        self._ipu_id = 0
+        self._ipu_id: int | None = 0
         self._io_tile_set = False
         self._execution_context = ExecutionContext.Normal
         self._in_sequence: bool | Literal["pass"] | None = None
@@ -176,11 +176,11 @@ def _setting(attribute: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def ipu(ipu: int) -> Iterator[int]:
-    """Place the block's ops on this IPU of each replica."""
-    if operator.index(ipu) < 0:
+def ipu(ipu: int | None) -> Iterator[int | None]:
+    """Place the block's ops on this IPU of each replica. With None they have no IPU of their own."""
+    if ipu is not None and operator.index(ipu) < 0:
         raise ValueError(f"IPUs are numbered from 0 within a replica, but got {ipu}.")
-    with _setting("_ipu_id", operator.index(ipu)):
+    with _setting("_ipu_id", None if ipu is None else operator.index(ipu)):
         yield ipu
 
 

@@ -1,5 +1,15 @@
 """PopXL's own exceptions."""
 
+from ipusim.errors import popart_exception
+
 
 class UndefinedValue(Exception):
     """A property, such as a tensor's IPU, that nothing in the graph has decided yet."""
+
+
+class OpError(popart_exception, ValueError):
+    """An op cannot take its arguments. Upstream raises either base, as its C++ or its Python finds the fault."""
+
+
+class OpTypeError(OpError, TypeError):
+    """An op cannot take the dtypes of its tensors."""

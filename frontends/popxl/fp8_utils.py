@@ -38,10 +38,11 @@ def host_fp8_mse_scale_pb(src: Any, dtype: dtypes.dtype | None = None) -> int:
     return best_scale_for(_real(src), _float8(dtype)._core)
 
 
-def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[np.ndarray, int]:
-    """Return `src` cast with the scale that `host_fp8_mse_scale_pb` finds, and that scale."""
+def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[np.floating, int]:
+    """Return the mean squared error of a cast with the scale that `host_fp8_mse_scale_pb` finds, and that scale."""
     scale = host_fp8_mse_scale_pb(src, dtype)
-    return host_pow2scale_cast_to_fp8(src, dtype, scale, nan_on_overflow=False), scale
+    narrow = host_pow2scale_cast_to_fp8(src, dtype, scale, nan_on_overflow=False)
+    return np.mean(np.square(host_pow2scale_cast_from_fp8(narrow, dtypes.float64, -scale) - _real(src))), scale
 
 
 def _real(src: Any) -> np.ndarray:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from ipusim.graph import Node, Tensor
 from ipusim.ops.across_ipus import AcrossIpus
 from ipusim.ops.control import If, subgraphs
 from ipusim.ops.transfer import IpuCopy
 
-COPIES_TILES = "copies_tiles"
+COPIES_TILES: Final = "copies_tiles"
 """A node's note: its input is on the other tile set."""
 
 

@@ -20,8 +20,13 @@ def create_seeds(
 
 def uint64_to_two_uint32(num: int) -> tuple[int, int]:
     """Return the high word, then the low word."""
+    if not 0 <= num <= MAX_UINT64:
+        raise ValueError(f"Expected a number from 0 to 2**64 - 1, but got {num}.")
     return divmod(int(num), 2**32)
 
 
 def two_uint32_to_uint64(a: int, b: int) -> int:
+    """Join a high word and a low word."""
+    if not all(0 <= word < 2**32 for word in (a, b)):
+        raise ValueError(f"Expected two numbers from 0 to 2**32 - 1, but got {a} and {b}.")
     return int(a) << 32 | int(b)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from popart import VariableRetrievalMode, VariableSettings
 from popart._internal import ir as _ir
 from poprep_collectives import Grouping
 from poprep_collectives.errors import GroupingError
+from poprep_collectives.grouping import divisors
 
 
 class ReplicaGrouping:
@@ -45,13 +48,19 @@ class ReplicaGrouping:
 
     @property
     def const_rg(self) -> ReplicaGrouping:
-        """This grouping if its stride is constant, and otherwise a finer one whose stride is."""
+        """This grouping if its stride is constant. Otherwise, the largest strided groups that lie within its own.
+
+        Their stride is the smallest distance between two members of a group. Sharding and collectives use them.
+        """
         if self.is_const:
             return self
-        replicas, group_of = self._core.replicas, self._core.group_of
-        sizes = (k for k in range(self.group_size, 0, -1) if replicas % k == 0)
-        size = next(k for k in sizes if (group_of.reshape(-1, k) == group_of[::k, None]).all())
-        return ReplicaGrouping(Grouping.strided(replicas, 1, size))
+        replicas, stride = self._core.replicas, int(np.diff(self._core.members).min())
+        for size in reversed(divisors(self.group_size)[1:]):
+            if replicas % (stride * size) == 0:
+                finer = Grouping.strided(replicas, stride, size)
+                if not np.diff(self._core.group_of[finer.members]).any():
+                    return ReplicaGrouping(finer)
+        return ReplicaGrouping(Grouping.strided(replicas, 1, 1))
 
     def transpose(self) -> ReplicaGrouping:
         """Group the replicas that have the same position within their groups."""

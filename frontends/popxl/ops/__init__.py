@@ -3,7 +3,6 @@
 from popxl.ops import collectives, negative_log_likelihood, utils, var_updates
 from popxl.ops.call import CallSiteInfo, call, call_with_info
 from popxl.ops.conditional import conditional, conditional_with_info
-from popxl.ops.conv import conv  # Loads the module of that name now, so that it never hides the function.
 from popxl.ops.copies import io_tile_copy, ipu_copy
 from popxl.ops.host import host_load, host_store
 from popxl.ops.indexing import *

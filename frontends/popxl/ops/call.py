@@ -12,6 +12,7 @@ from popart._internal import ir as _ir
 from popxl.building import adding_ops, as_tensor
 from popxl.checks import check_in_graph
 from popxl.context import gcg
+from popxl.errors import OpError
 from popxl.graph import Graph
 from popxl.tensor import Tensor
 
@@ -87,7 +88,11 @@ class CallSiteInfo:
 
 
 def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict = None) -> tuple[Tensor, ...]:
-    """Call `graph`. `inputs` feed its first inputs, and `inputs_dict` maps any others to the caller's tensors."""
+    """Call `graph`, and return its outputs.
+
+    `inputs` feed its first inputs. Each is a tensor, a number, an array, or an iterable of those, which is unpacked.
+    `inputs_dict` maps the graph's other inputs to their values.
+    """
     return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs
 
 
@@ -103,7 +108,7 @@ def bind(graph: Graph, inputs: Iterable[Any], inputs_dict: InputsDict) -> list[c
     caller, parameters = gcg(), graph.inputs
     if graph.ir != caller.ir or graph in (caller, caller.main_graph):
         raise ValueError(f"{caller!r} cannot call {graph!r}: only another subgraph of the same Ir can be called.")
-    positional = [item for value in inputs for item in (value if isinstance(value, list | tuple) else [value])]
+    positional = [item for value in inputs for item in (value if _is_collection(value) else [value])]
     if len(positional) > len(parameters):
         raise ValueError(
             f"Too many inputs have been provided: '{graph.name}' takes {len(parameters)}, but got {len(positional)}."
@@ -138,6 +143,11 @@ def checked_index(index: int, items: Sequence[object], what: str) -> int:
     return index
 
 
+def _is_collection(value: Any) -> bool:
+    """Tell whether `value` holds several inputs. An array is one input."""
+    return isinstance(value, Iterable) and not isinstance(value, str) and not hasattr(value, "shape")
+
+
 def _argument(parameter: Tensor, value: Any) -> core.Tensor:
     try:
         tensor = as_tensor(value, parameter.dtype)
@@ -145,7 +155,7 @@ def _argument(parameter: Tensor, value: Any) -> core.Tensor:
         raise TypeError(f"The value for {parameter!r} must be a Tensor or a number, but got {value!r}.") from error
     check_in_graph(gcg(), **{f"for input '{parameter.name}'": tensor})
     if (tensor.shape, tensor.dtype) != (parameter.shape, parameter.dtype):
-        raise ValueError(
+        raise OpError(
             f"The graph input {parameter!r} cannot take {tensor!r}: shape and dtype must be equal. "
             "Reshape or cast the argument, or create another graph for it."
         )

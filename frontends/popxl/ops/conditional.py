@@ -10,8 +10,10 @@ from ipusim.ops.control import If
 from popxl import dtypes
 from popxl.checks import check_in_graph
 from popxl.context import gcg
+from popxl.errors import OpError
 from popxl.graph import Graph
 from popxl.ops.call import CallSiteInfo, InputsDict, add_site, bind, checked_index
+from popxl.ops.math.casts import cast
 from popxl.tensor import Tensor
 
 
@@ -65,7 +67,7 @@ def conditional(
     then_inputs_dict: InputsDict = None,
     else_inputs_dict: InputsDict = None,
 ) -> tuple[Tensor, ...]:
-    """Call one of two graphs. Each replica follows its own `cond`."""
+    """Call one of two graphs. Each replica follows its own `cond`, one element that is true unless it is 0."""
     return conditional_with_info(
         cond, then_branch, else_branch, then_inputs, else_inputs, then_inputs_dict, else_inputs_dict
     ).outputs
@@ -83,22 +85,22 @@ def conditional_with_info(
 ) -> ConditionalSiteInfo:
     """Like `conditional`, but return the site. Inputs that do not fit are refused whatever `check_inputs` says."""
     check_in_graph(gcg(), cond=cond)
-    if (cond.dtype, cond.nelms) != (dtypes.bool, 1):
-        raise ValueError(f"`cond` must be one boolean, but got {cond!r}. Reduce it, and cast it to popxl.bool.")
+    if cond.nelms != 1:
+        raise OpError(f"`cond` must be one boolean, but got {cond!r}. Reduce it to one element.")
     if by_ref := then_branch._by_ref_inputs | else_branch._by_ref_inputs:
         raise NotImplementedError(
             f"A branch cannot take inputs by reference, as {sorted(x.id for x in by_ref)} are. Return their new values."
         )
     results = [[(y.dtype.name, y.shape) for y in branch.outputs] for branch in (then_branch, else_branch)]
     if results[0] != results[1]:
-        raise ValueError(
+        raise OpError(
             f"The branches must return the same number of outputs, of the same shapes and dtypes, but the then branch "
             f"returns {results[0]} and the else branch {results[1]}."
         )
     arguments = [
-        cond._core,
-        *bind(then_branch, then_inputs or (), then_inputs_dict),
-        *bind(else_branch, else_inputs or (), else_inputs_dict),
+        *bind(then_branch, () if then_inputs is None else then_inputs, then_inputs_dict),
+        *bind(else_branch, () if else_inputs is None else else_inputs, else_inputs_dict),
     ]
-    node = add_site(If(then_branch._core, else_branch._core), arguments, then_branch)
+    condition = cond if cond.dtype == dtypes.bool else cast(cond, dtypes.bool)
+    node = add_site(If(then_branch._core, else_branch._core), [condition._core, *arguments], then_branch)
     return ConditionalSiteInfo(node, then_branch, else_branch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import get_args
 
 from ipusim.ops import loss
@@ -32,12 +33,18 @@ def nll_loss_with_softmax_grad(
     ignore_index: int | None = None,
     reduction: REDUCTION_TYPE = "mean",
 ) -> tuple[Tensor, Tensor]:
-    """Return the loss, and `loss_grad` times its gradient with respect to the logits whose softmax is `probs`."""
+    """Return the loss, and `loss_grad` times its gradient with respect to the logits whose softmax is `probs`.
+
+    Each label's loss is `-log(p + 1e-7)`. `labels` may have any shape with one element for each row of `probs`.
+    """
     _check_reduction(reduction)
 
     def rule(x: Value, y: Value, dloss: Value) -> tuple[Value, Value]:
-        value = loss.nll_loss(x, y, reduction, ignore_index)
-        return value, loss.nll_softmax_gradient(dloss, x, y, reduction, ignore_index)
+        rows = x.shape[:-1]
+        y_rows, dloss = (z.reshape(rows) if z.type.size == math.prod(rows) else z for z in (y, dloss))
+        value = loss.nll_loss(x, y_rows, reduction, ignore_index, fused=True)
+        gradient = loss.nll_softmax_gradient(dloss, x, y_rows, reduction, ignore_index)
+        return value.reshape(y.shape) if reduction == "none" else value, gradient
 
     return apply(rule, probs=probs, labels=labels, loss_grad=as_tensor(loss_grad, dtypes.float32))
 

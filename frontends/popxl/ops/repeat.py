@@ -8,6 +8,7 @@ from typing import Any
 from ipusim import graph as core
 from ipusim.ops.control import Call, Loop
 from popxl.context import get_current_context
+from popxl.errors import OpError
 from popxl.graph import Graph
 from popxl.ops.call import CallSiteInfo, InputsDict, add_site, bind
 from popxl.tensor import Tensor
@@ -39,7 +40,7 @@ def repeat_with_info(
         )
     for output, carried in zip(graph.outputs, graph.inputs):
         if (output.shape, output.dtype) != (carried.shape, carried.dtype):
-            raise ValueError(
+            raise OpError(
                 f"To repeat the subgraph '{graph.name}', its output {output!r} must have the shape and dtype of the "
                 f"input that it is carried to, {carried!r}. Return the outputs in the order of the inputs."
             )

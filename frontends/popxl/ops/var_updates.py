@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ipusim.ops.arithmetic import Square, scale, scaled_add
 from ipusim.ops.elementwise import Minimum, Sqrt, where, widened
 from ipusim.ops.gather import Scatter
@@ -85,8 +87,9 @@ def adam_updater(
     beta2: Factor | None = None,
     epsilon: Factor = 1e-07,
 ) -> Tensor:
-    """Return `m / (sqrt(v) + epsilon) + weight_decay * weight`, in the dtype of `weight`, or else that of `m`.
+    """Return `m / (sqrt(v) + epsilon) + weight_decay * weight`, where m and v are the two moments.
 
+    The result has the dtype of `weight` if there is weight decay, and otherwise that of `m`.
     Given `time_step`, this first adds 1 to it in place, and then corrects `m` and `v` for their bias.
     """
     _check_decay(weight, weight_decay)
@@ -95,7 +98,7 @@ def adam_updater(
 
     def rule(m: Value, v: Value, w: Value | None, step: Value | None, decay: Any, b1: Any, b2: Any, eps: Any) -> Value:
         direction = _unbiased(m, b1, step) / (Sqrt()(_unbiased(v, b2, step)) + _number(eps))
-        return _with_decay(direction, w, decay).astype((w or m).dtype)
+        return _with_decay(direction, w, decay, m.dtype)
 
     return _updater(
         rule,
@@ -140,7 +143,7 @@ def adamax_updater(
 
     def rule(m: Value, v: Value, w: Value | None, step: Value, decay: Any, b1: Any, eps: Any) -> Value:
         direction = _unbiased(m, b1, step) / (v.astype(FLOAT32) + _number(eps))
-        return _with_decay(direction, w, decay).astype((w or m).dtype)
+        return _with_decay(direction, w, decay, m.dtype)
 
     return _updater(
         rule,
@@ -185,6 +188,7 @@ def _update(rule: Rule, **arguments: Any) -> Tensor:
 def _updater(rule: Rule, m: Tensor, v: Tensor, weight: Tensor | None, step: Tensor | None, **factors: Any) -> Tensor:
     if step is not None:
         step = apply_in_place(lambda old: old + 1, time_step=step)
+        del step._core.producer.notes["function"]  # Upstream's one op stands for the update that follows.
     return with_factors(apply, rule, acc_first_order=m, acc_second_order=v, weight=weight, time_step=step, **factors)
 
 
@@ -206,5 +210,7 @@ def _unbiased(moment: Value, beta: Value | float, step: Value | None) -> Value:
     return moment if step is None else moment / (1 - _number(beta) ** _number(step))
 
 
-def _with_decay(direction: Value, weight: Value | None, decay: Value | float | None) -> Value:
-    return scaled_add(direction, weight, 1, decay) if weight and decay else direction
+def _with_decay(direction: Value, weight: Value | None, decay: Value | float | None, otherwise: np.dtype) -> Value:
+    if weight and decay:
+        return scaled_add(direction, weight, 1, decay).astype(weight.dtype)
+    return direction.astype(otherwise)

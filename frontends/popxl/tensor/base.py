@@ -168,7 +168,12 @@ class Tensor:
 
         return subscript(self, key)
 
-    __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _operator("add_")
+    def __iadd__(self, other: Any, /) -> Tensor:
+        """Add in place. The name keeps standing for this tensor, so a variable stays a variable."""
+        _op("add_")(self, self._ensure_tensor(other))
+        return self
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)

@@ -61,6 +61,8 @@ def remote_replica_sharded_variable(
     array = host_copy(data, dtype, downcast, replica_grouping, log2_scale, nan_on_overflow)
     whole = describe_variable(array, name, replica_grouping, retrieval_mode)
     shape = whole.type.shape
+    if whole.grouping.replicas == 1:
+        raise ValueError("Replica sharding needs a replication factor above 1. Use an ordinary variable.")
     if remote_buffer.meta_shape not in ((), shape):
         raise ValueError(
             f"Cannot use {remote_buffer!r} for a replica sharded variable of shape {shape}: it holds shards of "
@@ -71,7 +73,7 @@ def remote_replica_sharded_variable(
     variable = _add_remote(replace(whole, type=shard, shards=shards, sharded=True), array, remote_buffer, offset)
     # A buffer that was declared with the whole shape is sized by its variables.
     slot = shard.shape if remote_buffer.tensor_shape == shape else remote_buffer.tensor_shape
-    remote_buffer._update(TensorType(slot, shard.dtype, shape), remote_buffer.entries)
+    remote_buffer._update(TensorType(slot, remote_buffer._type.dtype, shape), remote_buffer.entries)
     return variable
 
 
@@ -114,9 +116,7 @@ def replica_sharded_buffer(
 
 
 def _checked_shard_count(grouping: Grouping, shard_over: int | None) -> int:
-    if grouping.replicas == 1:
-        raise ValueError("Replica sharding needs a replication factor above 1. Use an ordinary variable or buffer.")
-    shards = grouping.size if shard_over is None else shard_over
+    shards = ReplicaGrouping(grouping).const_rg.group_size if shard_over is None else shard_over
     if shards not in divisors(grouping.size):
         raise ValueError(
             f"Cannot shard over {shards} replicas in groups of {grouping.size}: `shard_over` must divide the group "
@@ -131,15 +131,10 @@ def _shards_that_fit(whole: state.Variable, buffer: RemoteBuffer) -> int | None:
 
 
 def _add_remote(variable: state.Variable, array: np.ndarray, buffer: RemoteBuffer, offset: int) -> Variable:
-    """The buffer's shape and entries can still change, so `Session` checks those."""
+    """The buffer's shape, dtype and entries can still change, so `Session` checks those."""
     ir, slot = gir(), (buffer.remote_buffer_id, operator.index(offset))
     if buffer._ir != ir:
         raise ValueError(f"{buffer!r} belongs to another Ir. Create the buffer inside this Ir's main graph.")
-    if variable.type.dtype != buffer._type.dtype:
-        raise ValueError(
-            f"The data is {dtypes.dtype.as_dtype(array).name}, but {buffer!r} holds {buffer.tensor_dtype.name}. "
-            f"Pass `dtype={buffer.tensor_dtype}`."
-        )
     if slot in ir._remote_slots:
         raise ValueError(
             f"Entry {offset} of {buffer!r} already holds the variable made at {ir._remote_slots[slot]}. "

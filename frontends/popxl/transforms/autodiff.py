@@ -54,13 +54,11 @@ def _prepare(graph: core.Graph, known: Derivatives) -> None:
     schedule = graph.schedule()
     position = {node: index for index, node in enumerate(schedule)}
     for node in schedule:
-        if node.writes is not None:
-            if _is_observable(node.inputs[node.writes], position[node], position):
-                raise popart_exception(
-                    f"The graph {graph.name} contains a modifying op, {node}, so it has no gradient. "
-                    "Use the form of the op that returns a new tensor."
-                )
-            node.writes = None
+        if node.writes is not None and not _remove_write(node, node.inputs[node.writes], position):
+            raise popart_exception(
+                f"The graph {graph.name} contains a modifying op, {node}, so it has no gradient. "
+                "Use the form of the op that returns a new tensor."
+            )
         for callee in subgraphs(node.op):
             if callee in known:
                 continue
@@ -72,8 +70,19 @@ def _prepare(graph: core.Graph, known: Derivatives) -> None:
             _prepare(callee, known)
 
 
-def _is_observable(target: core.Tensor, write: int, position: Mapping[core.Node, int]) -> bool:
-    """Tell whether a write to `target` can be seen other than through the op's own result."""
-    if target.producer is None or target.producer.is_view or target in target.graph.outputs:
-        return True
-    return any(node.is_view or position[node] > write for node in target.consumers)
+def _remove_write(node: core.Node, target: core.Tensor, position: Mapping[core.Node, int]) -> bool:
+    """Make `node` give a new value rather than write to `target`. Return False if that could change a result."""
+    producer, result, outputs = target.producer, node.outputs[0], node.graph.outputs
+    earlier = [reader for reader in target.consumers if position[reader] <= position[node]]
+    if producer is None or any(other.is_view for other in (producer, *earlier)):
+        return False
+    if len(earlier) < len(target.consumers) or target in outputs:
+        if result.consumers or result in outputs:
+            return False
+        # After `x += y` the program goes on with x. So x becomes the sum, and the unused result holds the old value.
+        producer.outputs[producer.outputs.index(target)], node.outputs[0] = result, target
+        result.producer, target.producer = producer, node
+        for reader in earlier:
+            reader.connect(reader.inputs.index(target), result)
+    node.writes = None
+    return True

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from ipusim import graph as core
 from ipusim.errors import popart_exception
 from ipusim.ops.control import subgraphs
-from ipusim.ops.shape import Assign
 from ipusim.types import TensorType
 from popart._internal import ir as _ir
+from popart._internal.ir.op_types import op_type
 from popart._internal.ir.tensor import Tensor
 
 _FIRST_ID = 100
@@ -27,7 +27,7 @@ class Op:
         _CLASSES[cls.__name__] = cls
 
     def __new__(cls, node: core.Node) -> Any:
-        self = object.__new__(op_class(f"{_op_type(node)}Op"))
+        self = object.__new__(op_class(f"{op_type(node)}Op"))
         self._node = node
         return self
 
@@ -36,7 +36,7 @@ class Op:
         return _FIRST_ID + self._node.serial
 
     def opType(self) -> str:
-        return _op_type(self._node)
+        return op_type(self._node)
 
     def getGraph(self) -> _ir.Graph:
         return _ir.Graph(self._node.graph)
@@ -82,7 +82,7 @@ class Op:
         node = self._node
         clone = core.Node(graph._core, node.op, node.site)
         clone.writes, clone.is_view = node.writes, node.is_view
-        clone.modified, clone.notes = set(node.modified), dict(node.notes)
+        clone.modified, clone.notes = set(node.modified), node.notes.copy()
         graph._core.nodes[clone] = None
         return Op(clone)
 
@@ -134,10 +134,3 @@ class Op:
 def op_class(name: str) -> type[Op]:
     """The class of that name. Most have no methods of their own, and are made when first named."""
     return _CLASSES.get(name) or type(name, (Op,), {})
-
-
-def _op_type(node: core.Node) -> str:
-    # Upstream has an op for each kind of update, where a node here only writes what others computed.
-    if isinstance(node.op, Assign) and node.site.name.rpartition("/")[2].startswith("accumulate_"):
-        return "Accumulate"
-    return node.op.name.rpartition(".")[2]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import cast
+from typing import Final, cast
 
 from ipusim.ops.control import Loop
 from ipusim.ops.matmul import MatMul
@@ -14,7 +14,7 @@ from popart._internal import ir as _ir
 from popart._internal.ir.node import Op, op_class
 from popart._internal.ir.view import Region
 
-_PROPORTION = "available_memory_proportion"
+_PROPORTION: Final = "available_memory_proportion"
 
 exchange = sys.modules[__name__]
 """Upstream keeps the transfers, such as `HostLoadOp`, in this submodule."""

@@ -1,6 +1,15 @@
 """Ops that rearrange, cut, gather and scatter tensors."""
 
-from popxl.ops.indexing.gathering import gather, groupedgather, onehot, scatter, scatter_reduce, tied_gather, topk
+from popxl.ops.indexing.gathering import (
+    gather,
+    grouped_scatter_reduce,
+    groupedgather,
+    onehot,
+    scatter,
+    scatter_reduce,
+    tied_gather,
+    topk,
+)
 from popxl.ops.indexing.resizing import interpolate
 from popxl.ops.indexing.shape import (
     detach,
@@ -39,6 +48,7 @@ __all__ = [
     "flatten",
     "flatten_",
     "gather",
+    "grouped_scatter_reduce",
     "groupedgather",
     "identity",
     "init",

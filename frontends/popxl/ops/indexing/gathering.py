@@ -70,14 +70,43 @@ def scatter_reduce(
 
     Without those the result has `axis_size` entries along `axis`, by default as many as `data`.
     """
+    return grouped_scatter_reduce(
+        data,
+        indices,
+        reduction,
+        initial_values,
+        axis,
+        axis_size,
+        1,
+        enable_index_broadcast,
+        available_memory_proportion,
+    )
+
+
+def grouped_scatter_reduce(
+    data: Tensor,
+    indices: Tensor,
+    reduction: Literal["sum", "min", "max", "mul", "none"],
+    initial_values: Tensor | None = None,
+    axis: int = 0,
+    axis_size: int | None = None,
+    group_size: int = 1,
+    enable_index_broadcast: bool = True,
+    available_memory_proportion: float | None = None,
+) -> Tensor:
+    """Several `scatter_reduce`s at once: axis 0 of the tensors counts the groups, and `axis` includes it."""
     if reduction not in _REDUCTIONS:
         raise ValueError(f"Unknown reduction {reduction!r}. Use one of {', '.join(_REDUCTIONS)}.")
     axis = handle_negative_axis(data, axis)
     size = data.shape[axis] if axis_size is None else axis_size
 
     def rule(x: Value, at: Value, initial: Value | None = None) -> Value:
+        options: dict[str, Any] = {
+            "broadcast": enable_index_broadcast,
+            "grouped": bool(indexing.group_axes(x, group_size)),
+        }
         return indexing.scatter_reduce(
-            x, at, initial, axis=axis, size=size, reduction=_REDUCTIONS[reduction], broadcast=enable_index_broadcast
+            x, at, initial, axis=axis, size=size, reduction=_REDUCTIONS[reduction], **options
         )
 
     optional: dict[str, Any] = {} if initial_values is None else {"initial_values": initial_values}

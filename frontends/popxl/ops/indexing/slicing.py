@@ -10,6 +10,7 @@ from ipusim.ops.dynamic import DynamicSlice, DynamicUpdate, as_window
 from ipusim.ops.slicing import Concat, Slice, Split, spans_of, subsample_slices
 from ipusim.types import Shape
 from popxl.building import Rule, apply, apply_in_place, apply_view
+from popxl.errors import OpTypeError
 from popxl.ops.utils import handle_negative_axis
 from popxl.tensor import Tensor
 
@@ -29,8 +30,8 @@ def slice_(t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = 
     return apply_view(op, t=t) if op else t
 
 
-def subsample(t: Tensor, strides: Iterable[int]) -> Tensor:
-    """Keep every `stride`-th entry along each axis."""
+def subsample(t: Tensor, strides: int | Iterable[int]) -> Tensor:
+    """Keep every `stride`-th entry along each of the leading axes. One integer is the stride of the first."""
     return apply(Slice(spans_of(t.shape, subsample_slices(_integers(strides), t.rank))), t=t)
 
 
@@ -96,6 +97,8 @@ def _slicing(t: Tensor, start: Bounds, stop: Bounds, step: Bounds, axis: Bounds)
 def _joining(ts: Sequence[Tensor], axis: int) -> Concat:
     if not ts:
         raise ValueError("concat needs at least one tensor, but got none.")
+    if len({t.dtype for t in ts if isinstance(t, Tensor)}) > 1:
+        raise OpTypeError(f"All inputs to a concat operation must have the same type: got {ts}. Cast them to one.")
     return Concat(handle_negative_axis(ts[0], axis))
 
 
@@ -104,11 +107,11 @@ def _updating(axes: Shape, sizes: Shape, no_overlap: bool) -> Rule:
 
 
 def _axes(t: Tensor, axes: Iterable[int]) -> Shape:
-    result = tuple(handle_negative_axis(t, axis) for axis in axes)
+    result = tuple(handle_negative_axis(t, axis) for axis in _integers(axes))
     if len(set(result)) < len(result):
         raise ValueError(f"The axes {list(result)} contain duplicates. Name each axis once.")
     return result
 
 
-def _integers(numbers: Iterable[int]) -> Shape:
-    return tuple(map(operator.index, numbers))
+def _integers(numbers: int | Iterable[int]) -> Shape:
+    return tuple(map(operator.index, numbers if isinstance(numbers, Iterable) else [numbers]))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import warnings
+
 from ipusim.ops.activation import Relu, Swish, Tanh
 from ipusim.ops.gelu import Gelu, GeluErf
 from ipusim.ops.softmax import Softmax
@@ -52,4 +55,17 @@ def tanh(t: Tensor) -> Tensor:
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:
-    return apply(through_floats(Softmax(handle_negative_axis(t, axis))), t=t)
+    """Normalise over `axis` and all the axes after it together, as upstream and ONNX's opset 11 do.
+
+    That differs from PyTorch unless `axis` is the last, so the first such call in an Ir gives a warning.
+    """
+    axis = handle_negative_axis(t, axis)
+    flat = (*t.shape[:axis], math.prod(t.shape[axis:]))
+    if math.prod(t.shape[axis + 1 :]) > 1 and not t.ir._has_warned_of_softmax:
+        t.ir._has_warned_of_softmax = True
+        warnings.warn(
+            f"softmax with axis={axis} on the shape {t.shape} normalises axes {axis} to {t.rank - 1} together, as on "
+            "an IPU. To normalise one axis alone, transpose it to the end first.",
+            stacklevel=2,
+        )
+    return apply(lambda x: through_floats(Softmax(axis))(x.reshape(flat)).reshape(x.shape), t=t)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from ipusim.notes import Notes
 from ipusim.ops import matmul as core
 from ipusim.ops.convolution import Conv, ConvTranspose
 from ipusim.ops.elementwise import widened
@@ -86,5 +87,5 @@ def with_hints(result: Tensor, **hints: Any) -> Tensor:
     while node and not isinstance(node.op, core.MatMul | Conv | ConvTranspose):
         node = node.inputs[0].producer
     if node:
-        node.notes.update({name: hint for name, hint in hints.items() if hint is not None})
+        node.notes.update(cast(Notes, {name: hint for name, hint in hints.items() if hint is not None}))
     return result
