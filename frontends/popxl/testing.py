@@ -6,7 +6,8 @@ from popxl import dtypes
 
 
 def get_all_dtypes() -> list[dtypes.dtype]:
-    return list(dtypes._BY_NAME.values())
+    """Every type that PopXL has on an IPU. That leaves out `bfloat16`, which is poprep's own."""
+    return [t for t in dtypes._BY_NAME.values() if t is not dtypes.bfloat16]
 
 
 def get_all_int_dtypes(include_signed: bool = True, include_unsigned: bool = True) -> list[dtypes.dtype]:

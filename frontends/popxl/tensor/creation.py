@@ -11,6 +11,7 @@ import numpy as np
 from ipusim import state
 from ipusim.types import Shape, TensorType
 from poprep.autodiff import add_outputs
+from poprep.weightless import is_weightless, placeholder
 from poprep_collectives import Grouping
 from popxl import dtypes
 from popxl.checks import check_in_graph
@@ -83,6 +84,9 @@ def host_copy(
     nan_on_overflow: bool | None,
 ) -> np.ndarray:
     """The array that holds a new variable's value on the host."""
+    if is_weightless() and isinstance(data, np.ndarray) and data.size > 1:
+        one = to_numpy(np.zeros(1, data.dtype), dtype, downcast, True, log2_scale, nan_on_overflow)
+        return placeholder(data.shape, one.dtype)
     if not isinstance(data, np.memmap):
         return to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
     when = "When passing a memory-mapped NumPy array,"

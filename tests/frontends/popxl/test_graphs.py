@@ -95,7 +95,7 @@ def test_each_replica_takes_its_own_branch(ir):
         ("ops.repeat(g, -1, x, x)", ValueError, "must be >= 0"),
         ("ops.repeat(ir.create_graph(lambda a: (a, a), x), 2, x)", ValueError, "2 outputs and 1 inputs"),
         ("ops.repeat(ir.create_graph(lambda a: a.reshape([1]), x), 2, x)", ValueError, "that it is carried to"),
-        ("ops.conditional(x, g, g, [x, x], [x, x])", ValueError, "one boolean"),
+        ("ops.conditional(popxl.constant([1, 0]), g, g, [x, x], [x, x])", ValueError, "one boolean"),
         ("ops.conditional(true, g, ir.create_empty_graph(), [x, x])", ValueError, "same number of outputs"),
         ("ops.conditional(true, *[ir.create_graph(bump, x, x)] * 2)", NotImplementedError, "by reference"),
         ("ir.create_graph(lambda a: a, x, x)", ValueError, "do not match the signature"),

@@ -84,7 +84,9 @@ def test_float8_bytes(value, dtype, scale, nan, byte):
 
 def test_the_best_float8_scale_loses_nothing_that_it_need_not():
     x = np.float32([3, -5, 14]) * 2**20
-    narrow, scale = fp8_utils.host_fp8_mse_scale(x, popxl.float8_143)
+    error, scale = fp8_utils.host_fp8_mse_scale(x, popxl.float8_143)
+    narrow = fp8_utils.host_pow2scale_cast_to_fp8(x, popxl.float8_143, scale)
+    assert (error, fp8_utils.host_fp8_mse_scale([17.0], popxl.float8_143)[0]) == (0, 1)
     assert fp8_utils.min_scaling_bias < scale == fp8_utils.host_fp8_mse_scale_pb(x, popxl.float8_143) < -15
     np.testing.assert_array_equal(fp8_utils.host_pow2scale_cast_from_fp8(narrow, popxl.float32, -scale), x, strict=True)
 

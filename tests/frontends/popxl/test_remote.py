@@ -88,7 +88,7 @@ def test_writing_one_variable_keeps_the_others_shards(ir):
         ("popxl.remote_buffer((1,), popxl.int32, 0)", "positive integer"),
         ("ops.remote_store(buffer, 0, popxl.constant([1]))", r"int32\[1\], but .* holds int32\[2\]"),
         ("ops.remote_load(buffer, -1)", "numbered from 0"),
-        ("popxl.remote_variable([1.0, 2.0], buffer)", "dtype=popxl.dtypes.int32"),
+        ("popxl.remote_variable([1.0, 2.0], buffer), popxl.Session(ir)", r"needs float32\[2\]"),
         ("[popxl.remote_variable([1, 2], buffer) for _ in 'ab']", "already holds"),
         ("popxl.remote_variable([1, 2], buffer) + 1", "is a handle"),
         ("popxl.variable([1, 2, 3], replica_grouping=ir.replica_grouping(2))", "first axis of 2"),

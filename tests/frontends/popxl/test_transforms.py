@@ -78,14 +78,26 @@ def test_a_write_that_nothing_else_sees_has_a_gradient(ir):
     assert values(*gradients(autodiff(ir.create_graph(exp_plus_one, popxl.constant(0.0))), 0)) == [1]
 
 
+def test_reads_before_and_after_a_write_get_their_own_values_and_gradients(ir):
+    def function(t):
+        y = t * t
+        before = y * y
+        y += t
+        y += y
+        return before + y * y
+
+    graph = ir.create_graph(function, popxl.constant(0.0))
+    gradient = gradients(autodiff(graph), 3)
+    assert values(ops.call(graph, 3)[0], *gradient) == [81 + 24**2, 108 + 2 * 24 * 14]
+
+
 def write_input(t):
     return ops.add_(t, t)
 
 
 def write_then_read(t):
     y = t * t
-    ops.add_(y, t)
-    return y * y
+    return ops.add_(y, t) * y
 
 
 def write_through_view(t):

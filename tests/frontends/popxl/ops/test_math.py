@@ -59,7 +59,7 @@ RESULTS = {
     "geluerf": (ops.geluerf, X * special.ndtr(X)),
     "swish": (ops.swish, X * special.expit(X)),
     "tanh": (ops.tanh, np.tanh(X)),
-    "softmax": (lambda t: ops.softmax(t, -2), special.softmax(X, 0)),
+    "softmax": (lambda t: ops.softmax(t, -1), special.softmax(X, 1)),
     "sum": (ops.sum, 66),
     "mean": (lambda t: ops.mean(t, -1, keepdims=True), [[1.5], [5.5], [9.5]]),
     "prod": (lambda t: ops.prod(t, 0), X.prod(0)),

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from popxl.ops.conv import PadType
 
 import popxl
 from popart import popart_exception, poplar_application_runtime_error
 from popxl import ops
-from popxl.ops.conv import PadType
 from tests.frontends.popxl.ops.evaluating import X, evaluate, floats, ints
 
 LINE, TAPS = [[[1, 2, 3, 4]]], [[[1, 10]]]
