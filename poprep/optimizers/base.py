@@ -73,7 +73,7 @@ class Tensors(Protocol):
         """Return the weight or one of its states, by a name such as `WEIGHT` or `FIRST`."""
 
     def write(self, name: str, value: Value) -> Value:
-        """Store a new value and return it as stored, which is rounded if the variable is float16."""
+        """Store a new value and return it as stored, which is rounded if the variable has 16 bits."""
 
     def scalar(self, stem: str) -> Scalar:
         """Return one of `Rule.hyperparameters`."""

@@ -10,7 +10,7 @@ import numpy as np
 from ipusim.formats import HALF_MAX
 from ipusim.graph import Ir, Tensor
 from ipusim.state import Variable
-from ipusim.types import FLOAT16, TensorType
+from ipusim.types import FLOAT16, HALVES, TensorType
 from poprep import reserved
 from poprep.optimizers.base import Batching, Optimizer
 from poprep_collectives import Grouping
@@ -66,4 +66,4 @@ def host_value(value: float, dtype: np.dtype) -> np.ndarray:
 
 
 def _type_name(dtype: np.dtype) -> str:
-    return "FLOAT16" if dtype == FLOAT16 else "FLOAT"
+    return dtype.name.upper() if dtype in HALVES else "FLOAT"

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import cast
 
-import numpy as np
-
 from ipusim.errors import popart_exception
-from ipusim.formats import HALF_MAX
 from ipusim.graph import Graph, Tensor
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Abs, Equal, Maximum, where
@@ -17,7 +14,7 @@ from ipusim.ops.shape import reduce_sum
 from ipusim.ops.slicing import Concat, trim
 from ipusim.site import Site
 from ipusim.state import Role, Variable
-from ipusim.types import FLOAT16, FLOAT32, INT32, TensorType
+from ipusim.types import FLOAT16, FLOAT32, FORMATS, HALVES, INT32, TensorType
 from ipusim.value import Value, full
 from poprep import reserved
 from poprep.optimizers.hyper import Hyper
@@ -71,13 +68,14 @@ class LossScale:
         self.run = run
         self.setting = setting
         self.loss = loss
-        self.keep_float32 = keep_float32 or loss.dtype != FLOAT16
+        # PopART rounds the scale to a float16 loss's type. No other type has that rule, or needs it.
+        self.dtype = FLOAT16 if loss.dtype == FLOAT16 and not keep_float32 else FLOAT32
 
     def seed(self) -> Value:
         """Return the gradient of the loss."""
         scale = self._scale()
-        if self.keep_float32 and self.loss.dtype == FLOAT16:
-            scale = AsHalf()(scale)
+        if self.dtype == FLOAT32 and self.loss.dtype in HALVES:
+            scale = AsHalf(self.loss.dtype)(scale)
         return scale.astype(self.loss.dtype).reshape(self.loss.shape)
 
     def in_use(self, x: Value, power: int) -> Value:
@@ -95,12 +93,12 @@ class LossScale:
         """Add to the batch, after the updates, the choice of the next scale."""
 
     def _scale(self) -> Value:
-        return self._given(FLOAT32 if self.keep_float32 else FLOAT16)
+        return self._given()
 
-    def _given(self, dtype: np.dtype) -> Value:
+    def _given(self) -> Value:
         if self.setting.const:
-            return full((), dtype, float(host_value(self.setting.value, dtype)))
-        return hyperparameter(self.run.ir, loss_scale_name(self.loss.dtype), self.setting.value, dtype)
+            return full((), self.dtype, float(host_value(self.setting.value, self.dtype)))
+        return hyperparameter(self.run.ir, loss_scale_name(self.loss.dtype), self.setting.value, self.dtype)
 
 
 class AutomaticLossScale(LossScale):
@@ -121,7 +119,7 @@ class AutomaticLossScale(LossScale):
         return x * self.factor if power > 0 else x / self.factor if power < 0 else x
 
     def watched(self, weights: Collection[Tensor]) -> list[Tensor]:
-        """Choose the float16 tensors whose gradients are tracked."""
+        """Choose the 16-bit tensors whose gradients are tracked."""
         if isinstance(self.scaling.tracked, tuple):
             if unknown := [name for name in self.scaling.tracked if name not in self.run.tensors]:
                 raise popart_exception(f"{_PREFIX} toTrackTensors names {unknown}, which the model does not have.")
@@ -130,7 +128,7 @@ class AutomaticLossScale(LossScale):
         else:
             reached = downstream(self.run.micro_batch, weights)
             inputs = [x for x in _tracked_inputs(self.run.micro_batch, self.scaling.tracked) if x in reached]
-        self.tracked = [x for x in dict.fromkeys(inputs) if x.dtype == FLOAT16]
+        self.tracked = [x for x in dict.fromkeys(inputs) if x.dtype in HALVES]
         return self.tracked
 
     def watch(self, gradients: Mapping[Tensor, Tensor]) -> None:
@@ -138,13 +136,14 @@ class AutomaticLossScale(LossScale):
         found = [gradients[x] for x in self.tracked if x in gradients]
         if not found:
             raise popart_exception(
-                f"Loss scaling is for float16 models. {_PREFIX} No tracked gradient tensors of type fp16 were found."
+                f"Loss scaling is for 16-bit models. {_PREFIX} No tracked gradient tensors of type fp16 were found."
             )
         for gradient in found:
             assert gradient.producer
             with self.run.micro_batch.building(gradient.producer.site):
                 # Counting the small ones makes a NaN count as large.
-                small = reduce_sum((Abs()(gradient) < HALF_MAX * self.scaling.edge).astype(INT32)).reshape([1])
+                edge = FORMATS[gradient.dtype].largest * self.scaling.edge
+                small = reduce_sum((Abs()(gradient) < edge).astype(INT32)).reshape([1])
                 assign(self.counts, self.counts + Concat(0)(small, gradient.type.size - small).astype(FLOAT32))
 
     def adjust(self, site: Site) -> None:
@@ -155,12 +154,12 @@ class AutomaticLossScale(LossScale):
             counts = AllReduce(everyone)(counts) if everyone.size > 1 else counts
             large = trim(counts, 0, 1, 2).reshape(())
             halved = Maximum()(self.factor / 2, self.factor.lift(_SMALLEST_FACTOR))
-            raised = where(Abs()(self._given(FLOAT32) * self.factor) < _LARGEST_SCALE, self.factor * 2, halved)
+            raised = where(Abs()(self._given() * self.factor) < _LARGEST_SCALE, self.factor * 2, halved)
             factor = where(large > reduce_sum(counts) * self.scaling.threshold, halved, raised)
             assign(self.factor, factor if self.scaling.period == 1 else where(self._is_due(), factor, self.factor))
 
     def _scale(self) -> Value:
-        scale = self._given(FLOAT32) * self.factor
+        scale = self._given() * self.factor
         self.run.tensors[reserved.FINAL_LOSS_SCALE] = cast(Tensor, scale)
         return scale
 

@@ -70,7 +70,7 @@ class AutomaticScaling:
     tracked: Literal["all", "products"] | tuple[str, ...]
     """The gradients to watch: those that most ops make, those of matmuls and convolutions, or these tensors'."""
     edge: float
-    """Magnitudes from this share of float16's largest on count as large."""
+    """Magnitudes from this share of their type's largest on count as large."""
     threshold: float
     """The share of large magnitudes above which the scale is halved."""
     period: int

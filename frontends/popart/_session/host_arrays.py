@@ -9,13 +9,14 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.types import FLOAT8S
 from poprep.onnx.tensors import device_dtype
+from poprep.storage import dtypes
 
 _BYTE = np.dtype(np.uint8)
 
 
 def as_array(data: Any) -> np.ndarray:
     """View a NumPy array or a torch tensor as an array, without a copy."""
-    return np.asarray(data.detach() if hasattr(data, "detach") else data)
+    return dtypes.as_array(data, "a tensor") if hasattr(data, "detach") else np.asarray(data)
 
 
 def in_place(data: Any, name: str, user: str, kind: str) -> np.ndarray:
@@ -47,7 +48,7 @@ def typed(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         return array.view(dtype)
     if device_dtype(array.dtype) == dtype:
         return array
-    remedy = f"Convert it with astype(np.{host_dtype(dtype).name})."
+    remedy = f"Convert it with astype('{host_dtype(dtype).name}')."
     if array.dtype == np.float64:
         raise popart_exception(f"No numpy type float64 registered, so the array for '{name}' is unusable. {remedy}")
     raise popart_exception(

@@ -22,7 +22,7 @@ def quadratic(dtype=np.float32, settings=None, groups=()):
     for name, shape in SHAPES.items():
         weights[name] = rng.uniform(0.5, 1.5, (*groups, *shape)).astype(dtype)
         weight = builder.addInitializedInputTensor(weights[name], settings or popart.VariableSettings(), name)
-        x = builder.addInputTensor("FLOAT16" if dtype == np.float16 else "FLOAT", list(shape), f"x{name}")
+        x = builder.addInputTensor(popart.TensorInfo(dtype, shape), f"x{name}")
         y = builder.aiOnnx.mul([weight, x])
         losses.append(builder.aiGraphcore.l1loss([builder.aiOnnx.mul([y, y])], 0.5, popart.ReductionType.Sum))
     return Model(builder, builder.aiOnnx.add(losses), weights)
