@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import resource
 from dataclasses import dataclass
+from typing import Literal
 
 from poprep_collectives import cgroups
 from poprep_collectives.launcher import owning_launch
@@ -20,6 +22,25 @@ class MemoryLimit:
     ranks: int = 1
     per_process: bool = False
     """Each further rank on this host would get as much again."""
+    counts: Literal["resident", "data", "addresses"] = "resident"
+    """Resident private pages, all writable private mappings, or every mapping."""
+
+    def in_use(self) -> int:
+        """Return the bytes that this process has taken and cannot reuse, or 0 where that cannot be told."""
+        if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):  # Without it, freed memory looks taken.
+            return 0
+        import psutil
+
+        libc.mallinfo2.restype = _HeapFigures
+        info = psutil.Process().memory_info()
+        taken = {"resident": info.rss - info.shared, "data": info.data, "addresses": info.vms}[self.counts]
+        return max(0, taken - libc.mallinfo2().free)
+
+
+class _HeapFigures(ctypes.Structure):
+    """glibc's `struct mallinfo2`. `free` is its `fordblks`."""
+
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
 
 
 def core_share() -> int:
@@ -39,8 +60,13 @@ def memory_limits(ranks: int = 1) -> list[MemoryLimit]:
     for group, size in cgroups.memory_limits():
         sharing = cgroups.count_processes(group, ranks)
         limits.append(MemoryLimit(f"the cgroup {group}", size, sharing, per_process=sharing == 1 < ranks))
-    for name, flag in (("RLIMIT_DATA", "-d"), ("RLIMIT_AS", "-v")):
-        size = resource.getrlimit(getattr(resource, name))[0]
-        if size != resource.RLIM_INFINITY:
-            limits.append(MemoryLimit(f"each process, by {name} (ulimit {flag}),", size, per_process=True))
-    return limits
+    return limits + process_limits()
+
+
+def process_limits() -> list[MemoryLimit]:
+    """Return the limits that `ulimit` sets. Unlike the others they take no time to read."""
+    limits = [
+        MemoryLimit("each process, by ulimit -d,", resource.getrlimit(resource.RLIMIT_DATA)[0], 1, True, "data"),
+        MemoryLimit("each process, by ulimit -v,", resource.getrlimit(resource.RLIMIT_AS)[0], 1, True, "addresses"),
+    ]
+    return [limit for limit in limits if limit.size != resource.RLIM_INFINITY]

@@ -32,10 +32,12 @@ def initializeBackend() -> None:
 
 
 def init() -> None:
+    """Start MPI, as `initializeBackend` does. Every instance must call this."""
     initializeBackend()
 
 
 def isBackendInitialized() -> bool:
+    """Tell whether `init` or `initializeBackend` has been called, and `finalizeBackend` has not since."""
     return _initialized
 
 

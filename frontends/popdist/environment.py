@@ -11,6 +11,7 @@ from poprep.session.instances import current_instance, runs_as_instances
 
 
 def isPopdistEnvSet() -> bool:
+    """Tell whether this process is an instance: poprun started it, or POPDIST_NUM_TOTAL_REPLICAS is set."""
     return runs_as_instances()
 
 
@@ -20,6 +21,7 @@ def isUniformReplicasPerInstance() -> bool:
 
 
 def getInstanceIndex() -> int:
+    """Return this instance's index, from 0. Under plain mpirun it is 0 on every rank, with a warning."""
     if spreads():
         _warn_of_spread()
     return current_instance().index
@@ -31,14 +33,17 @@ def getLocalInstanceIndex() -> int:
 
 
 def getNumInstances() -> int:
+    """Return the number of instances in the job."""
     return current_instance().count
 
 
 def getNumLocalReplicas() -> int:
+    """Return the number of replicas that this instance runs."""
     return current_instance().local_replicas
 
 
 def getNumTotalReplicas() -> int:
+    """Return the number of replicas on all instances together."""
     return current_instance().total_replicas
 
 
@@ -48,10 +53,12 @@ def getReplicaIndexOffset() -> int:
 
 
 def getNumIpusPerReplica() -> int:
+    """Return poprun's `--ipus-per-replica`, which is 1 by default."""
     return current_instance().ipus_per_replica
 
 
 def checkNumIpusPerReplica(expected: int, /) -> bool:
+    """Tell whether the job gives each replica `expected` IPUs."""
     return expected == getNumIpusPerReplica()
 
 

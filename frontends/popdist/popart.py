@@ -8,6 +8,7 @@ from poprep.session.instances import current_instance
 
 
 def configureSessionOptions(opts: SessionOptions, /) -> None:
+    """Set the replication options in `opts` to this instance's share of the job."""
     instance = current_instance()
     opts.enableReplicatedGraphs = instance.local_replicas > 1
     opts.replicatedGraphCount = instance.local_replicas

@@ -12,6 +12,7 @@ from poprep_collectives.launcher import current_launch
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Watch the tests' reports, if this process is one of several ranks."""
     if current_launch().size > 1:
         config.pluginmanager.register(_EndJobOnFailure(config))
 

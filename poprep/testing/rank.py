@@ -21,6 +21,7 @@ from poprep_collectives.launcher import current_launch
 
 
 def main(folder: Path) -> None:
+    """Make the call, and leave its result or its exception in `folder`."""
     rank = current_launch().rank
     try:
         sys.path[:], call, kill_rank, kill_at_run = pickle.loads((folder / "call").read_bytes())
