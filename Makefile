@@ -4,7 +4,8 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
-TORCH_TESTS := $(wildcard tests/models tests/frontends/poptorch)
+TORCH_TESTS := $(wildcard tests/models tests/frontends/poptorch) tests/test_docstrings.py \
+	tests/test_docs.py::test_the_samples_that_need_pytorch_run_in_order
 
 .PHONY: demo test test-quick test-oldest test-newest test-install test-models test-models-quick bench lint
 
@@ -57,5 +58,5 @@ endif
 
 # A stamp per extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile $(PIP_OPTIONS) --editable ".[$*]"
 	@touch $@

@@ -1,14 +1,19 @@
-"""The manual's samples run, and its links lead somewhere."""
+"""The manual's samples run, its links lead somewhere, and its API page is complete."""
 
+import ast
 import re
 import subprocess
 import sys
-from pathlib import Path
+from fnmatch import fnmatchcase
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.sources import ROOT, modules, strings
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+API = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 
 
 def samples(page):
@@ -16,13 +21,30 @@ def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
-def test_the_samples_of_a_page_run_in_order(page, tmp_path):
+def pages(with_torch):
+    found = [page for page in PAGES if samples(page)]
+    return [
+        page for page in found if bool(re.search(r"(import|from) (pop)?torch", "".join(samples(page)))) == with_torch
+    ]
+
+
+def run_samples(page, folder):
     code = "\n".join(samples(page))
-    (tmp_path / "samples.py").write_text(code, encoding="utf-8")
+    (folder / "samples.py").write_text(code, encoding="utf-8")
     runner = ["-m", "pytest", "-q"] if "\ndef test_" in code else []
-    result = subprocess.run([sys.executable, *runner, "samples.py"], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, *runner, "samples.py"], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("page", pages(with_torch=False), ids=lambda page: page.name)
+def test_the_samples_of_a_page_run_in_order(page, tmp_path):
+    run_samples(page, tmp_path)
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
+@pytest.mark.parametrize("page", pages(with_torch=True), ids=lambda page: page.name)
+def test_the_samples_that_need_pytorch_run_in_order(page, tmp_path):
+    run_samples(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -33,4 +55,35 @@ def test_relative_links_exist(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+@pytest.mark.parametrize("module", ["poprep", "poprep.testing"])
+def test_the_api_page_lists_exactly_the_public_names(module):
+    section = API.partition(f"## `{module}`\n")[2].partition("\n## ")[0]
+    assert sorted(re.findall(r"^\| `(\w+)`", section, re.MULTILINE)) == sorted(import_module(module).__all__)
+
+
+def test_the_api_page_lists_exactly_the_environment_variables():
+    listed = re.findall(r"`([A-Z][A-Z0-9]+_[A-Z_]*\*?)`", API.partition("## Environment variables")[2])
+    used = {
+        text
+        for tree in modules().values()
+        if re.search("environ|getenv", ast.dump(tree))
+        for text in strings(tree)
+        if re.fullmatch(r"[A-Z][A-Z0-9]+_[A-Z_]*", text)
+    }
+    used -= {"POPDIST_", "LOCAL_RANK", "LOCAL_SIZE"}  # Parts of names.
+    assert [name for name in used if not any(fnmatchcase(name, pattern) for pattern in listed)] == []
+    assert [pattern for pattern in listed if not any(fnmatchcase(name, pattern) for name in used)] == []
+
+
+def test_messages_name_only_variables_that_exist():
+    texts = [text for tree in modules().values() for text in strings(tree)]
+    assert {name for text in texts for name in re.findall(r"POPREP_[A-Z_]+", text)} - set(texts) == set()
+
+
+def test_no_message_sends_users_to_a_file_that_the_wheel_lacks():
+    names = "|".join(re.escape(page.name) for page in PAGES)
+    lacking = re.compile(rf"(?<![\w/])((docs|examples|benchmarks|tests)/\w|{names})")
+    assert [(name, text) for name, tree in modules().items() for text in strings(tree) if lacking.search(text)] == []
