@@ -8,6 +8,7 @@ from typing import Any
 from ipusim.errors import popart_exception
 from popart._internal.records import Record
 from popart.enums import CommGroupType
+from popart.replica_grouping import ReplicaGrouping
 from poprep.onnx.marks import GROUP_KINDS, Sharing
 from poprep_collectives import Grouping
 
@@ -28,10 +29,8 @@ class CommGroup(Record):
             grouping = type
         self.type, self.replicaGroupSize = (type, replicaGroupSize) if grouping is None else _describe(grouping)
 
-    def toReplicaGrouping(self, numReplicas: int) -> Any:
+    def toReplicaGrouping(self, numReplicas: int) -> ReplicaGrouping:
         """Return the groups that this many replicas form. Raise popart_exception if the size does not divide it."""
-        from popart._internal.ir import ReplicaGrouping  # That module imports this one.
-
         grouping = self._grouping(numReplicas)
         return ReplicaGrouping(numReplicas, grouping.stride, grouping.size)
 
