@@ -35,16 +35,20 @@ class Placement:
 
     @property
     def stride(self) -> int:
+        """The IPUs that each replica occupies."""
         return replica_stride(self.ipus_per_replica)
 
     @property
     def occupied(self) -> int:
+        """The IPUs that all replicas occupy."""
         return self.replicas * self.stride
 
     def ipu(self, replica: int, virtual_graph: int = 0) -> int:
+        """Return the system's number for one of a replica's IPUs."""
         return replica * self.stride + virtual_graph
 
     def rank_of(self, ipu: int) -> int:
+        """Return the rank that drives one of the system's IPUs."""
         return ipu // self.stride // (self.replicas // self.ranks)
 
     def link(self, first: int, second: int) -> Link:

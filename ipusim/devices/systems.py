@@ -15,6 +15,8 @@ class UnsuitableSystem(popart_exception, ValueError):
 
 @dataclass(frozen=True)
 class System:
+    """A Pod, or a server of cards."""
+
     name: str
     chip: Chip
     ipus: int
@@ -46,7 +48,10 @@ _NAME = re.compile(rf"({'|'.join(_SPELLINGS)})([1-9][0-9]{{0,6}})?")
 
 
 def find_system(name: str) -> System:
-    """Case, spaces, hyphens and underscores do not matter. A name without a size means one link domain."""
+    """Return the system of that name, such as "bow-pod64", or raise `UnsuitableSystem`.
+
+    Case, spaces, hyphens and underscores do not matter. A name without a size means one link domain.
+    """
     if match := _NAME.fullmatch(re.sub(r"[\s_-]", "", str(name).lower())):
         family = _SPELLINGS[match[1]]
         ipus = int(match[2] or family.domain_ipus)

@@ -31,6 +31,8 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Excess:
+    """An IPU's need for more memory than it has."""
+
     message: str
     is_certain: bool
     """Variables and constants alone are too large, so no schedule could make the program fit."""

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 
 def tag(name: str, content: str | Iterable[Element] = (), /, **attributes: str | float) -> Element:
-    """In attribute names an underscore stands for a hyphen, and a trailing one is dropped."""
+    """Return an element. In attribute names an underscore stands for a hyphen, and a trailing one is dropped."""
     values = {
         key.rstrip("_").replace("_", "-"): f"{value:.2f}" if isinstance(value, float) else str(value)
         for key, value in attributes.items()
@@ -21,19 +21,22 @@ def tag(name: str, content: str | Iterable[Element] = (), /, **attributes: str |
 
 
 def picture(width: float, height: float, description: str, shapes: Iterable[Element]) -> Element:
+    """Return an `svg` element that scales with the page."""
     box = f"0 0 {width:g} {height:g}"
     return tag("svg", shapes, viewBox=box, role="img", aria_label=description, style=f"max-width:{width * 1.15:g}px")
 
 
 def box(x: float, y: float, width: float, height: float, hint: str = "", **attributes: str | float) -> Element:
-    """`hint` shows when the pointer rests on it."""
+    """Return a rectangle. `hint` shows when the pointer rests on it."""
     return tag("rect", [tag("title", hint)] if hint else [], x=x, y=y, width=width, height=height, **attributes)
 
 
 def label(x: float, y: float, text: str, anchor: str = "start", style: str = "") -> Element:
+    """Return SVG text. `style` is a CSS class."""
     return tag("text", text, x=x, y=y, text_anchor=anchor, class_=style)
 
 
 def legend(entries: Mapping[str, str]) -> Element:
-    """`entries` maps a CSS class to what its colour means."""
-    return tag("p", (tag("span", text, class_=f"key {style}") for style, text in entries.items()), class_="legend")
+    """Return a line of colour keys. `entries` maps a CSS class to what its colour means."""
+    keys = (tag("span", [tag("i", class_=style), tag("span", text)], class_="key") for style, text in entries.items())
+    return tag("p", keys, class_="legend")

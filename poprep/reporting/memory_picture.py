@@ -22,7 +22,7 @@ _VISIBLE_SHARE = 0.1
 
 
 def memory_picture(memory: Memory, ipu: int, capacity: int) -> Element:
-    """All of a replica's IPUs are drawn to one scale."""
+    """Return the picture for one IPU. All of a replica's IPUs are drawn to one scale."""
     profile, parts = memory.ipus[ipu], _parts(memory.steps)
     highest = max(1, *(other.peak_bytes for other in memory.ipus))
     ceiling = max(highest, capacity) if highest >= _VISIBLE_SHARE * capacity else 1.25 * highest

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from ipusim.cost import Estimate
@@ -15,6 +14,7 @@ from poprep.reporting.figures import Figures
 from poprep.reporting.markup import legend, tag
 from poprep.reporting.memory_picture import memory_picture
 from poprep.reporting.pod_picture import pod_picture
+from poprep.reporting.styles import page_style
 from poprep.reporting.tables import Table
 from poprep.reporting.timeline_picture import timeline_picture
 from poprep.reporting.wording import (
@@ -40,7 +40,7 @@ def page(figures: Figures, estimate: Estimate) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", title),
-        tag("style", "".join(files(__package__).joinpath(name).read_text() for name in ("pictures.css", "page.css"))),
+        tag("style", page_style()),
     ]
     body = [
         tag("h1", title),

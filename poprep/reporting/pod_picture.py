@@ -17,7 +17,7 @@ _SHOWN_DOMAINS = 16
 
 
 def pod_picture(placement: Placement, grouping: Grouping) -> Element:
-    """Each link domain is a row. A cell is an IPU: it shows its replica's number, in the colour of its group."""
+    """Draw a row for each link domain, and a cell for each IPU with its replica's number in its group's colour."""
     system = placement.system
     per_domain = min(system.ipus, system.domain_ipus)
     domains = min(system.ipus // per_domain, _SHOWN_DOMAINS)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from ipusim.cost import Estimate
@@ -12,6 +11,7 @@ from poprep.reporting import tables
 from poprep.reporting.figures import Figures
 from poprep.reporting.markup import box, label, tag
 from poprep.reporting.memory_picture import memory_picture
+from poprep.reporting.styles import picture_style
 from poprep.reporting.timeline_picture import timeline_picture
 from poprep.reporting.wording import ACTIVITY_NAMES, KIND_NAMES, printable
 
@@ -47,7 +47,7 @@ def poster(figures: Figures, estimate: Estimate) -> str:
     width, height = _WIDTH + 2 * _MARGIN, bottom + 2 * _MARGIN
     content = [
         tag("title", title),
-        tag("style", files(__package__).joinpath("pictures.css").read_text()),
+        tag("style", picture_style()),
         box(0, 0, width, height, rx=10, class_="paper"),
         tag("g", shapes, transform=f"translate({_MARGIN} {_MARGIN})"),
     ]

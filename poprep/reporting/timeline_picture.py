@@ -18,6 +18,7 @@ _CUT = 0.05
 
 
 def timeline_picture(timing: Timing) -> Element:
+    """Return a picture with a lane for each IPU, and one more for its IO tiles if it uses them."""
     lanes = sorted({(span.ipu, span.on_io_tiles) for span in timing.spans})
     times, places = _axis(timing)
 

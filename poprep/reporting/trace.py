@@ -11,6 +11,7 @@ Event = dict[str, Any]
 
 
 def chrome_trace(estimate: Estimate) -> dict[str, Any]:
+    """Return the trace of the lower bound's timeline, as data that `json` can write."""
     spans = estimate.timing.spans
     ipus = range(estimate.placement.ipus_per_replica)
     events = [_name("process_name", ipu, 0, f"IPU {ipu}") for ipu in ipus]
@@ -19,6 +20,8 @@ def chrome_trace(estimate: Estimate) -> dict[str, Any]:
     for span in spans:
         events.append(_event(span, 0))
         events += (_event(part, span.start) for part in span.parts)
+    # Perfetto would stack events of no length, one inside another.
+    events = [event for event in events if event.get("dur") != 0]
     about = {"system": estimate.placement.system.name, "times": "a lower-bound estimate from peak rates"}
     return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
 
