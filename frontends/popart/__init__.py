@@ -2,31 +2,42 @@
 
 from popart._internal import addons as _addons
 from popart.builder import *
-from popart.commgroup import CommGroup
-from popart.dataflow import AnchorReturnType, DataFlow
-from popart.devices import DeviceInfo, DeviceManager, syncPatternFromString, syncPatternToString
+from popart.commgroup import CommGroup as CommGroup
+from popart.dataflow import AnchorReturnType as AnchorReturnType
+from popart.dataflow import DataFlow as DataFlow
+from popart.devices import DeviceInfo as DeviceInfo
+from popart.devices import DeviceManager as DeviceManager
+from popart.devices import syncPatternFromString as syncPatternFromString
+from popart.devices import syncPatternToString as syncPatternToString
 from popart.enums import *
 from popart.exceptions import *
-from popart.locations import TensorLocation, TensorLocationSettings
-from popart.logs import Logger, getLogger
-from popart.numerics_report import NumericsReport
+from popart.locations import TensorLocation as TensorLocation
+from popart.locations import TensorLocationSettings as TensorLocationSettings
+from popart.logs import Logger as Logger
+from popart.logs import getLogger as getLogger
+from popart.numerics_report import NumericsReport as NumericsReport
 from popart.optimizers import *
-from popart.option_groups import (
-    AccumulateOuterFragmentSettings,
-    AutodiffSettings,
-    AutomaticLossScalingSettings,
-    BatchSerializationSettings,
-    ExecutionPhaseSettings,
-    ExperimentalSettings,
-    ReplicatedCollectivesSettings,
-)
-from popart.options import SessionOptions
-from popart.patterns import Patterns
+from popart.option_groups import AccumulateOuterFragmentSettings as AccumulateOuterFragmentSettings
+from popart.option_groups import AutodiffSettings as AutodiffSettings
+from popart.option_groups import AutomaticLossScalingSettings as AutomaticLossScalingSettings
+from popart.option_groups import BatchSerializationSettings as BatchSerializationSettings
+from popart.option_groups import ExecutionPhaseSettings as ExecutionPhaseSettings
+from popart.option_groups import ExperimentalSettings as ExperimentalSettings
+from popart.option_groups import ReplicatedCollectivesSettings as ReplicatedCollectivesSettings
+from popart.options import SessionOptions as SessionOptions
+from popart.patterns import Patterns as Patterns
 from popart.reserved import *
-from popart.session import InferenceSession, TrainingSession
-from popart.stepio import IStepIO, PyStepIO, PyStepIOCallback
-from popart.version import __version__, packageHash, versionNumber, versionString
-from popart.weights import IWeightsIO, PyWeightsIO
+from popart.session import InferenceSession as InferenceSession
+from popart.session import TrainingSession as TrainingSession
+from popart.stepio import IStepIO as IStepIO
+from popart.stepio import PyStepIO as PyStepIO
+from popart.stepio import PyStepIOCallback as PyStepIOCallback
+from popart.version import __version__ as __version__
+from popart.version import packageHash as packageHash
+from popart.version import versionNumber as versionNumber
+from popart.version import versionString as versionString
+from popart.weights import IWeightsIO as IWeightsIO
+from popart.weights import PyWeightsIO as PyWeightsIO
 
 # popxl-addons imports this package before it asks for any of its C++ modules.
 _addons.install_stand_ins()

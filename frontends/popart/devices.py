@@ -273,7 +273,7 @@ def _described(type: DeviceType, options: Mapping[str, Any]) -> DeviceInfo:
 
 
 def _count(options: Mapping[str, Any], key: str, default: int) -> int:
-    text = str(options.get(key, default)).strip()
+    text = str(options.get(key, default)).strip().removesuffix(".0")  # Programs work counts out with `/`.
     if not text.isdecimal():
         raise popart_exception(f"The device option '{key}' must be a whole number, but it is {text!r}.")
     return int(text)

@@ -92,8 +92,8 @@ class ClipNormSettings:
         return settings
 
     def _group(self) -> base.ClipGroup:
-        if not 0 < self.maxNorm < math.inf:
-            raise popart_exception(f"The maxNorm of a clip group must be positive and finite, but is {self.maxNorm}.")
+        if not self.maxNorm >= 0:
+            raise popart_exception(f"The maxNorm of a clip group must be positive or 0, but is {self.maxNorm}.")
         return base.ClipGroup(None if self._all_weights else tuple(self.weightIds), float(self.maxNorm))
 
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import cast
 
+import numpy as np
+
 from ipusim.errors import popart_exception
 from ipusim.graph import Tensor
 from ipusim.ops.elementwise import Maximum, Sqrt
@@ -16,6 +18,8 @@ from poprep import reserved
 from poprep.optimizers.base import ClipGroup
 from poprep.training.run import Run
 from poprep.training.update import WeightUpdate
+
+_FLOAT32 = np.finfo(np.float32)
 
 
 def clip_members(groups: Sequence[ClipGroup], updates: Sequence[WeightUpdate], run: Run) -> list[list[WeightUpdate]]:
@@ -41,7 +45,8 @@ def clip(run: Run, number: int, max_norm: float, prepared: dict[WeightUpdate, Va
             squares.append(update.square_sum(update.rule.unscaled(update, x)))
     with run.batch.building(site):
         norm = Sqrt()(reduce(operator.add, squares))
-        factor = max_norm / Maximum()(norm, norm.lift(max_norm))
+        limit = min(max_norm, float(_FLOAT32.max))  # Limits of infinity and 0 must not give NaN.
+        factor = limit / Maximum()(norm, norm.lift(max(limit, float(_FLOAT32.tiny))))
     run.tensors[f"{reserved.GLOBAL_NORM}{number}"] = cast(Tensor, norm)
     clipped = {}
     for update, x in prepared.items():

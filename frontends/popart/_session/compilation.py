@@ -89,10 +89,18 @@ def compile_imported(
         automatic_scaling=_automatic_scaling(options),
         forward_only=options.createImplicitPipeliningFwdOnlyProgram,
     )
-    if settings.forward_only and settings.placement.pipelining != "implicit":
+    if settings.forward_only and (pipelining := settings.placement.pipelining) != "implicit":
+        cause = "with explicit" if pipelining else "without implicit"
         raise popart_exception(
-            "createImplicitPipeliningFwdOnlyProgram needs implicit pipelining. Set enablePipelining, without "
+            f"Implicit pipelining forward-only program is not supported {cause} pipelining. "
+            "createImplicitPipeliningFwdOnlyProgram needs implicit pipelining: enablePipelining, without "
             "enableExplicitIR."
+        )
+    gradients = settings.batching.micro_batches * settings.batching.replicas if optimizer else 0
+    if gradients > 1 and options.accumulationAndReplicationReductionType is ReductionType.NoReduction:
+        raise popart_exception(
+            f"accumulationAndReplicationReductionType is NoReduction, but each update has {gradients} gradients to "
+            "reduce. Use Sum or Mean."
         )
     apply_numerics(model, options)
     program = build_program(model, settings)
@@ -135,13 +143,11 @@ def _batching(options: SessionOptions) -> Batching:
         )
     if factor < 1:
         raise popart_exception(f"accumulationFactor must be at least 1, but is {factor}.")
-    if reduction is ReductionType.NoReduction:
-        raise popart_exception("accumulationAndReplicationReductionType must be Sum or Mean, but is NoReduction.")
     running = options.meanAccumulationAndReplicationReductionStrategy is MeanReductionStrategy.Running
     return Batching(
         factor if options.enableGradientAccumulation else None,
         options.getGlobalReplicationFactor(),
-        "sum" if reduction is ReductionType.Sum else "running_mean" if running else "mean",
+        ("running_mean" if running else "mean") if reduction is ReductionType.Mean else "sum",
     )
 
 

@@ -1,5 +1,6 @@
 import gc
 
+import numpy as np
 import pytest
 
 import popart
@@ -67,3 +68,8 @@ def test_impossible_requests_are_refused(request_, message):
 def test_sync_patterns_have_names():
     assert popart.syncPatternToString(popart.SyncPattern.ReplicaAndLadder) == "replicaAndLadder"
     assert popart.syncPatternFromString("singlePipeline") is popart.SyncPattern.SinglePipeline
+
+
+@pytest.mark.parametrize("count", [4, 8 / 2, "4", np.int64(4)])
+def test_a_count_of_ipus_is_taken_in_any_spelling(count):
+    assert popart.DeviceManager().createIpuModelDevice({"numIPUs": count}).numIpus == 4

@@ -272,3 +272,29 @@ def test_sgd_without_momentum_accumulates_in_its_accumulator_type(variant, accum
     trainer = Trainer(linear(np.float16), optimizer, options(accumulation=9))
     trainer.run({"x": np.array([2048] + [1] * 8, np.float16)})
     assert trainer.state()["w"] == -total
+
+
+@pytest.mark.parametrize(("limit", "x", "weight"), [(np.inf, 3, -3), (0, 3, 0), (0, 0, 0)])
+def test_a_clip_limit_may_be_infinite_or_zero(limit, x, weight):
+    optimizer = popart.ConstSGD(1, clip_norm_settings=[popart.ClipNormSettings.clipAllWeights(limit)])
+    trainer = Trainer(linear(), optimizer, anchors=["GlobalNorm___0"])
+    assert trainer.run({"x": np.float32([x])})["GlobalNorm___0"] == x
+    assert trainer.state()["w"] == weight
+
+
+def test_no_reduction_is_refused_only_where_there_are_gradients_to_reduce():
+    none = {"accumulationAndReplicationReductionType": popart.ReductionType.NoReduction}
+    trainer = Trainer(linear(), popart.ConstSGD(1), options(**none))
+    trainer.run({"x": np.float32([3])})
+    assert trainer.state()["w"] == -3
+    Trainer(model := linear(), None, options(2, **none), anchors=[model.loss])
+    with pytest.raises(popart.popart_exception, match="each update has 6 gradients"):
+        Trainer(linear(), popart.ConstSGD(1), options(2, 3, **none))
+
+
+def test_scaled_moments_are_clipped_by_the_norm_of_the_true_gradient():
+    clipping = [popart.ClipNormSettings.clipAllWeights(2)]
+    optimizer = popart.Adam({"lossScaling": (8, True)}, clip_norm_settings=clipping, scaled_optimizer_state=True)
+    trainer = Trainer(linear(), optimizer, anchors=["GlobalNorm___0"])
+    assert trainer.run({"x": np.float32([4])})["GlobalNorm___0"] == 4
+    np.testing.assert_allclose(trainer.state()["Accl1___w"], 0.1 * 2 * 8, rtol=1e-6)
