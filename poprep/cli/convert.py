@@ -18,7 +18,7 @@ from poprep.files import writable_path
 from poprep.storage import interchange
 from poprep.storage.dtypes import EXTENDED_FLOATS, named_dtype
 from poprep.storage.safetensors_file import shard_paths, write_as_safetensors
-from poprep.storage.selection import Selection, chooser, selected
+from poprep.storage.selection import Choice, Selection, selected
 from poprep.storage.source import Source
 
 _FLOATS = ["float16", "float32", "float64", *(dtype.name for dtype in EXTENDED_FLOATS)]
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     with interchange.open_tensors(arguments.source) as source:
         if not source:
             raise popart_exception(f"'{arguments.source}' holds no tensors, so there is nothing to convert.")
-        names = selected(source, _renaming(source, arguments.rename), chooser(arguments.only))
+        names = selected(source, _renaming(source, arguments.rename), Choice(arguments.only))
         with progress(target.name, sum(source.listed[name].stored.nbytes for name in names.values())) as advance:
             tensors = Selection(source, names, named_dtype(arguments.cast) if arguments.cast else None, advance)
             _write(target, tensors, arguments.model, arguments.force)

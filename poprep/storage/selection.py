@@ -31,17 +31,20 @@ def matches(pattern: str, name: str, role: Role) -> bool:
     return any(x is not None and (x == pattern or fnmatchcase(x, pattern)) for x in (name, weight_of(name, role)))
 
 
-def chooser(only: Only) -> Callable[[str, Role], bool]:
-    """Return a function that tells, from a tensor's name and role, whether `only` includes it."""
-    if only is None:
-        return lambda name, role: True
-    patterns = [only] if isinstance(only, str) or not isinstance(only, Iterable) else list(only)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"only is 'weights', or patterns of names such as ['encoder.*'], not {only!r}.")
-    return lambda name, role: any(role == "weight" if x == "weights" else matches(x, name, role) for x in patterns)
+class Choice:
+    """The argument `only`. Call it with a tensor's name and role to learn whether that is included."""
+
+    def __init__(self, only: Only) -> None:
+        only = "*" if only is None else only
+        self.patterns = [only] if isinstance(only, str) or not isinstance(only, Iterable) else list(only)
+        if not all(isinstance(pattern, str) for pattern in self.patterns):
+            raise TypeError(f"only is 'weights', or patterns of names such as ['encoder.*'], not {only!r}.")
+
+    def __call__(self, name: str, role: Role) -> bool:
+        return any(role == "weight" if x == "weights" else matches(x, name, role) for x in self.patterns)
 
 
-def selected(source: Source, rename: Rename, is_chosen: Callable[[str, Role], bool]) -> dict[str, str]:
+def selected(source: Source, rename: Rename, is_chosen: Choice) -> dict[str, str]:
     """Map the new name of each chosen tensor to its name in `source`. Optimizer state follows its weight."""
     if callable(rename):
         rename = {name: rename(name) for name, listed in source.listed.items() if listed.role == "weight"}
@@ -61,6 +64,11 @@ def selected(source: Source, rename: Rename, is_chosen: Callable[[str, Role], bo
             f"`rename` and `only` leave none of the {len(source)} tensors of {source.label}. `only` takes 'weights', "
             f"or patterns of the new names. The first tensor there is {next(iter(source))!r}."
         )
+    for pattern in is_chosen.patterns if source else ():
+        if not any(Choice(pattern)(new, source.listed[name].role) for name, new in kept.items()):
+            raise popart_exception(
+                f"`only` has {pattern!r}, which matches no tensor of {source.label}. `poprep inspect` lists the names."
+            )
     if clashes := [new for new, count in Counter(kept.values()).items() if count > 1]:
         raise popart_exception(
             f"rename gives several tensors of {source.label} the name {clashes[0]!r}: "

@@ -194,6 +194,7 @@ def test_convert_chooses_renames_and_casts(cli):
     for flags, message in {
         "c.h5 --cast float16": "Cannot cast 'head'",
         "c.h5 --only weight": "leave none of the 7 tensors",
+        "c.h5 --only head --only tail*": "'tail*', which matches no tensor",
         "c.h5 --rename tail=x": "is called 'tail'",
         "c.h5 --rename head": "takes OLD=NEW",
         "c.h5 --rename head=ids": "several tensors",
