@@ -15,7 +15,11 @@ PROC = Path("/proc/self")
 
 
 def cpu_quotas() -> Iterator[tuple[Path, float]]:
-    """Yield each group that has a quota of CPU time, and that quota in cores."""
+    """Yield each group that has a quota of CPU time or a set of cores, and what that comes to in cores."""
+    for group in _groups("cpuset"):
+        text = _read(group / "cpuset.cpus.effective") or _read(group / "cpuset.effective_cpus")
+        if spans := re.findall(r"(\d+)(?:-(\d+))?", text):  # As in "0-3,8".
+            yield group, sum(int(last or first) - int(first) + 1 for first, last in spans)
     for group in _groups("cpu"):
         words = _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
         if len(words.split()) == 2 and words.split()[0].isdecimal():  # "max" and -1 mean none.

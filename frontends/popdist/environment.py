@@ -75,8 +75,8 @@ def getDeviceId(ipusPerReplica: int = 0) -> int:
     devices = DeviceManager().enumerateDevices(numIpus=1 << (ipus - 1).bit_length())
     if not devices:
         raise popart_exception(
-            f"This instance needs {ipus} IPUs, more than its simulated system has. Raise POPREP_SYSTEM_IPUS to a "
-            "power of two that holds them, or use more instances."
+            f"This instance needs {ipus:,} IPUs, more than the largest simulated device has. Use more instances, "
+            "or fewer replicas or IPUs per replica."
         )
     # Every instance has a system of its own, so ids may repeat once there are more instances than devices.
     return devices[current_instance().index % len(devices)].id

@@ -89,6 +89,18 @@ def test_ranks_share_a_groups_limits_only_if_they_are_in_it(machine):
     assert (host.core_share(), memory(4)) == (3, 4)
 
 
+@pytest.mark.parametrize(
+    ("membership", "mounts", "name"),
+    [
+        ("0::/job\n", V2, "v2/job/cpuset.cpus.effective"),
+        ("3:cpuset:/job\n", [("/", "sets", "cgroup", "rw,cpuset")], "sets/job/cpuset.effective_cpus"),
+    ],
+)
+def test_unbound_ranks_share_their_groups_cores(machine, membership, mounts, name):
+    machine(membership, mounts, {name: "0-7,16,32-34", f"{os.path.dirname(name)}/cgroup.procs": "1\n2\n3\n4"}, ranks=4)
+    assert host.core_share() == 3
+
+
 def test_a_small_quota_still_gives_one_thread(machine):
     machine("0::/\n", V2, {"v2/cpu.max": "10000 100000"}, ranks=128)
     assert host.core_share() == 1

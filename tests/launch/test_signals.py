@@ -57,6 +57,16 @@ def test_sigterm_sets_no_deadline_by_default():
     assert (supervisor.signal, supervisor.deadline) == (signal.SIGTERM, math.inf)
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP])
+def test_a_terminals_signals_leave_three_seconds_and_another_ctrl_c_none(number):
+    supervisor, forwarder = Supervisor(2, output=None), signals.Forwarder(None, 2, is_open_mpi=False)
+    before = time.monotonic()
+    supervisor._interrupt(number, forwarder)
+    assert before + 3 < supervisor.deadline < time.monotonic() + 4
+    supervisor._interrupt(signal.SIGINT, forwarder)
+    assert supervisor.deadline < before
+
+
 @on_both_libraries
 @pytest.mark.parametrize(("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGINT, os.killpg)])
 def test_the_grace_period_ends_instances_that_ignore_a_signal(library, number, send):
@@ -115,7 +125,8 @@ def test_other_hosts_get_what_the_launcher_can_forward(forwarder):
     forwarder.report(0, signal.SIGUSR1)  # The answer to the first must not hide the second.
     assert forwarded(forwarder, signal.SIGUSR1) == []
     assert forwarded(forwarder, signal.SIGUSR2) == [signal.SIGUSR2]
-    assert forwarder.launcher.signals == [signal.SIGUSR1] * 2
+    assert forwarded(forwarder, signal.SIGHUP) == []
+    assert forwarder.launcher.signals == [signal.SIGUSR1, signal.SIGUSR1, signal.SIGTERM]
 
 
 def test_a_signal_that_the_launcher_got_too_is_not_sent_twice(forwarder):

@@ -54,6 +54,12 @@ def test_the_device_holds_the_instances_replicas(second_of_three):
         popdist.getDeviceId(4)
 
 
+def test_an_instance_larger_than_any_device_is_refused(second_of_three, monkeypatch):
+    monkeypatch.setenv("POPDIST_NUM_IPUS_PER_REPLICA", str(1 << 20))
+    with pytest.raises(popart.popart_exception, match=r"needs 3,145,728 IPUs.*more instances"):
+        popdist.getDeviceId()
+
+
 @pytest.mark.parametrize(("offset", "message"), [("three", "whole number"), ("4", "not one of the equal parts of 9")])
 def test_bad_variables_are_refused(second_of_three, monkeypatch, offset, message):
     monkeypatch.setenv("POPDIST_REPLICA_INDEX_OFFSET", offset)
