@@ -17,6 +17,9 @@ from ipusim.state import Numerics, RemoteBuffer, Stream, Variable
 from ipusim.types import TensorType
 from ipusim.value import Value
 
+MAX_AXES = 30
+"""NumPy broadcasts up to 32 axes, and kernels add two for the replicas and their groups."""
+
 
 class Tensor(Value):
     """A graph input, an op's output, a constant (it has `data`) or a variable (it has `variable` too)."""
@@ -33,7 +36,10 @@ class Tensor(Value):
         self._index = 0
 
     def index_in(self, tensors: Sequence[Tensor]) -> int | None:
-        """A search tells all of `tensors` their places, so finding each of a call's many inputs takes linear time."""
+        """Return this tensor's position in `tensors`, or None.
+
+        One search caches the positions of them all, so looking up each of a call's many inputs takes linear time.
+        """
         if self._index >= len(tensors) or tensors[self._index] is not self:
             for index in reversed(range(len(tensors))):
                 tensors[index]._index = index
@@ -67,6 +73,8 @@ class Node:
         """Nodes that must run first, although no data flows from them."""
         self.notes: dict[str, Any] = {}
         """Front ends' hints, such as a memory proportion. They never change values."""
+        if callee := getattr(op, "callee", None):
+            callee.calls.append(self)
 
     def connect(self, index: int, tensor: Tensor) -> None:
         """Replace input `index`, or append an input if `index` is their count."""
@@ -102,9 +110,12 @@ class Graph:
         """Inputs whose writes reach the caller at every call site."""
         self.site = Site()
         """Given to the ops that are called while `building`."""
+        self.calls: list[Node] = []
+        """Every node that was made to call this graph, even if it has been removed since."""
 
     def add_tensor(self, name: str, type: TensorType) -> Tensor:
         """Ids are unique across the Ir: a name that is taken gets a suffix."""
+        _check_rank(type)
         tensor = Tensor(self, self.ir.unique_name(name), type)
         self.tensors[tensor.id] = self.ir.tensors[tensor.id] = tensor
         return tensor
@@ -143,6 +154,8 @@ class Graph:
         site = site or self.site
         try:
             types = op.output_types([x.type for x in inputs])
+            for output_type in types:
+                _check_rank(output_type)
             if writes is not None:
                 _check_fits(types[0], inputs[writes])
                 types = (inputs[writes].type, *types[1:])
@@ -250,6 +263,14 @@ class Ir:
 
     def variables(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors.values() if tensor.variable]
+
+
+def _check_rank(type: TensorType) -> None:
+    if len(type.shape) > MAX_AXES:
+        raise popart_exception(
+            f"A tensor can have at most {MAX_AXES} axes, but {type} has {type.rank}. Merge some axes, or drop those "
+            "of length 1."
+        )
 
 
 def _check_fits(result: TensorType, target: Tensor) -> None:

@@ -19,13 +19,20 @@ from ipusim.errors import popart_exception
 from ipusim.garbage import collector_paused
 from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import Composite, Op, as_tuple, emitting
-from ipusim.ops.control import Call, If, Loop
+from ipusim.ops.control import Call, If, Loop, subgraphs
 from ipusim.ops.creation import Full
 from ipusim.ops.random import DeriveSeed, StochasticRound
 from ipusim.ops.transfer import StreamOp
 from ipusim.program import Branch, Entry, Instruction, Literal, Program, Region, Repeat, Slot
 from ipusim.site import MAIN, Site
 from ipusim.types import FLOAT32, HALVES, TensorType
+
+MAX_NESTING = 64
+"""Lowering, the engine and storage recurse through nested graphs, within Python's default limit of 1,000 frames."""
+MAX_CHAINED_VIEWS = 1000
+"""Each write through a chain adds an op for every view in it."""
+MAX_INLINED_OPS = 10_000_000
+"""A program of this size already takes minutes and gigabytes to compile."""
 
 CURSOR = TensorType((), np.int64)
 _INHERITED = {"ipu": None, "stage": None, "phase": None, "part": "forward", "recompute": False}
@@ -45,6 +52,18 @@ class _View:
     bases: list[_Cell | _View]
     name: str
 
+    def __post_init__(self) -> None:
+        views = [base for base in self.bases if isinstance(base, _View)]
+        self.depth: int = 1 + max((view.depth for view in views), default=0)
+        self.visits: int = 1 + sum(view.visits for view in views)
+        """How many views a write goes through. One that is reached along two paths counts twice."""
+        if self.depth > MAX_CHAINED_VIEWS or self.visits > MAX_INLINED_OPS:
+            raise popart_exception(
+                f"'{self.name}' ends a chain of {self.depth} views, and writing to it takes {self.visits:,} ops. The "
+                f"limits are {MAX_CHAINED_VIEWS} and {MAX_INLINED_OPS:,}. Break the chain with an op that copies, such "
+                "as `reshape` in place of `reshape_`."
+            )
+
 
 _Place = _Cell | _View
 _Frame = ChainMap[Tensor, _Place]
@@ -53,6 +72,7 @@ _Frame = ChainMap[Tensor, _Place]
 @collector_paused()
 def lower(ir: Ir) -> Program:
     """Return a Program with one entry for each `Site.entry` in the main graph, and always a main one."""
+    check_nesting(ir.main)
     lowering = _Lowering(ir)
     schedule = ir.main.schedule()
     entries = {
@@ -61,6 +81,42 @@ def lower(ir: Ir) -> Program:
     }
     variables = {tensor.id: tensor.variable for tensor in ir.tensors.values() if tensor.variable}
     return Program(ir.replicas, entries, variables, dict(ir.streams), dict(ir.buffers), lowering.constants, ir.numerics)
+
+
+def check_nesting(root: Graph) -> None:
+    """Refuse a graph that calls itself, nests too deeply, or would be too large with its calls inlined."""
+    measured: dict[Graph, tuple[int, int]] = {}
+
+    def measure(graph: Graph, callers: tuple[Graph, ...], level: int) -> tuple[int, int]:
+        """Return how many levels lie below `graph`, and how many ops it has once they are inlined."""
+        if graph in callers:
+            raise popart_exception(f"Graph '{graph.name}' calls itself. Use a loop instead of recursion.")
+        if graph not in measured and level <= MAX_NESTING:
+            depth, size = 0, len(graph.nodes)
+            for inner in (inner for node in graph.nodes for inner in _graphs_run_by(node.op)):
+                below, ops = measure(inner, (*callers, graph), level + 1)
+                depth, size = max(depth, below + 1), size + ops
+            measured[graph] = depth, size
+        if graph not in measured or level + measured[graph][0] > MAX_NESTING:
+            raise popart_exception(
+                f"Calls, loops and branches can nest {MAX_NESTING} deep, but those through graph '{graph.name}' go "
+                "deeper. Build the inner graphs' ops directly into their callers."
+            )
+        if measured[graph][1] > MAX_INLINED_OPS:
+            raise popart_exception(
+                f"With its calls inlined, graph '{graph.name or 'main'}' has {measured[graph][1]:,} ops, and the "
+                f"limit is {MAX_INLINED_OPS:,}. Replace repeated calls with a loop, whose body counts once."
+            )
+        return measured[graph]
+
+    measure(root, (), 0)
+
+
+def _graphs_run_by(op: Op) -> list[Graph]:
+    """PopXL's `repeat` wraps the user's graph in a body of one call, which does not count as another level."""
+    if isinstance(op, Loop) and len(op.body.nodes) == 1 and isinstance(only := next(iter(op.body.nodes)).op, Call):
+        return [only.callee]
+    return subgraphs(op) if isinstance(op, Call | Loop | If) else []
 
 
 class _Scope:
@@ -73,6 +129,9 @@ class _Scope:
         self.captured: dict[_Cell, Slot] = {}
         self.current: dict[_Cell, Slot] = {}
         self.viewed: dict[_View, tuple[list[Slot], Slot]] = {}
+        """Each view's last value, after the values of its bases that gave it."""
+        self.fresh: set[_View] = set()
+        """The views that have been read since the last write."""
         self.literals: dict[str, Slot] = {}
         self.has_rounded = False
 
@@ -110,27 +169,26 @@ class _Scope:
 
     def read(self, place: _Place) -> Slot:
         if isinstance(place, _View):
-            bases = [self.read(base) for base in place.bases]
-            if place not in self.viewed or self.viewed[place][0] != bases:
-                (value,) = self.emit(place.op, bases)
-                value.name = value.name or place.name
-                self.viewed[place] = bases, value
+            self._refresh(place)
             return self.viewed[place][1]
         if place not in self.current:
             self.current[place] = self.captured[place] = Slot(place.type, place.name)
         return self.current[place]
 
     def write(self, place: _Place, value: Slot) -> None:
-        if isinstance(place, _View):
-            with emitting(self):
-                updated = as_tuple(place.op.write_back(value, *map(self.read, place.bases)))
-            for base, new in zip(place.bases, updated, strict=True):
-                self.write(base, new)
-            return
-        if place.scope is not self:
-            self.read(place)  # A loop that never runs, or the other branch, passes the old value on.
-        value.name = value.name or place.name
-        self.current[place] = value
+        pending = [(place, value)]
+        while pending:
+            place, value = pending.pop()
+            if isinstance(place, _View):
+                with emitting(self):
+                    updated = as_tuple(place.op.write_back(value, *map(self.read, place.bases)))
+                pending += reversed(list(zip(place.bases, updated, strict=True)))
+                continue
+            if place.scope is not self:
+                self.read(place)  # A loop that never runs, or the other branch, passes the old value on.
+            value.name = value.name or place.name
+            self.current[place] = value
+            self.fresh.clear()
 
     def finish(self) -> list[_Cell]:
         """Return the outer cells that were written."""
@@ -141,6 +199,23 @@ class _Scope:
     def region(self, parameters: Sequence[_Cell], results: Sequence[Slot]) -> Region:
         slots = (self.captured.get(cell) or Slot(cell.type, cell.name) for cell in parameters)
         return Region(tuple(slots), tuple(self.instructions), tuple(results))
+
+    def _refresh(self, view: _View) -> None:
+        """Compute `view` again if a base has changed. Chains of views can be too long to recurse through."""
+        pending = [view]
+        while pending:
+            view = pending.pop()
+            if view in self.fresh:
+                continue
+            if stale := [base for base in view.bases if isinstance(base, _View) and base not in self.fresh]:
+                pending += [view, *reversed(stale)]
+                continue
+            bases = [self.read(base) for base in view.bases]
+            if view not in self.viewed or self.viewed[view][0] != bases:
+                (value,) = self.emit(view.op, bases)
+                value.name = value.name or view.name
+                self.viewed[view] = bases, value
+            self.fresh.add(view)
 
     def _round_stochastically(self, x: Slot, type: TensorType) -> Slot:
         assert self.lowering.rounding_state is not None
@@ -163,7 +238,6 @@ class _Lowering:
         }
         name = ir.numerics.rounding_state
         self.rounding_state = self.state[ir.tensors[name]] if name else None
-        self.active: list[Graph] = []
 
     def cursor(self, stream: str) -> _Cell:
         return self.cursors.setdefault(stream, _Cell(CURSOR, f"cursor of {stream}"))
@@ -226,13 +300,9 @@ class _Lowering:
         ]
 
     def _inline(self, graph: Graph, arguments: list[_Place], scope: _Scope, outer: _Frame, site: Site) -> list[Slot]:
-        if graph in self.active:
-            raise popart_exception(f"Graph '{graph.name}' calls itself. Use a loop instead of recursion.")
-        self.active.append(graph)
         frame = outer.new_child(dict(zip(graph.inputs, arguments)))
         for node in graph.schedule():
             self._node(node, scope, frame, site)
-        self.active.pop()
         scope.site = site
         return [scope.read(self._place(tensor, scope, frame)) for tensor in graph.outputs]
 

@@ -121,8 +121,8 @@ def differentiate(
 def add_outputs(graph: Graph, tensors: Sequence[Tensor]) -> None:
     """Make `tensors` outputs of `graph`, and of every call to it."""
     graph.outputs += tensors
-    for node in (node for caller in graph.ir.graphs.values() for node in caller.nodes):
-        if isinstance(node.op, Call) and node.op.callee is graph:
+    for node in graph.calls:
+        if node in node.graph.nodes:
             for tensor in graph.outputs[len(node.outputs) :]:
                 node.add_output(tensor.type, "/".join(filter(None, [node.graph.name, _base_name(tensor)])))
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from ipusim import graph as core
 from ipusim.errors import popart_exception
+from ipusim.lowering import check_nesting
 from ipusim.ops.control import subgraphs
 from popart._internal import ir as _ir
 from popart._internal.ir import ExpectedConnectionType
-from poprep.autodiff import Derivatives, differentiate
+from poprep.autodiff import differentiate
 from popxl.graph import Graph
 from popxl.tensor import Tensor
 from popxl.transforms.grad_info import ExpectedConnection, GradGraphInfo
@@ -35,7 +36,8 @@ def autodiff(
     required = None if grads_required is None else _among(grads_required, graph.inputs, "grads_required")
     given = {forward: info for forward, info in (called_graphs_grad_info or {}).items() if forward != graph}
     derivatives = {forward._core: info._to_derivative() for forward, info in given.items()}
-    _prepare(graph._core, derivatives)
+    check_nesting(graph._core)
+    _prepare(graph._core, set(derivatives))
     differentiate(graph._core, provided, required, derivatives)
     graph_of = graph.ir._graph
     infos = {graph_of(forward): GradGraphInfo._from_derivative(graph_of, d) for forward, d in derivatives.items()}
@@ -49,7 +51,7 @@ def _among(tensors: Iterable[Tensor], allowed: tuple[Tensor, ...], argument: str
     return [tensor._core for tensor in chosen]
 
 
-def _prepare(graph: core.Graph, known: Derivatives) -> None:
+def _prepare(graph: core.Graph, done: set[core.Graph]) -> None:
     """Leave no writes in `graph` and the graphs that it calls: they would clobber what the gradients need."""
     schedule = graph.schedule()
     position = {node: index for index, node in enumerate(schedule)}
@@ -60,14 +62,15 @@ def _prepare(graph: core.Graph, known: Derivatives) -> None:
                 "Use the form of the op that returns a new tensor."
             )
         for callee in subgraphs(node.op):
-            if callee in known:
+            if callee in done:
                 continue
             if not _ir.Graph(callee).canBeRecursivelyAutodiffed():
                 raise popart_exception(
                     f"The graph {callee.name} is marked as unsafe to autodiff recursively, as it has a gradient graph "
                     "of its own. Pass that in `called_graphs_grad_info`."
                 )
-            _prepare(callee, known)
+            done.add(callee)
+            _prepare(callee, done)
 
 
 def _remove_write(node: core.Node, target: core.Tensor, position: Mapping[core.Node, int]) -> bool:
