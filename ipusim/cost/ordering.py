@@ -35,6 +35,7 @@ def sort_by_stage_and_phase(block: Block) -> None:
 
 
 def find_pipeline(main: Block) -> Block | None:
+    """Return the loop whose steps have pipeline stages, if there is one."""
     loops = (block for block in main.nested() if block is not main)
     return next((block for block in loops if any(step.site.stage is not None for step in block.steps)), None)
 

@@ -47,6 +47,7 @@ def infer_roles(schedule: Schedule, program: Program) -> None:
     accumulators = _accumulators(uses, gradients)
     in_model = _feeding_the_model(uses, feeds, gradients, variables)
     weights = variables & in_model
+    accumulators = _at_rest(uses, accumulators, variables - weights)
     for x in accumulators - weights:
         x.kind = "accumulator"
     others = variables - weights - accumulators
@@ -103,6 +104,13 @@ def _accumulators(uses: list[_Use], gradients: set[Buffer]) -> set[Buffer]:
             elif works_in_place(use.step.op) and any(other in gradients for other in use.reads if other is not x):
                 added[x] += use.times
     return {x for x, times in added.items() if times > max(read[x], 1)}
+
+
+def _at_rest(uses: list[_Use], accumulators: set[Buffer], variables: set[Buffer]) -> set[Buffer]:
+    """Where an accumulator is a copy of a remote variable, return that variable in its place."""
+    loads = (use for use in uses if isinstance(use.step.op, RemoteLoad) and use.reads[0] in variables)
+    originals = {y: use.reads[0] for use in loads for y in use.writes}
+    return {originals.get(x, x) for x in accumulators}
 
 
 def _feeding_the_model(uses: list[_Use], feeds: Edges, gradients: set[Buffer], variables: set[Buffer]) -> set[Buffer]:

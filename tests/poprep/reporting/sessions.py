@@ -23,6 +23,7 @@ def mlp(
     *,
     ipus=1,
     rows=ROWS,
+    width=WIDTH,
     batches=1,
     device=None,
     mark=lambda builder, layer, made: made[-1],
@@ -34,8 +35,8 @@ def mlp(
     settings, builder = settings or options(), popart.Builder()
     replicas = settings.replicatedGraphCount
     sharing = variable_settings or popart.VariableSettings()
-    zeros = np.zeros(sharing.shapeOnHost([WIDTH, WIDTH], replicas), np.float32)
-    h = builder.addInputTensor("FLOAT", [rows, WIDTH], "x")
+    zeros = np.broadcast_to(np.float32(0), sharing.shapeOnHost([width, width], replicas))
+    h = builder.addInputTensor("FLOAT", [rows, width], "x")
     for layer in range(layers):
         with builder.virtualGraph(layer * ipus // layers):
             weight = builder.addInitializedInputTensor(zeros, sharing, weight_name.format(layer))

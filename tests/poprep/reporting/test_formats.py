@@ -79,6 +79,7 @@ def test_the_trace_covers_the_run_and_follows_the_pipeline(pipeline, tmp_path):
     assert [x["args"]["name"] for x in events if x["name"] == "process_name"] == [f"IPU {ipu}" for ipu in range(4)]
     spans = [x for x in events if x["ph"] == "X"]
     assert max(x["ts"] + x["dur"] for x in spans) == pytest.approx(pipeline.step_seconds * 1e6, abs=0.002)
+    assert min(x["dur"] for x in spans) > 0
     first = sorted((x for x in spans if x["args"].get("micro-batch") == 0), key=lambda x: x["ts"])
     assert [(x["name"], x["pid"]) for x in first] == [(f"stage {j}", min(j, 6 - j)) for j in range(7)]
     assert any(x["name"] == "MatMul: product2" and x["pid"] == 2 for x in spans)
