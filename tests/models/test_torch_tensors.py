@@ -35,3 +35,10 @@ def test_popxl_takes_tensors_as_inputs_and_variables(name):
         np.testing.assert_array_equal(session.run({x: BATCHES[name]})[y], [[10, 200], [30, 400]])
         session.write_variable_data(w, torch.tensor([-1.0, 2.0]))
         np.testing.assert_array_equal(session.run({x: BATCHES[name]})[y], [[-1, 4], [-3, 8]])
+
+
+def test_a_step_io_reads_and_fills_bfloat16_tensors():
+    builder, result = popart.Builder(), torch.zeros(2, dtype=torch.bfloat16)
+    y = builder.aiOnnx.neg([builder.addInputTensor("BFLOAT16", [2], "x")])
+    prepared(builder, [y]).run(popart.PyStepIO({"x": torch.tensor([1, 2.0**100]).bfloat16()}, {y: result}))
+    assert result.tolist() == [-1, -(2.0**100)]
