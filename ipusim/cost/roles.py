@@ -44,10 +44,9 @@ def infer_roles(schedule: Schedule, program: Program) -> None:
 
     backward = (y for use in uses if use.step.site.part == "backward" for y in use.writes if y not in variables)
     gradients = _reached(backward, feeds, lambda y: y not in variables)
-    accumulators = _accumulators(uses, gradients)
+    accumulators = _accumulators(uses, gradients, variables)
     in_model = _feeding_the_model(uses, feeds, gradients, variables)
     weights = variables & in_model
-    accumulators = _at_rest(uses, accumulators, variables - weights)
     for x in accumulators - weights:
         x.kind = "accumulator"
     others = variables - weights - accumulators
@@ -93,24 +92,29 @@ def _pattern(names: list[str]) -> str:
     return f"{names[0]} and {len(names) - 1} more"
 
 
-def _accumulators(uses: list[_Use], gradients: set[Buffer]) -> set[Buffer]:
-    """Find the buffers that gradients are added to more often than any other step reads them."""
+def _accumulators(uses: list[_Use], gradients: set[Buffer], variables: set[Buffer]) -> set[Buffer]:
+    """Find the buffers that gradients are added to more often than any other step reads them.
+
+    A copy of a remote variable stands for that variable. So does a sum that replaces the copy.
+    """
     added: Counter[Buffer] = Counter()
     read: Counter[Buffer] = Counter()
+    readers = Counter(x for use in uses for x in use.reads)
+    originals: dict[Buffer, Buffer] = {}
     for use in uses:
+        if isinstance(use.step.op, RemoteLoad) and use.reads[0] in variables:
+            originals.update(dict.fromkeys(use.writes, use.reads[0]))
+            continue
         for x in use.reads:
-            if x not in use.writes:
-                read[x] = max(read[x], use.times)
-            elif works_in_place(use.step.op) and any(other in gradients for other in use.reads if other is not x):
-                added[x] += use.times
+            original = originals.get(x, x)
+            adds = works_in_place(use.step.op) and any(other in gradients for other in use.reads if other is not x)
+            if adds and x in originals and readers[x] == 1 and use.writes[0].type == x.type:
+                originals[use.writes[0]] = original
+            elif x not in use.writes:
+                read[original] = max(read[original], use.times)
+                continue
+            added[original] += adds * use.times
     return {x for x, times in added.items() if times > max(read[x], 1)}
-
-
-def _at_rest(uses: list[_Use], accumulators: set[Buffer], variables: set[Buffer]) -> set[Buffer]:
-    """Where an accumulator is a copy of a remote variable, return that variable in its place."""
-    loads = (use for use in uses if isinstance(use.step.op, RemoteLoad) and use.reads[0] in variables)
-    originals = {y: use.reads[0] for use in loads for y in use.writes}
-    return {originals.get(x, x) for x in accumulators}
 
 
 def _feeding_the_model(uses: list[_Use], feeds: Edges, gradients: set[Buffer], variables: set[Buffer]) -> set[Buffer]:
