@@ -10,7 +10,7 @@ from ipusim.types import UINT32, TensorType, check
 
 
 class Full(Op):
-    """One number everywhere. A float16 one keeps float32 precision, so a rule's 1e-8 or 1/n is not lost."""
+    """One number everywhere. A 16-bit one keeps float32 precision, so a rule's 1e-8 or 1/n is not lost."""
 
     type: TensorType
     value: float

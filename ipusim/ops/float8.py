@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ml_dtypes
 import numpy as np
 
 from ipusim.errors import poplar_application_runtime_error
 from ipusim.formats import to_float8
 from ipusim.graph import Ir
-from ipusim.ops.elementwise import Elementwise
-from ipusim.types import FLOAT8S, INT32, TensorType, check, is_float
-from ipusim.value import Value
+from ipusim.ops.arithmetic import clip
+from ipusim.ops.elementwise import Elementwise, widened
+from ipusim.types import FLOAT8S, FLOAT32, INT32, TensorType, check, is_float
+from ipusim.value import Value, full
 
 
 class Log2Scale(Elementwise):
@@ -64,6 +66,15 @@ def plain_cast(x: Value, dtype: np.dtype) -> Value:
         f"A cast from {x.dtype} to {dtype} needs a scale. Use pow2scale_cast_to_fp8 or pow2scale_cast_from_fp8.",
     )
     return x.astype(dtype)
+
+
+def saturating_cast(x: Value, dtype: np.dtype, saturate: bool = True) -> Value:
+    """ONNX's cast to a float of 8 bits or fewer. With `saturate`, what is too large becomes the largest value."""
+    x = x if is_float(x.dtype) else x.astype(FLOAT32)
+    if saturate:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        x = clip(widened(x), -largest, largest)
+    return ScaledCast(dtype)(x, full((), INT32, 0)) if dtype in FLOAT8S else x.astype(dtype)
 
 
 def set_scale_checks(ir: Ir, checked: bool) -> None:

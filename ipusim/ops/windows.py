@@ -112,6 +112,8 @@ class Sliding(NamedTuple):
     pads: Sequence[int] = ()
     """The padding in front of each axis, then that behind each axis."""
     auto_pad: str = "NOTSET"
+    keeps_last: bool = False
+    """As in PopART, `ceil_mode` adds a last window even if it starts beyond the image. PyTorch drops that one."""
 
     def checked(self, kernel: Sequence[int], rank: int) -> tuple[Shape, Shape, Shape, Shape]:
         """Return the kernel, strides, dilations and pads for `rank` spatial axes."""
@@ -132,7 +134,7 @@ class Sliding(NamedTuple):
                 before = (total + (self.auto_pad == "SAME_LOWER")) // 2
                 after = total - before
             count, rest = divmod(length + before + after - span, stride)
-            overhangs = ceil_mode and rest > 0 and (count + 1) * stride < length + before  # It must start in the image.
+            overhangs = ceil_mode and rest > 0 and (self.keeps_last or (count + 1) * stride < length + before)
             axes.append((count + 1 + overhangs, before, after))
         positions, befores, afters = zip(*axes)
         check_output_size(positions)

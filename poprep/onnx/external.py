@@ -11,7 +11,6 @@ import math
 import mmap
 import os
 import secrets
-from collections.abc import Iterable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -19,8 +18,7 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
-from poprep.onnx.marks import BUILDER
-from poprep.weightless import LEFT_OUT_FILE, is_weightless
+from poprep.weightless import is_weightless
 
 MAPPED_BYTES = 128 << 20
 """A data file of this size is memory-mapped. A smaller one is read, so that it may be overwritten afterwards."""
@@ -124,31 +122,6 @@ def check_present(tensor: onnx.TensorProto, length: int, folder: Path = Path()) 
     raise popart_exception(
         f"'{file}' is truncated: it has {size} bytes, but tensor '{tensor.name}' lies at {offset} to {end}."
     )
-
-
-def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: str | os.PathLike[str]) -> None:
-    """Append these initializers' data to the file, and leave references to it in the model."""
-    from poprep.onnx.tensors import raw_bytes, to_array  # That module reads external data through this one.
-
-    file, initializers = Path(filename), {tensor.name: tensor for tensor in model.graph.initializer}
-    left_out = {x.name for x in initializers.values() if is_external(x) and location(x)[0] == LEFT_OUT_FILE}
-    names = [name for name in dict.fromkeys(names) if name not in left_out]
-    for name in names:
-        if name not in initializers:
-            raise popart_exception(f"Tensor '{name}' is not an initializer, so its data cannot be saved externally.")
-        if is_updated_in_place(initializers[name]):
-            where = location(initializers[name])[0]
-            raise popart_exception(f"Tensor '{name}' already has an external data_location: '{where}'.")
-    if not file.parent.is_dir():
-        raise popart_exception(f"Cannot save initializers to '{file}': its parent directory does not exist.")
-    try:
-        with file.open("ab") as stream:
-            spans = [(stream.tell(), stream.write(raw_bytes(to_array(initializers[name])))) for name in names]
-    except OSError as error:
-        raise popart_exception(f"Cannot save initializers to '{file}': {error.strerror}.") from None
-    for name, (offset, length) in zip(names, spans):
-        point_to(initializers[name], os.fspath(filename), offset, length)
-    model.producer_name = BUILDER
 
 
 def _mapped(file: Path) -> mmap.mmap:

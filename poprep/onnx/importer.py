@@ -51,6 +51,7 @@ class _Scope:
     """The names of one ONNX graph, and the Graph that its nodes go to."""
 
     graph: Graph
+    opsets: Mapping[str, int]
     parent: _Scope | None = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
@@ -66,14 +67,15 @@ class _Scope:
 class Importer:
     def __init__(self, settings: ImportSettings, opsets: Mapping[str, int]) -> None:
         self.settings = settings
-        self.opsets = opsets
         self.ir = Ir(settings.replicas)
         self.statics = Statics()
         self.slice_bounds: Collection[str] = ()
         """Tensors that only bound slices, so that a value too large for 32 bits may be clipped."""
         self.sequences: dict[Value, list[Value]] = {}
         """The tensors of each ONNX sequence, by the constant that stands for it."""
-        self._top = self._scope = _Scope(self.ir.add_graph("micro_batch"))
+        self.unrounded: dict[Value, Value] = {}
+        """For each quantised tensor, what it was before rounding. Its gradient goes there."""
+        self._top = self._scope = _Scope(self.ir.add_graph("micro_batch"), opsets)
         self.seeds = Seeds(self.graph)
         self._named: set[Tensor] = set()
         self._captures: dict[Graph, dict[Tensor, Tensor]] = {}
@@ -135,18 +137,20 @@ class Importer:
         """Add the node's ops, and bind its outputs."""
         try:
             self._convert(proto)
-        except popart_exception as error:
+        except Exception as error:
             source = site_of(proto, {}, self.graph.site).source
             add_note(error, f"In {describe(proto)}{f', added at {source}' if source else ''}.")
             raise
 
-    def inline(self, proto: onnx.GraphProto, arguments: Sequence[Value]) -> list[Tensor]:
-        """Add the nodes of a subgraph to the present Graph, and return its outputs."""
+    def inline(
+        self, proto: onnx.GraphProto, arguments: Sequence[Value], opsets: Mapping[str, int] | None = None
+    ) -> list[Tensor]:
+        """Add the nodes of a subgraph to the present Graph, and return its outputs. A function has its own `opsets`."""
         check(
             len(arguments) == len(proto.input),
             f"The subgraph '{proto.name}' has {len(proto.input)} inputs, but it is given {len(arguments)}.",
         )
-        with self._entering(self.graph):
+        with self._entering(self.graph, opsets):
             for tensor in proto.initializer:
                 self.bind(tensor.name, self.graph.constant(narrowed(to_array(tensor), tensor.name), tensor.name))
             for declared, argument in zip(proto.input, arguments):
@@ -164,9 +168,9 @@ class Importer:
             yield graph, captures.keys()
 
     @contextmanager
-    def _entering(self, graph: Graph) -> Iterator[None]:
+    def _entering(self, graph: Graph, opsets: Mapping[str, int] | None = None) -> Iterator[None]:
         outer, notes = self._scope, self._notes
-        self._scope = _Scope(graph, outer, notes=notes)
+        self._scope = _Scope(graph, opsets or outer.opsets, outer, notes=notes)
         try:
             yield
         finally:
@@ -186,14 +190,14 @@ class Importer:
 
     def _convert(self, proto: onnx.NodeProto) -> None:
         domain, graph, start = proto.domain or ONNX, self.graph, next(self.ir.serials)
-        if (converter := converter_for(domain, proto.op_type)) is None:
+        if (converter := converter_for(proto, self._scope.opsets)) is None:
             raise popart_exception(f"The op {domain}.{proto.op_type} is not supported.")
         attributes = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
         marks = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
         inputs = [self.lookup(name) if name else None for name in proto.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        node = OnnxNode(proto, self.opsets.get(domain, 1), attributes, self, inputs, marks)
+        node = OnnxNode(proto, self._scope.opsets.get(domain, 1), attributes, self, inputs, marks)
         notes = self._notes = self._scope.notes | notes_of(proto, marks)
         site = site_of(proto, marks, graph.site)
         with graph.building(site):
@@ -227,8 +231,27 @@ def _run(converter: Converter, node: OnnxNode) -> tuple[Tensor | None, ...]:
     check(len(inputs) <= most, f"{node.op_type} has invalid number of inputs {len(inputs)}. It takes at most {most}.")
     try:
         return as_tuple(converter(node, *inputs))
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+    except (ValueError, LookupError, ArithmeticError) as error:
+        _check_form(node)
         raise popart_exception(f"{node.op_type} cannot take {inputs} with {node.attributes}: {error}.") from error
+    except (TypeError, AttributeError):
+        _check_form(node)
+        raise  # The node is well formed, so the fault is the converter's.
+
+
+def _check_form(node: OnnxNode) -> None:
+    """Refuse a node whose inputs or attribute types are not its schema's. Some work, so only a failure is checked."""
+    if (schema := node.schema) is None:
+        return
+    count, fewest = len(node.inputs), schema.min_input
+    check(count >= fewest, f"{node.op_type} has invalid number of inputs {count}. It needs {fewest}.")
+    for index, x in enumerate(node.inputs):
+        declared = schema.inputs[min(index, len(schema.inputs) - 1)]
+        optional = declared.option == schema.FormalParameterOption.Optional
+        check(x is not None or optional, f"{node.op_type} needs its input '{declared.name}', which is empty.")
+    for given in (attribute for attribute in node.proto.attribute if attribute.name in schema.attributes):
+        actual, wanted = given.AttributeType.Name(given.type), schema.attributes[given.name].type.name
+        check(actual == wanted, f"The attribute '{given.name}' of {node.op_type} must be {wanted}, but it is {actual}.")
 
 
 @functools.cache

@@ -54,9 +54,7 @@ class TypeInference:
         """Infer the node's outputs. If all its inputs are known and its converter refuses them, return the reason."""
         refusal, tensors = None, self._importer.tensors
         self._importer.ir.replicas = self.replicas or 1
-        covered = converter_for(node.domain or ONNX, node.op_type) and (
-            self.replicas or node.op_type not in _NEED_REPLICAS
-        )
+        covered = converter_for(node, self._opsets) and (self.replicas or node.op_type not in _NEED_REPLICAS)
         if covered and all(name in tensors for name in used_names(node)):
             try:
                 self._importer.convert(node)

@@ -21,13 +21,15 @@ from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.importer import Importer, ImportSettings
 from poprep.onnx.marks import BROADCAST_KEY, BUILDER, FROZEN_KEY, Sharing, metadata, sharings
-from poprep.onnx.registry import GRAPHCORE, ONNX
+from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX, schema_of
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
 from poprep.onnx.suspects import likely_constant
 from poprep.onnx.tensors import attribute_value, device_dtype, narrowed, static_type, to_array
 from poprep.training.model import Model
 
-OPSETS = range(6, 21)
+OPSETS = range(6, onnx.defs.onnx_opset_version() + 1)
+_NEWEST_READ = min(29, OPSETS[-1])
+"""The converters know each op's attributes up to this opset."""
 
 
 def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
@@ -88,31 +90,31 @@ def _check_supported(proto: onnx.ModelProto) -> None:
     check(
         version >= OPSETS[0], f"The model has ONNX opset {version}. Export it with opset {OPSETS[0]} to {OPSETS[-1]}."
     )
-    if version > OPSETS[-1]:
+    if version > _NEWEST_READ:
         for node in all_nodes(proto.graph.node):
             _check_newer_attributes(node, version)
-    unknown = [node for node in all_nodes(proto.graph.node) if not converter_for(node.domain or ONNX, node.op_type)]
+    unknown = [node for node in all_nodes(proto.graph.node) if not converter_for(node, opsets)]
     if not unknown:
         return
     lines = [f"  {describe(n)}, {n.domain or ONNX} opset {opsets.get(n.domain or ONNX, 1)}" for n in unknown]
     remedy = "popart.getSupportedOperations(False) lists the supported ops."
     if any(node.domain not in ("", ONNX, GRAPHCORE) for node in unknown):
-        remedy += " A custom op needs a Python definition: see docs/custom-ops.md."
+        remedy += " A custom op needs a Python definition: see help(poprep.CustomOp)."
     raise popart_exception("\n".join(["Unsupported ops in the model:", *lines, remedy]))
 
 
 def _check_newer_attributes(node: onnx.NodeProto, version: int) -> None:
     """Converters would overlook an attribute that is newer than they are, so it must have its default value."""
-    if (node.domain or ONNX) != ONNX or not onnx.defs.has(node.op_type, OPSETS[-1]):
+    if (node.domain or ONNX, node.op_type) not in CONVERTERS or not schema_of(node, _NEWEST_READ):
         return
-    known, newer = (onnx.defs.get_schema(node.op_type, opset).attributes for opset in (OPSETS[-1], version))
+    known, newer = (onnx.defs.get_schema(node.op_type, opset).attributes for opset in (_NEWEST_READ, version))
     for attribute in node.attribute:
         if attribute.name in newer.keys() - known.keys():
             default, value = newer[attribute.name].default_value, attribute_value(attribute)
             check(
                 default.type and attribute_value(default) == value,
-                f"The attribute {attribute.name}={value!r} of {describe(node)} is newer than opset {OPSETS[-1]}. "
-                f"Export the model with opset {OPSETS[0]} to {OPSETS[-1]} rather than {version}.",
+                f"The attribute {attribute.name}={value!r} of {describe(node)} is newer than opset {_NEWEST_READ}. "
+                f"Export the model with opset {OPSETS[0]} to {_NEWEST_READ} rather than {version}.",
             )
 
 

@@ -59,8 +59,7 @@ class OnnxNode:
 
     @property
     def schema(self) -> onnx.defs.OpSchema | None:
-        standard = (self.proto.domain or ONNX) == ONNX and onnx.defs.has(self.op_type, self.opset)
-        return onnx.defs.get_schema(self.op_type, self.opset) if standard else None
+        return schema_of(self.proto, self.opset)
 
     @property
     def output_count(self) -> int:
@@ -103,6 +102,12 @@ class OnnxNode:
             return f"{domain}.{self.op_type}:{self.opset} input {index}"
         name = schema.inputs[min(index, len(schema.inputs) - 1)].name
         return f"{domain}.{self.op_type}:{schema.since_version} input '{name}'"
+
+
+def schema_of(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+    """ONNX's definition of the node's op in this version of its domain, if there is one."""
+    key = node.op_type, opset, "" if node.domain == ONNX else node.domain
+    return onnx.defs.get_schema(*key) if onnx.defs.has(*key) else None
 
 
 def add_note(error: Exception, note: str) -> None:

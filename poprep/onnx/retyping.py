@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ml_dtypes
 import numpy as np
 import onnx
 
+from ipusim.types import is_float
 from poprep.onnx.structure import all_graphs, all_nodes
 from poprep.onnx.tensors import host_dtype, in_typed_field, narrowed, to_array
 
@@ -28,9 +30,9 @@ def retype(graph: onnx.GraphProto, old: int, new: int, clip: bool = False) -> No
 
 def _converted(tensor: onnx.TensorProto, new: int, clip: bool) -> np.ndarray:
     data, dtype = to_array(tensor), host_dtype(new)
-    if dtype.kind != "f":
+    if not is_float(dtype):
         return narrowed(data, tensor.name, saturate=clip).astype(dtype)
     if data.itemsize > dtype.itemsize:
-        largest = float(np.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)
         data = np.where(np.isfinite(data), np.clip(data, -largest, largest), data)
     return data.astype(dtype)

@@ -6,7 +6,7 @@ import glob
 import mmap
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from ipusim.errors import popart_exception
-from poprep.files import replacing
+from poprep.files import replacing, writable_path
 from poprep.onnx import external, wire
 from poprep.onnx.marks import BUILDER
 from poprep.onnx.structure import all_tensors
@@ -28,6 +28,7 @@ from poprep.onnx.tensors import (
     set_data,
     to_array,
 )
+from poprep.weightless import LEFT_OUT_FILE
 
 GRAPH, INITIALIZER = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 
@@ -78,6 +79,31 @@ def write_model(
     for earlier in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"):
         if earlier != data_file and str(earlier) not in read_by_model:
             earlier.unlink()
+
+
+def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: str | os.PathLike[str]) -> None:
+    """Append these initializers' data to the file, and leave references to it in the model."""
+    file, initializers = writable_path(filename), {tensor.name: tensor for tensor in model.graph.initializer}
+    left_out = {
+        x.name for x in initializers.values() if external.is_external(x) and external.location(x)[0] == LEFT_OUT_FILE
+    }
+    names = [name for name in dict.fromkeys(names) if name not in left_out]
+    for name in names:
+        if name not in initializers:
+            raise popart_exception(f"Tensor '{name}' is not an initializer, so its data cannot be saved externally.")
+        if external.is_updated_in_place(initializers[name]):
+            where = external.location(initializers[name])[0]
+            raise popart_exception(f"Tensor '{name}' already has an external data_location: '{where}'.")
+    if not file.parent.is_dir():
+        raise popart_exception(f"Cannot save initializers to '{file}': its parent directory does not exist.")
+    try:
+        with file.open("ab") as stream:
+            spans = [(stream.tell(), stream.write(raw_bytes(to_array(initializers[name])))) for name in names]
+    except OSError as error:
+        raise popart_exception(f"Cannot save initializers to '{file}': {error.strerror}.") from None
+    for name, (offset, length) in zip(names, spans):
+        external.point_to(initializers[name], os.path.expanduser(filename), offset, length)
+    model.producer_name = BUILDER
 
 
 class _Writer:

@@ -18,7 +18,8 @@ from poprep.onnx import external
 from poprep.onnx.files import ModelSource, read_apart
 from poprep.onnx.structure import all_graphs
 from poprep.onnx.tensors import element_type, host_dtype, raw_bytes, to_array
-from poprep.onnx.writing import write_model
+from poprep.onnx.writing import save_initializers, write_model
+from poprep.weightless import is_weightless
 
 
 class Checkpoint:
@@ -56,6 +57,8 @@ class Checkpoint:
 
     def append_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Store each external weight's new optimizer state at the end of that weight's data file."""
+        if is_weightless():  # A report must leave the user's files alone.
+            return
         tensors = _initializers(self.proto)
         for name in sorted(state):
             weight = tensors.get(name.partition(reserved.SEPARATOR)[2])
@@ -65,7 +68,7 @@ class Checkpoint:
                     name=name, dims=value.shape, data_type=element_type(value.dtype)
                 )
                 external.hold(tensor, value)
-                external.save_initializers(self.proto, [name], external.location(weight)[0])
+                save_initializers(self.proto, [name], external.location(weight)[0])
 
     def move_data(self, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
         """Copy a data file, and refer to the copy from now on."""

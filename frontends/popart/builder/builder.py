@@ -24,11 +24,12 @@ from popart.builder.scopes import AttributeContextManager, Scopes
 from popart.builder.tensor_settings import InputSettings, VariableSettings
 from popart.enums import ReplicatedStreamMode
 from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
-from poprep.onnx import external, marks
+from poprep.onnx import marks
 from poprep.onnx.files import ModelSource, serialise, write_model
 from poprep.onnx.left_out import initializer_of
 from poprep.onnx.registry import ONNX
 from poprep.onnx.structure import sorted_nodes
+from poprep.onnx.writing import save_initializers
 
 Context = DebugContext | str
 
@@ -255,7 +256,7 @@ class Builder(Annotating):
 
     def saveInitializersExternally(self, ids: Sequence[str], filename: str | os.PathLike[str]) -> None:
         """Move these initializers' data out of the model, to the end of a file that the model then refers to."""
-        external.save_initializers(self._model.proto, strings(ids), filename)
+        save_initializers(self._model.proto, strings(ids), filename)
 
     def _add_node(self, request: Request) -> list[str]:
         for name in filter(None, request.inputs):

@@ -12,6 +12,7 @@ from popart.builder.methods import CONTEXT
 from popart.builder.opsets import schemas
 from popart.enums import DataType
 from popart.tensorinfo import onnx_type
+from poprep.onnx.converters.bodies import has_body
 from poprep.onnx.model import OPSETS
 from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX
 
@@ -20,6 +21,8 @@ _TENSOR_TYPES = {f"tensor({onnx.TensorProto.DataType.Name(onnx_type(kind)).lower
 
 @dataclass(frozen=True, order=True)
 class OperatorIdentifier:
+    """An op's domain, its type, and the opset in which it took this form."""
+
     domain: str
     type: str
     version: int
@@ -30,12 +33,16 @@ class OperatorIdentifier:
 
 @dataclass(frozen=True)
 class Operand:
+    """An input or output of an op, and the element types that ONNX allows for it."""
+
     name: str
     supportedTensors: list[DataType]
 
 
 @dataclass(frozen=True)
 class Attribute:
+    """An attribute of an op. Its values are checked when a session is made, so the pattern matches anything."""
+
     supportedValuesRegex: str = ".*"
 
 
@@ -54,7 +61,7 @@ def getSupportedOperationsDefinition(includeInternal: bool) -> dict[OperatorIden
         _identifier(schema): _definition(schema)
         for version in OPSETS
         for schema in schemas(version).values()
-        if (ONNX, schema.name) in CONVERTERS
+        if _is_supported(schema)
     }
     methods = {method.op_type: method.parameters for method in AiGraphcoreOpset1._methods().values()}
     for domain, op_type in CONVERTERS:
@@ -66,11 +73,17 @@ def getSupportedOperationsDefinition(includeInternal: bool) -> dict[OperatorIden
 
 
 def getSupportedOperations(includeInternal: bool) -> list[OperatorIdentifier]:
+    """List each version of each op that a session can run. `includeInternal` adds those with no Builder method."""
     return list(getSupportedOperationsDefinition(includeInternal))
 
 
 def getUnsupportedOperations(opsetVersion: int) -> list[OperatorIdentifier]:
-    return sorted(_identifier(s) for s in schemas(opsetVersion).values() if (ONNX, s.name) not in CONVERTERS)
+    """List the ops of one of ONNX's opsets that a session cannot run."""
+    return sorted(_identifier(schema) for schema in schemas(opsetVersion).values() if not _is_supported(schema))
+
+
+def _is_supported(schema: OpSchema) -> bool:
+    return (ONNX, schema.name) in CONVERTERS or has_body(schema)
 
 
 def _identifier(schema: OpSchema) -> OperatorIdentifier:

@@ -11,13 +11,13 @@ from onnx import TensorProto
 
 from ipusim.types import check
 from popart.builder.methods import strings
-from poprep.onnx import external
 from poprep.onnx.files import ModelSource, read_model, serialise
 from poprep.onnx.model import opsets_of
 from poprep.onnx.registry import ONNX
 from poprep.onnx.retyping import retype
 from poprep.onnx.structure import all_nodes, used_names
 from poprep.onnx.tensors import host_dtype
+from poprep.onnx.writing import save_initializers
 
 
 def _conversion(old: int, new: int) -> Callable[[GraphTransformer], None]:
@@ -83,7 +83,7 @@ class GraphTransformer:
                     node.attribute.append(onnx.helper.make_attribute("training_mode", 1))
 
     def saveInitializersExternally(self, ids: Sequence[str], filename: str | os.PathLike[str]) -> None:
-        external.save_initializers(self._model, strings(ids), filename)
+        save_initializers(self._model, strings(ids), filename)
 
     def _drop_inputs(self, names: Collection[str]) -> None:
         _remove(self._model.graph.input, names)

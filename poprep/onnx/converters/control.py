@@ -17,7 +17,8 @@ from ipusim.ops.shape import move_axis
 from ipusim.ops.slicing import sliced
 from ipusim.types import BOOL, INT32, check
 from ipusim.value import Value, constant, full
-from poprep.onnx.marks import VIRTUAL_GRAPH
+from poprep.onnx.limits import follows_popart
+from poprep.onnx.marks import DEBUG_ID, VIRTUAL_GRAPH
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
 from poprep.onnx.statics import NotStatic
 from poprep.onnx.structure import all_nodes
@@ -98,7 +99,10 @@ def scan(node: OnnxNode, *inputs: Value) -> Sequence[Value]:
     ]
     # In ONNX the body sees no scan axis. PopART's sees one of length 1, and its results are joined along theirs.
     declared = body.input[states]
-    keeps_axis = not declared.HasField("type") or len(declared.type.tensor_type.shape.dim) == inputs[states].rank
+    if declared.type.tensor_type.HasField("shape"):
+        keeps_axis = len(declared.type.tensor_type.shape.dim) == inputs[states].rank
+    else:
+        keeps_axis = not declared.HasField("type") and (follows_popart(node) or DEBUG_ID in node.marks)
 
     def step(index: Value, carried: Sequence[Value]) -> Sequence[Value]:
         items = [_item(node, x, index) for x in sequences]

@@ -19,7 +19,7 @@ from poprep.onnx.spelling import shape_text
 
 def sliding(node: OnnxNode) -> Sliding:
     strides, dilations, pads = (node.get(name, ()) for name in ("strides", "dilations", "pads"))
-    return Sliding(strides, dilations, pads, node.get("auto_pad") or "NOTSET")
+    return Sliding(strides, dilations, pads, node.get("auto_pad") or "NOTSET", keeps_last=follows_popart(node))
 
 
 @converts("Conv", "ConvTranspose")

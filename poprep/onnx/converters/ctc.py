@@ -5,16 +5,18 @@ from __future__ import annotations
 from ipusim.ops.ctc import CtcBeamSearch, CtcLoss
 from ipusim.ops.elementwise import Maximum, widened
 from ipusim.ops.loss import reduce_loss
-from ipusim.types import FLOAT16, FLOAT32, check
+from ipusim.types import FLOAT32, HALVES, check
 from ipusim.value import Value
 from poprep.onnx.converters.loss import reduction_of
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
+from poprep.onnx.spelling import type_name
 
 
 @converts("Ctc", domain=GRAPHCORE)
 def ctc_loss(node: OnnxNode, x: Value, targets: Value, lengths: Value, target_lengths: Value) -> Value:
     """A mean first divides each loss by the length of its target, as in PyTorch."""
-    dtypes, name = {"UNDEFINED": x.dtype, "FLOAT": FLOAT32, "FLOAT16": FLOAT16}, node.get("outDataType", "UNDEFINED")
+    dtypes = {"UNDEFINED": x.dtype} | {type_name(dtype): dtype for dtype in (FLOAT32, *HALVES)}
+    name = node.get("outDataType", "UNDEFINED")
     check(name in dtypes, f"The outDataType of a CTC loss is {name}. Use one of {', '.join(dtypes)}.")
     op, reduction = CtcLoss(node.get("blank", 0), bool(node.get("zeroInfinity"))), reduction_of(node)
     losses = op(widened(x), targets, lengths, target_lengths)

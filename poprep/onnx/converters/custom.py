@@ -1,18 +1,28 @@
-"""Nodes that no built-in converter takes go to the `poprep.CustomOp` whose class has their op type as its name."""
+"""Finding a node's converter: a built-in one, ONNX's body for the op, or the `poprep.CustomOp` of the op's name."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from typing import Any
+
+import onnx
 
 from ipusim.types import check
 from ipusim.value import Value
 from poprep.custom import user_ops
-from poprep.onnx.registry import CONVERTERS, ONNX, Converter, OnnxNode
+from poprep.onnx.converters.bodies import expand, has_body
+from poprep.onnx.registry import CONVERTERS, ONNX, Converter, OnnxNode, schema_of
 
 
-def converter_for(domain: str, op_type: str) -> Converter | None:
-    return CONVERTERS.get((domain or ONNX, op_type)) or (_custom if op_type in user_ops() else None)
+def converter_for(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Converter | None:
+    """Return None for an op that cannot be run."""
+    domain = node.domain or ONNX
+    if converter := CONVERTERS.get((domain, node.op_type)):
+        return converter
+    if has_body(schema_of(node, opsets.get(domain, 1))):
+        return expand
+    return _custom if node.op_type in user_ops() else None
 
 
 def _custom(node: OnnxNode, *inputs: Value) -> tuple[Value, ...]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
 import onnx
 
 from ipusim.op import OPS
 from ipusim.ops import arithmetic, elementwise, float8, logic
+from ipusim.ops.masked_softmax import expect_empty_lines
 from ipusim.ops.shape import Identity
-from ipusim.types import BOOL, check, is_float
+from ipusim.types import BOOL, FLOAT8S, check, is_float
 from ipusim.value import Value, full
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
 from poprep.onnx.spelling import shape_text, tensor_id, type_name, versioned_type
@@ -18,9 +20,9 @@ from poprep.onnx.statics import NotStatic
 from poprep.onnx.tensors import device_dtype, host_dtype
 
 
-@converts("Abs", "Neg", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Ceil", "Floor", "Round")
+@converts("Abs", "Neg", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Ceil", "Floor", "Round", "Expm1", "Log1p")
 @converts("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
-@converts("Not", "IsNaN", "Where", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
+@converts("Not", "IsNaN", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 @converts("Expm1", "Log1p", "Square", "Round", "Atan2", "Fmod", "Remainder", "Detach", domain=GRAPHCORE)
 @converts("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", domain=GRAPHCORE)
 def same_name(node: OnnxNode, *inputs: Value) -> Value:
@@ -37,6 +39,14 @@ def binary(node: OnnxNode, a: Value, b: Value) -> Value:
         f"(shapes {shape_text(a.shape)} and {shape_text(b.shape)})",
     )
     return OPS[node.op_type]()(a, _legacy_broadcast(node, a, b))
+
+
+@converts("Where")
+def select(node: OnnxNode, condition: Value, a: Value, b: Value) -> Value:
+    if node.training:
+        for x in (a, b):
+            expect_empty_lines(node.importer.statics.origin(x))
+    return elementwise.Where()(condition, a, b)
 
 
 @converts("Pow")
@@ -109,12 +119,12 @@ def bit_shift(node: OnnxNode, x: Value, bits: Value) -> Value:
 def cast_to(node: OnnxNode, x: Value) -> Value:
     dtype = device_dtype(host_dtype(node["to"]))
     check(node["to"] != onnx.TensorProto.STRING and dtype.kind != "c", f"An IPU has no type {type_name(dtype)}.")
-    return float8.plain_cast(x, dtype)
+    return _cast(node, x, dtype)
 
 
 @converts("CastLike")
 def cast_like(node: OnnxNode, x: Value, like: Value) -> Value:
-    return float8.plain_cast(x, like.dtype)
+    return _cast(node, x, like.dtype)
 
 
 @converts("Pow2ScaleThenCast", "CastThenPow2Scale", domain=GRAPHCORE)
@@ -163,6 +173,14 @@ def from_axis(x: Value, axis: int, target: Value) -> Value:
     trailing = target.rank - normalise_axis(axis, target.rank) - x.rank
     check(trailing >= 0, f"{x.type} does not fit into {target.type} from axis {axis} on.")
     return x.reshape((*x.shape, *(1,) * trailing))
+
+
+def _cast(node: OnnxNode, x: Value, dtype: np.dtype) -> Value:
+    """As in PopART, a cast of an IPU's two float8 types needs a scale. The other float8 types follow ONNX."""
+    if dtype == x.dtype or dtype in FLOAT8S or not dtype.name.startswith("float8"):
+        return float8.plain_cast(x, dtype)
+    check("e8m0" not in dtype.name, f"A cast to {type_name(dtype)} is not supported. Store the scales in that type.")
+    return float8.saturating_cast(x, dtype, bool(node.get("saturate", 1)))
 
 
 def _legacy_broadcast(node: OnnxNode, a: Value, b: Value) -> Value:

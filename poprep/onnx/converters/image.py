@@ -1,12 +1,14 @@
-"""Ops that resize images."""
+"""Ops that resize and sample images."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ipusim.ops.resize import Interpolation, Stretch
+from ipusim.ops.sampling import fold_patches, grid_sample
 from ipusim.types import Shape, check
 from ipusim.value import Value
+from poprep.onnx.converters.convolution import sliding
 from poprep.onnx.operands import distinct_axes, integers
 from poprep.onnx.registry import OnnxNode, converts
 
@@ -42,6 +44,17 @@ def resize(node: OnnxNode, x: Value, *operands: Value | None) -> Value:
     axes = distinct_axes(node.get("axes") or range(x.rank), x.rank)
     changed = dict(zip(axes, _stretches(node, tuple(x.shape[axis] for axis in axes), *operands)))
     return interpolation.resize(x, [changed.get(axis, Stretch(n, n, n)) for axis, n in enumerate(x.shape)])
+
+
+@converts("GridSample")
+def sample(node: OnnxNode, x: Value, grid: Value) -> Value:
+    mode = node.get("mode", "linear").removeprefix("bi")
+    return grid_sample(x, grid, mode, node.get("padding_mode", "zeros"), bool(node.get("align_corners")))
+
+
+@converts("Col2Im")
+def columns_to_image(node: OnnxNode, columns: Value, size: Value, kernel: Value) -> Value:
+    return fold_patches(columns, integers(node, size), integers(node, kernel), sliding(node))
 
 
 def _stretches(

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from ipusim.ops.gather import Gather
+from collections.abc import Callable
+
+import numpy as np
+
+from ipusim.ops.arithmetic import Floor, Remainder
+from ipusim.ops.elementwise import where
+from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import (
     OneHot,
     gather_elements,
@@ -12,9 +18,10 @@ from ipusim.ops.indexing import (
     scatter_nd,
     scatter_reduce,
 )
+from ipusim.ops.shape import move_axis
 from ipusim.ops.sorting import Bucketize, TopK
-from ipusim.types import INT32, check, is_float
-from ipusim.value import Value
+from ipusim.types import INT32, carrier, check, is_float
+from ipusim.value import Value, constant, full
 from poprep.onnx.operands import scalar
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
 
@@ -43,12 +50,40 @@ def gather_by_coordinates(node: OnnxNode, x: Value, indices: Value) -> Value:
 
 @converts("Scatter", "ScatterElements")
 def scatter_by_element(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Value:
-    return scatter_elements(x, indices, updates, _axis(node, x), node.get("reduction", "none"))
+    return _reducing(
+        node, lambda x, updates, how: scatter_elements(x, indices, updates, _axis(node, x), how), x, updates
+    )
 
 
 @converts("ScatterND")
 def scatter_by_coordinates(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Value:
-    return scatter_nd(x, indices, updates, node.get("reduction", "none"))
+    return _reducing(node, lambda x, updates, how: scatter_nd(x, indices, updates, how), x, updates)
+
+
+@converts("TensorScatter")
+def update_cache(node: OnnxNode, cache: Value, update: Value, starts: Value | None = None) -> Value:
+    axis, mode = _axis(node, cache, -2), node.get("mode", "linear")
+    check(mode in ("linear", "circular"), f"The mode must be linear or circular, but it is '{mode}'.")
+    check(
+        axis and update.rank == cache.rank and update.shape[axis] <= cache.shape[axis],
+        f"The update, {update.type}, must fit into the cache, {cache.type}, along axis {axis}, which cannot be 0.",
+    )
+    starts = starts.astype(INT32) if starts else full(cache.shape[:1], INT32, 0)
+    positions = starts.reshape((cache.shape[0], 1)) + constant(np.arange(update.shape[axis], dtype=INT32))
+    if mode == "circular":
+        positions = Remainder()(positions, positions.lift(cache.shape[axis]))
+    return Scatter(axis, batch_dims=1, wraps=False)(cache, positions, update)
+
+
+@converts("ReverseSequence")
+def reverse_sequences(node: OnnxNode, x: Value, lengths: Value) -> Value:
+    axes = node.get("batch_axis", 1), node.get("time_axis", 0)
+    check(
+        x.rank >= 2 and set(axes) == {0, 1}, f"The batch and time axes must be the first two of {x.type}, not {axes}."
+    )
+    lines = move_axis(x, axes[0], 0)
+    steps, ends = constant(np.arange(lines.shape[1], dtype=INT32)), lengths.astype(INT32).reshape((lines.shape[0], 1))
+    return move_axis(Gather(1, batch_dims=1)(lines, where(steps < ends, ends - 1 - steps, steps)), 0, axes[0])
 
 
 @converts("ScatterReduce", domain=GRAPHCORE)
@@ -87,6 +122,16 @@ def sort(node: OnnxNode, x: Value) -> tuple[Value, ...]:
 @converts("Bucketize", domain=GRAPHCORE)
 def bucketize(node: OnnxNode, x: Value, boundaries: Value) -> Value:
     return Bucketize(bool(node.get("right", 0)))(x, boundaries)
+
+
+def _reducing(node: OnnxNode, scatter: Callable[[Value, Value, str], Value], x: Value, updates: Value) -> Value:
+    """A mean counts the original value too, and rounds integers down."""
+    if (reduction := node.get("reduction", "none")) != "mean":
+        return scatter(x, updates, reduction)
+    wide = carrier(x.dtype) if is_float(x.dtype) else np.dtype(np.float64)
+    total = scatter(x.astype(wide), updates.astype(wide), "add")
+    mean = total / scatter(full(x.shape, wide, 1), full(updates.shape, wide, 1), "add")
+    return (mean if is_float(x.dtype) else Floor()(mean)).astype(x.dtype)
 
 
 def _axis(node: OnnxNode, x: Value, default: int = 0) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ipusim.ops.einsum import einsum
 from ipusim.ops.matmul import MatMul, matmul
 from ipusim.ops.scaled_products import scaled_product
+from ipusim.ops.shape import move_axis
 from ipusim.types import broadcast_shape, check, is_float
 from ipusim.value import Value
 from poprep.onnx.registry import OnnxNode, converts
@@ -24,9 +25,16 @@ def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
             return x
         return x * factor if is_float(x.dtype) else (x.astype(float) * factor).astype(x.dtype)
 
-    check(a.rank == b.rank == 2, f"Gemm multiplies two matrices, but got {a.type} and {b.type}. Use MatMul.")
-    product = scaled(MatMul(bool(node.get("transA")), bool(node.get("transB")))(a, b), node.get("alpha", 1))
-    if c is None:
+    general, swap_a = node.opset >= 29, bool(node.get("transA"))
+    fits = b.rank == 2 and (a.rank == 2 or (general and a.rank > 0))
+    check(fits, f"Gemm multiplies two matrices, but got {a.type} and {b.type}. Use MatMul.")
+    if a.rank == 2:
+        product = MatMul(swap_a, bool(node.get("transB")))(a, b)
+    else:
+        a = move_axis(a, a.rank - 1, a.rank - 2) if swap_a and a.rank > 1 else a
+        product = matmul(a, move_axis(b, 1, 0) if node.get("transB") else b)
+    product = scaled(product, node.get("alpha", 1))
+    if c is None or (general and node.get("beta") == 0):
         return product
     fits = broadcast_shape(product.shape, c.shape) == product.shape
     check(fits, f"Gemm's third input, {c.type}, must broadcast to the product, {product.type}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ipusim.graph import Tensor
-from ipusim.ops.elementwise import Sqrt, widened
+from ipusim.ops.elementwise import Sqrt, where, widened
 from ipusim.ops.normalization import (
     FrozenBatchNorm,
     batch_norm,
@@ -15,6 +15,7 @@ from ipusim.ops.normalization import (
     local_response_norm,
 )
 from ipusim.ops.padding import pad
+from ipusim.ops.reduction import ReduceL1, ReduceL2, reduce
 from ipusim.ops.shape import Detach, Identity, Reshape, broadcast_to
 from ipusim.types import check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
@@ -82,6 +83,15 @@ def layer_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value | No
     axis = normalise_axis(node.get("axis", -1), x.rank)
     y, mean, variance = layer_norm(x, scale, bias or zeros_like(scale), axis, _epsilon(node))
     return [y, mean, _inverse_deviation(node, variance)] if node.output_count > 1 else [y]
+
+
+@converts("LpNormalization")
+def unit_length(node: OnnxNode, x: Value) -> Value:
+    """A line of zeros stays zero."""
+    order, wide = node.get("p", 2), widened(x)
+    check(order in (1, 2), f"The order p of the norm must be 1 or 2, but it is {order}.")
+    norm = reduce(ReduceL1 if order == 1 else ReduceL2, wide, (normalise_axis(node.get("axis", -1), x.rank),), True)
+    return (wide / where(norm > 0, norm, 1)).astype(x.dtype)
 
 
 @converts("LRN")

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 from ipusim.ops.arithmetic import power
 from ipusim.ops.elementwise import Abs, widened
+from ipusim.ops.gather import Scatter
 from ipusim.ops.pooling import average_pool, global_average_pool, max_pool, max_pool_indices, sum_pool
 from ipusim.ops.reduction import ReduceMax, reduce
 from ipusim.ops.roi_align import RoiAlign, RoiAlignMax
 from ipusim.ops.shape import reduce_sum
 from ipusim.ops.windows import Sliding, spatial_shape
 from ipusim.types import FLOAT32, Shape, check
-from ipusim.value import Value
+from ipusim.value import Value, full
 from poprep.onnx.converters.convolution import sliding
 from poprep.onnx.limits import check_popart_limit
+from poprep.onnx.operands import integers
 from poprep.onnx.registry import OnnxNode, converts
 
 _ROI_MODES = {"avg": RoiAlign, "max": RoiAlignMax}
@@ -28,6 +32,20 @@ def maximum(node: OnnxNode, x: Value) -> list[Value]:
     if node.output_count == 1:
         return [y.astype(x.dtype)]
     return [y.astype(x.dtype), max_pool_indices(images, y, *_window(node), bool(node.get("storage_order")))]
+
+
+@converts("MaxUnpool")
+def unpool(node: OnnxNode, x: Value, indices: Value, shape: Value | None = None) -> Value:
+    size = spatial_shape(x)
+    check(indices.shape == x.shape, f"The indices, {indices.type}, must have the shape of the values, {x.type}.")
+    kernel, strides, _, pads = sliding(node).checked(node["kernel_shape"], len(size))
+    axes = zip(size, kernel, strides, pads, pads[len(size) :])
+    result = integers(node, shape) or (
+        *x.shape[:2],
+        *((n - 1) * s + k - before - after for n, k, s, before, after in axes),
+    )
+    flat = (x.type.size,)
+    return Scatter(0)(full([math.prod(result)], x.dtype, 0), indices.reshape(flat), x.reshape(flat)).reshape(result)
 
 
 @converts("AveragePool")

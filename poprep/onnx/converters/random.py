@@ -8,7 +8,7 @@ from ipusim.ops import random
 from ipusim.types import BOOL, FLOAT32, TensorType, check
 from ipusim.value import Value, full
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
-from poprep.onnx.tensors import host_dtype
+from poprep.onnx.tensors import device_dtype, host_dtype
 
 
 @converts("Dropout")
@@ -40,6 +40,15 @@ def normal(node: OnnxNode, like: Value | None = None) -> Value:
 @converts("RandomUniform", "RandomUniformLike")
 def uniform(node: OnnxNode, like: Value | None = None) -> Value:
     return random.RandomUniform(_sample_type(node, like), node.get("low", 0.0), node.get("high", 1.0))(node.seed())
+
+
+@converts("Bernoulli")
+def bernoulli(node: OnnxNode, probability: Value) -> Value:
+    """ONNX's body for this op gives 1 with the opposite probability to the one that its text promises."""
+    _refuse_seed(node)
+    draws = random.RandomUniform(TensorType(probability.shape, FLOAT32), 0.0, 1.0)(node.seed())
+    dtype = device_dtype(host_dtype(node["dtype"])) if node.get("dtype") else probability.dtype
+    return (draws < probability.astype(FLOAT32)).astype(dtype)
 
 
 def _sample_type(node: OnnxNode, like: Value | None) -> TensorType:

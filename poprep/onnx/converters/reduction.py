@@ -7,6 +7,7 @@ from typing import Any
 
 from ipusim.op import OPS
 from ipusim.ops import reduction
+from ipusim.ops.running_product import cumulative_product
 from ipusim.types import Shape, check
 from ipusim.value import Value
 from poprep.onnx.limits import follows_popart
@@ -42,6 +43,11 @@ def position_of_extreme(node: OnnxNode, x: Value) -> Value:
 def cumulative_sum(node: OnnxNode, x: Value, axis: Value) -> Value:
     along = _axis(scalar(node, axis), x)
     return reduction.CumSum(along, bool(node.get("exclusive")), bool(node.get("reverse")))(x)
+
+
+@converts("CumProd")
+def running_product(node: OnnxNode, x: Value, axis: Value) -> Value:
+    return cumulative_product(x, _axis(scalar(node, axis), x), bool(node.get("exclusive")), bool(node.get("reverse")))
 
 
 @converts("Histogram", domain=GRAPHCORE)

@@ -34,9 +34,7 @@ def split_to_sequence(node: OnnxNode, x: Value, split: Value | None = None) -> V
 @converts("SequenceAt")
 def item_at(node: OnnxNode, sequence: Value, position: Value) -> Value:
     items = _items(node, sequence)
-    index = scalar(node, position)
-    check(-len(items) <= index < len(items), f"Position {index} is out of range for a sequence of {len(items)}.")
-    return items[index]
+    return items[_position(items, scalar(node, position))]
 
 
 @converts("SequenceInsert")
@@ -45,6 +43,25 @@ def insert(node: OnnxNode, sequence: Value, x: Value, position: Value | None = N
     index = len(items) if position is None else scalar(node, position)
     check(abs(index) <= len(items), f"Position {index} is out of range for a sequence of {len(items)}.")
     return _sequence(node, [*items[:index], x, *items[index:]])
+
+
+@converts("SequenceErase")
+def erase(node: OnnxNode, sequence: Value, position: Value | None = None) -> Value:
+    items = _items(node, sequence)
+    del items[_position(items, -1 if position is None else scalar(node, position))]
+    return _sequence(node, items)
+
+
+@converts("SequenceMap")
+def apply_to_each(node: OnnxNode, sequence: Value, *others: Value) -> list[Value]:
+    """The other inputs are sequences of the same length, or tensors that every item shares."""
+    importer, items = node.importer, _items(node, sequence)
+    columns = [
+        _items(node, x) if importer.statics.origin(x) in importer.sequences else [x] * len(items) for x in others
+    ]
+    check(all(len(column) == len(items) for column in columns), f"Each sequence must have {len(items)} items.")
+    rows = [importer.inline(node["body"], arguments) for arguments in zip(items, *columns)]
+    return [_sequence(node, (row[index] for row in rows)) for index in range(len(node["body"].output))]
 
 
 @converts("SequenceLength")
@@ -58,6 +75,11 @@ def concatenate(node: OnnxNode, sequence: Value) -> Value:
     check(items, "An empty sequence cannot be concatenated.")
     axis = normalise_axis(node["axis"], items[0].rank + stacks)
     return Concat(axis)(*(x.reshape([*x.shape[:axis], 1, *x.shape[axis:]]) if stacks else x for x in items))
+
+
+def _position(items: list[Value], index: int) -> int:
+    check(-len(items) <= index < len(items), f"Position {index} is out of range for a sequence of {len(items)}.")
+    return index
 
 
 def _sequence(node: OnnxNode, items: Iterable[Value]) -> Value:

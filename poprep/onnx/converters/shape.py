@@ -97,9 +97,8 @@ def tiled(node: OnnxNode, x: Value, repeats: Value) -> Value:
 @converts("DepthToSpace")
 @converts("DepthToSpace", domain=GRAPHCORE)
 def depth_to_space(node: OnnxNode, x: Value) -> Value:
-    block, mode = _block_size(node, x), node.get("mode", "DCR")
+    block, mode = _block_size(node, x), _block_order(node)
     batch, channels, height, width = x.shape
-    check(mode in ("DCR", "CRD"), f"The mode of DepthToSpace must be DCR or CRD, but it is '{mode}'.")
     check(
         channels % block**2 == 0, f"The {channels} channels must be a multiple of the block size squared, {block**2}."
     )
@@ -120,7 +119,14 @@ def space_to_depth(node: OnnxNode, x: Value) -> Value:
         height % block == width % block == 0, f"The block size, {block}, must divide the height and width of {x.type}."
     )
     blocks = x.reshape((batch, channels, height // block, block, width // block, block))
-    return Transpose((0, 3, 5, 1, 2, 4))(blocks).reshape((batch, channels * block**2, height // block, width // block))
+    order = (0, 3, 5, 1, 2, 4) if _block_order(node) == "DCR" else (0, 1, 3, 5, 2, 4)
+    return Transpose(order)(blocks).reshape((batch, channels * block**2, height // block, width // block))
+
+
+def _block_order(node: OnnxNode) -> str:
+    mode = node.get("mode", "DCR")
+    check(mode in ("DCR", "CRD"), f"The mode of {node.op_type} must be DCR or CRD, but it is '{mode}'.")
+    return mode
 
 
 def _block_size(node: OnnxNode, x: Value) -> int:

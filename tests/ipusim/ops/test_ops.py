@@ -9,7 +9,7 @@ from ipusim.lowering import lower
 from ipusim.op import OPS, Op, as_tuple, current_emitter
 from ipusim.ops.collective import Collective
 from ipusim.ops.transfer import RemoteOp, StreamOp
-from ipusim.types import is_float
+from ipusim.types import BFLOAT16, is_float
 from ipusim.value import constant, zeros_like
 from poprep.autodiff import backpropagate
 from tests.running import assert_same_bits, build, run, types_of
@@ -84,6 +84,16 @@ def test_bits_do_not_depend_on_the_other_replicas(case):
             apart = run(function, [x if len(x) == 1 else x[rows] for x in given], replicas=rows.stop - rows.start)
             for some, everyone in zip(apart, together, strict=True):
                 assert_same_bits(some, everyone[rows])
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if any(x.dtype == np.float32 for x in case.values[0].specs)])
+def test_bfloat16_follows_float32_in_values_and_gradients(case):
+    drawn = draw(case, rows=1)
+    narrow = [x.astype(BFLOAT16) if x.dtype == np.float32 else x for x in drawn]
+    wide = [x.astype(original.dtype) for x, original in zip(narrow, drawn)]
+    for actual, expected in zip(run(with_gradients(case), narrow), run(with_gradients(case), wide), strict=True):
+        scale = np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0)
+        np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), atol=0.03 * scale)
 
 
 def test_every_op_with_a_kernel_has_a_row():

@@ -27,7 +27,7 @@ def test_one_error_lists_every_unsupported_op():
     _, first, second, remedy = str(caught.value).splitlines()
     assert first == "  StringNormalizer (node 'lower'), ai.onnx opset 17"
     assert second == "  Fancy (the node that makes 'y'), own opset 1"
-    assert "docs/custom-ops.md" in remedy
+    assert "help(poprep.CustomOp)" in remedy
 
 
 def test_a_custom_op_needs_a_definition():

@@ -139,7 +139,7 @@ OWN = [
 ]
 
 REFUSED = [
-    node("SpaceToDepth", values(1, 2, 2, 2), blocksize=2, mode="CRD", opset=28, expected="mode='CRD' .* newer than"),
+    node("SpaceToDepth", values(1, 2, 2, 2), blocksize=2, mode="RCD", opset=28, expected="must be DCR or CRD"),
     node("Reshape", X, ints(5, -1), expected=r"No length in place of the -1 in \[5, -1\]"),
     node("Squeeze", X, ints(1), expected="must have length 1"),
     node("Unsqueeze", X, ints(0, -5), expected="more than once"),

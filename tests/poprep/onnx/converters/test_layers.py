@@ -92,7 +92,7 @@ OWN = [
         *(floats([0], [4]), floats(1), floats(0), floats(10), floats(20)),
         momentum=0.5,
         outputs=5,
-        expected=[floats([-1], [1]), floats(6), floats(14), floats(2), floats(4)],
+        expected=[floats([-1], [1]), floats(6), floats(14), floats(2), floats(8)],
     ),
     node(
         "NormalizeImage",
