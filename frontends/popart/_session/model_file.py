@@ -73,6 +73,7 @@ class Checkpoint:
     def move_data(self, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
         """Copy a data file, and refer to the copy from now on."""
         call = f"Updating externally saved tensor location from file '{source}' to file '{target}'"
+        source, target = os.path.expanduser(source), os.path.expanduser(target)
         if os.path.exists(target):
             raise popart_runtime_error(f"{call}, but file '{target}' already exists")
         if not os.path.exists(source):
@@ -85,8 +86,7 @@ class Checkpoint:
         ]
         if not entries:
             raise popart_runtime_error(f"No ONNX model initializers have external location set to '{source}'")
-        with replacing(target) as temporary:
-            Path(target).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target, make_folders=True) as temporary:
             shutil.copyfile(source, temporary)
         for entry in entries:
             entry.value = os.fspath(target)
