@@ -188,7 +188,10 @@ class Graph:
         """Drop a node and its outputs, which nothing may use any longer."""
         del self.nodes[node]
         for tensor in node.inputs:
-            tensor.consumers.remove(node)
+            if tensor.consumers[-1] is node:  # Usually so, and `remove` would search from the other end.
+                tensor.consumers.pop()
+            else:
+                tensor.consumers.remove(node)
         for tensor in node.outputs:
             self.remove_tensor(tensor)
 

@@ -27,8 +27,10 @@ from ipusim.program import Branch, Entry, Instruction, Literal, Program, Region,
 from ipusim.site import MAIN, Site
 from ipusim.types import FLOAT32, HALVES, TensorType
 
-MAX_NESTING = 64
-"""Lowering, the engine and storage recurse through nested graphs, within Python's default limit of 1,000 frames."""
+MAX_NESTING = 120
+"""Lowering, autodiff and storage recurse through nested graphs, within Python's default limit of 1,000 frames."""
+_REGION_LEVELS = 3
+"""How many levels of nesting a loop or a branch counts for. Unlike a call, it is still there in the Program."""
 MAX_CHAINED_VIEWS = 1000
 """Each write through a chain adds an op for every view in it."""
 MAX_INLINED_OPS = 10_000_000
@@ -93,14 +95,16 @@ def check_nesting(root: Graph) -> None:
             raise popart_exception(f"Graph '{graph.name}' calls itself. Use a loop instead of recursion.")
         if graph not in measured and level <= MAX_NESTING:
             depth, size = 0, len(graph.nodes)
-            for inner in (inner for node in graph.nodes for inner in _graphs_run_by(node.op)):
-                below, ops = measure(inner, (*callers, graph), level + 1)
-                depth, size = max(depth, below + 1), size + ops
+            for node in graph.nodes:
+                for inner in _graphs_run_by(node.op):
+                    step = 1 if isinstance(node.op, Call) else _REGION_LEVELS
+                    below, ops = measure(inner, (*callers, graph), level + step)
+                    depth, size = max(depth, below + step), size + ops
             measured[graph] = depth, size
         if graph not in measured or level + measured[graph][0] > MAX_NESTING:
             raise popart_exception(
-                f"Calls, loops and branches can nest {MAX_NESTING} deep, but those through graph '{graph.name}' go "
-                "deeper. Build the inner graphs' ops directly into their callers."
+                f"Graphs can nest {MAX_NESTING} deep, where a loop or a branch counts as {_REGION_LEVELS} calls, but "
+                f"those around '{graph.name}' go deeper. Build the inner graphs' ops directly into their callers."
             )
         if measured[graph][1] > MAX_INLINED_OPS:
             raise popart_exception(

@@ -16,6 +16,20 @@ if TYPE_CHECKING:
     from popxl.ir import Ir
 
 
+class TensorTuple:
+    """Wraps a list of the simulator's tensors anew only when it changes, as programs write `inputs[i]` in loops."""
+
+    def __init__(self) -> None:
+        self._cores: list[core.Tensor] = []
+        self._tensors: tuple[Tensor, ...] = ()
+
+    def of(self, cores: list[core.Tensor]) -> tuple[Tensor, ...]:
+        """Return `cores` as PopXL's tensors."""
+        if cores != self._cores:
+            self._cores, self._tensors = list(cores), tuple(map(Tensor, cores))
+        return self._tensors
+
+
 class Graph:
     """A graph of an `Ir`. Ops that are made inside `with graph:` join it."""
 
@@ -25,6 +39,7 @@ class Graph:
         self._ir = ir
         self._core = graph
         self._hooks = Hooks()
+        self._inputs, self._outputs = TensorTuple(), TensorTuple()
 
     @property
     def ir(self) -> Ir:
@@ -44,7 +59,7 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor, self._core.inputs))
+        return self._inputs.of(self._core.inputs)
 
     @property
     def inputs_by_name(self) -> dict[str, Tensor]:
@@ -52,7 +67,7 @@ class Graph:
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor, self._core.outputs))
+        return self._outputs.of(self._core.outputs)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ from popxl.building import adding_ops, as_tensor
 from popxl.checks import check_in_graph
 from popxl.context import gcg
 from popxl.errors import OpError
-from popxl.graph import Graph
+from popxl.graph import Graph, TensorTuple
 from popxl.tensor import Tensor
 
 InputsDict = Mapping[Tensor, Any] | None
@@ -25,6 +25,7 @@ class CallSiteInfo:
     def __init__(self, node: core.Node, graph: Graph, /) -> None:
         self._node = node
         self._graph = graph
+        self._inputs, self._outputs = TensorTuple(), TensorTuple()
 
     @property
     def called_graph(self) -> Any:
@@ -32,11 +33,11 @@ class CallSiteInfo:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor, self._node.inputs))
+        return self._inputs.of(self._node.inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor, self._node.outputs))
+        return self._outputs.of(self._node.outputs)
 
     def parent_input(self, idx: int) -> Tensor:
         return Tensor(self._node.inputs[checked_index(idx, self._node.inputs, "input")])
@@ -65,17 +66,23 @@ class CallSiteInfo:
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         """The graph's tensor for an input or output of the call."""
-        for inner, outer in self._ends():
-            if parent_tensor._core in outer:
-                return Tensor(inner[outer.index(parent_tensor._core)])
+        inputs, *outputs = self._ends()
+        inner, outer = outputs[0] if parent_tensor._core.producer is self._node else inputs
+        if (index := parent_tensor._core.index_in(outer)) is not None:
+            return Tensor(inner[index])
         raise ValueError(f"{parent_tensor!r} is not an input or an output of this call of {self.called_graph}.")
 
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
         """Let the graph's writes to this input reach `parent_tensor`. Only what is written changes."""
-        indices = {index for index, tensor in enumerate(self._node.inputs) if tensor is parent_tensor._core}
-        if not indices:
+        tensor, inputs = parent_tensor._core, self._node.inputs
+        if (first := tensor.index_in(inputs)) is None:
             raise ValueError(f"{parent_tensor!r} is not an input of this call. Its inputs are {self.inputs}.")
-        self._node.modified |= indices
+        is_repeated = tensor.consumers.count(self._node) > 1
+        for index in [index for index, x in enumerate(inputs) if x is tensor] if is_repeated else [first]:
+            self._modify(index)
+
+    def _modify(self, index: int) -> None:
+        self._node.modified.add(index)
 
     @property
     def _op(self) -> _ir.Op:

@@ -18,7 +18,10 @@ def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
     check_in_graph(gcg(), t=t)
     if source is None:
         if (place := place_of(t._core)) is None:
-            raise ValueError(f"Could not infer the ipu of {t!r}, as no op has placed it. Pass `source`.")
+            raise ValueError(
+                f"Could not infer the ipu of {t!r}, as no op has placed it. Please specify `source`. "
+                "Pass `source` as an IPU's number within the replica."
+            )
         source = place.ipu
     if min(source, destination) < 0:
         raise ValueError(f"IPUs are numbered from 0, but the copy is from {source} to {destination}.")

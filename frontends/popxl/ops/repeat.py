@@ -15,11 +15,10 @@ from popxl.tensor import Tensor
 
 
 class _LoopSiteInfo(CallSiteInfo):
-    def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
-        super().set_parent_input_modified(parent_tensor)
+    def _modify(self, index: int) -> None:
         assert isinstance(self._node.op, Loop)
-        for call in self._node.op.body.nodes:
-            call.modified |= self._node.modified
+        for node in (self._node, *self._node.op.body.nodes):
+            node.modified.add(index)
 
 
 def repeat(graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: InputsDict = None) -> tuple[Tensor, ...]:

@@ -122,3 +122,15 @@ def test_an_input_added_after_a_call_is_reported(ir):
         popxl.graph_input((), popxl.int32)
     with pytest.raises(ValueError, match=r"test_graphs\.py.*passes 0 inputs"):
         popxl.Session(ir)
+
+
+def test_a_graph_s_and_a_call_s_tensors_are_wrapped_once_and_follow_changes(ir):
+    x = popxl.variable(1.0)
+    graph = ir.create_graph(lambda a, b: (a * b, ops.add_(b, a)), x, x)
+    site = ops.call_with_info(graph, x, x)
+    assert graph.inputs is graph.inputs and site.outputs is site.outputs
+    with graph:
+        popxl.graph_output(graph.inputs[0] + 5)
+    assert [site.parent_to_graph(y) for y in site.outputs] == list(graph.outputs) and len(site.outputs) == 3
+    site.set_parent_input_modified(x)
+    assert values(site.outputs[2], x) == [7, 2]

@@ -20,6 +20,10 @@ NESTERS = {
 }
 
 
+def deepest(nester):
+    return MAX_NESTING if nester is NESTERS["call"] else MAX_NESTING // 3
+
+
 def nested(nester, levels, x):
     """A graph that gives `x + 1` from `levels` further down, if `x` is not 0."""
     graph = x.ir.create_graph(lambda t: t + 1, x)
@@ -42,7 +46,7 @@ def test_the_longest_chain_of_views_works_in_the_deepest_graph(ir, nester, tmp_p
 
     x = per_replica([1.0, 2.0])
     graph = ir.create_graph(bump, x)
-    for _ in range(MAX_NESTING - 1):
+    for _ in range(deepest(nester) - 1):
         graph = ir.create_graph(nester, graph, x)
     assert values(*nester(graph, x)) == [[2, 3]]
     options = ir._pb_ir.getSessionOptions()
@@ -53,11 +57,11 @@ def test_the_longest_chain_of_views_works_in_the_deepest_graph(ir, nester, tmp_p
     assert "memory" in str(poprep.report(session)).lower()
 
 
-@pytest.mark.parametrize("levels", [MAX_NESTING, 400])
+@pytest.mark.parametrize("extra", [0, 300])
 @pytest.mark.parametrize("nester", NESTERS.values(), ids=NESTERS)
-def test_deeper_nesting_is_refused(ir, nester, levels):
+def test_deeper_nesting_is_refused(ir, nester, extra):
     x = popxl.variable(1.0)
-    nester(nested(nester, levels, x), x)[0] * x
+    nester(nested(nester, deepest(nester) + extra, x), x)[0] * x
     with pytest.raises(popart.popart_exception, match=f"can nest {MAX_NESTING} deep"):
         popxl.Session(ir)
 

@@ -34,6 +34,8 @@ class Ir(core.Ir):
         self._patterns = Patterns()
         self._opaque_to_autodiff: set[core.Graph] = set()
         self._removed_outputs: defaultdict[core.Graph, list[int]] = defaultdict(list)
+        self._nodes_by_id: dict[int, core.Node] = {}
+        """The nodes whose `Op.id` has been read."""
 
     def getSessionOptions(self) -> SessionOptions:
         return self._options
@@ -102,11 +104,11 @@ class Graph:
         return self._add(kind(**plain), inputs, outputs, site)
 
     def eraseOp(self, id: int) -> None:
-        op = next((op for op in map(Op, self._core.nodes) if op.id == id), None)
-        if op is None:
+        node = self.getIr()._nodes_by_id.get(id)
+        if node is None or node not in self._core.nodes:
             raise popart_exception(f"Graph '{self.id}' has no op with id {id}.")
-        op.disconnectAllOutputs()
-        self._core.remove(op._node)
+        Op(node).disconnectAllOutputs()
+        self._core.remove(node)
 
     def topoCons(self) -> TopoCons:
         return TopoCons()
@@ -135,10 +137,10 @@ class Graph:
         return self._core.outputs[index].id
 
     def getInputIndex(self, id: str) -> int:
-        return self._index(id, self.getInputIds(), "input")
+        return self._index(id, self._core.inputs, "input")
 
     def getOutputIndex(self, id: str) -> int:
-        return self._index(id, self.getOutputIds(), "output")
+        return self._index(id, self._core.outputs, "output")
 
     def markAsOutput(self, id: str) -> None:
         """Append an output. Existing calls gain it through `Op.createAndConnectOutTensor`."""
@@ -164,10 +166,10 @@ class Graph:
         names = [outputs[index] for index in sorted(outputs)]
         return Op(self._core.add(op, [*tensors, *constants], site, names=names))
 
-    def _index(self, id: str, ids: list[str], what: str) -> int:
-        if id not in ids:
-            raise popart_exception(f"'{id}' is not an {what} of graph '{self.id}'. Those are {ids}.")
-        return ids.index(id)
+    def _index(self, id: str, tensors: list[core.Tensor], what: str) -> int:
+        if id not in self._core.tensors or (index := self._core.tensors[id].index_in(tensors)) is None:
+            raise popart_exception(f"'{id}' is not an {what} of graph '{self.id}'. Those are {tensors}.")
+        return index
 
 
 class TopoCons:

@@ -33,7 +33,9 @@ class Op:
 
     @property
     def id(self) -> int:
-        return _FIRST_ID + self._node.serial
+        id = _FIRST_ID + self._node.serial
+        self.getGraph().getIr()._nodes_by_id[id] = self._node
+        return id
 
     def opType(self) -> str:
         return op_type(self._node)
@@ -54,7 +56,7 @@ class Op:
         return dict(enumerate(self.getOutputTensors()))
 
     def getInputTensors(self) -> list[Tensor]:
-        return [Tensor(tensor) for tensor in self._node.inputs]
+        return [self._input(index) for index in range(len(self._node.inputs))]
 
     def getOutputTensors(self) -> list[Tensor]:
         return [Tensor(tensor) for tensor in self._node.outputs]
@@ -63,13 +65,17 @@ class Op:
         return 0 <= index - self._hidden_inputs < len(self._node.inputs)
 
     def hasInputTensor(self, tensor: Tensor) -> bool:
-        return tensor._core in self._node.inputs
+        return self._node in tensor._core.consumers
 
     def inIndex(self, tensor: Tensor) -> int:
-        return self._hidden_inputs + self._node.inputs.index(tensor._core)
+        if (index := tensor._core.index_in(self._node.inputs)) is None:
+            raise ValueError(f"'{tensor.id}' is not an input of {self._node}.")
+        return self._hidden_inputs + index
 
     def inTensor(self, index: int) -> Tensor:
-        return self.getInputIndexMap()[index]
+        if not self.hasInput(index):
+            raise KeyError(f"{self._node} has no input {index}.")
+        return self._input(index - self._hidden_inputs)
 
     def outTensor(self, index: int) -> Tensor:
         return Tensor(self._node.outputs[index])
@@ -113,6 +119,9 @@ class Op:
         """The tensors stay in the graph, without a value, for the consumers that have yet to be moved."""
         while self._node.outputs:
             self._node.outputs.pop().producer = None
+
+    def _input(self, position: int) -> Tensor:
+        return Tensor(self._node.inputs[position])
 
     def _output_types(self) -> tuple[TensorType, ...]:
         return self._node.op.output_types([tensor.type for tensor in self._node.inputs])

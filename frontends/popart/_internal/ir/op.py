@@ -84,9 +84,9 @@ class _PlannedOp(Op):
 
 
 class MatMulOp(_PlannedOp):
-    def getInputTensors(self) -> list[_ir.Tensor]:
+    def _input(self, position: int) -> _ir.Tensor:
         op = cast(MatMul, self._node.op)
-        return list(map(_ir.Tensor, self._node.inputs, (op.transpose_a, op.transpose_b)))
+        return _ir.Tensor(self._node.inputs[position], (op.transpose_a, op.transpose_b)[position])
 
     def useFullyConnectedPass(self) -> bool:
         return self._node.notes.get("use_fully_connected_pass", False)
