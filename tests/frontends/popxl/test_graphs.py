@@ -133,4 +133,4 @@ def test_a_graph_s_and_a_call_s_tensors_are_wrapped_once_and_follow_changes(ir):
         popxl.graph_output(graph.inputs[0] + 5)
     assert [site.parent_to_graph(y) for y in site.outputs] == list(graph.outputs) and len(site.outputs) == 3
     site.set_parent_input_modified(x)
-    assert values(site.outputs[2], x) == [7, 2]
+    assert values(site.outputs[2], x) == [[7, 7], [2, 2]]
