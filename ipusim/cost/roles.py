@@ -44,11 +44,12 @@ def infer_roles(schedule: Schedule, program: Program) -> None:
 
     backward = (y for use in uses if use.step.site.part == "backward" for y in use.writes if y not in variables)
     gradients = _reached(backward, feeds, lambda y: y not in variables)
-    accumulators = _accumulators(uses, gradients, variables)
+    firsts = _accumulators(uses, gradients, variables, schedule.loop_inputs)
     in_model = _feeding_the_model(uses, feeds, gradients, variables)
     weights = variables & in_model
-    for x in accumulators - weights:
-        x.kind = "accumulator"
+    accumulators = {x for x, first in firsts.items() if first not in weights}
+    for x in accumulators:
+        x.kind, x.name = "accumulator", x.name if x.resident else firsts[x].name
     others = variables - weights - accumulators
     for x in others & _reached(weights, _reversed(feeds), lambda x: x not in in_model):
         x.kind = "optimizer_state"
@@ -92,29 +93,41 @@ def _pattern(names: list[str]) -> str:
     return f"{names[0]} and {len(names) - 1} more"
 
 
-def _accumulators(uses: list[_Use], gradients: set[Buffer], variables: set[Buffer]) -> set[Buffer]:
-    """Find the buffers that gradients are added to more often than any other step reads them.
+def _accumulators(
+    uses: list[_Use], gradients: set[Buffer], variables: set[Buffer], loop_inputs: list[tuple[Buffer, Buffer]]
+) -> dict[Buffer, Buffer]:
+    """Find the tensors that gradients are added to more often than any other step reads them.
 
-    A copy of a remote variable stands for that variable. So does a sum that replaces the copy.
+    Outside a loop each sum is a new buffer, so a tensor that starts as a filled or a remote one is followed from buffer
+    to buffer. Return each of its buffers, with the first of them.
     """
     added: Counter[Buffer] = Counter()
     read: Counter[Buffer] = Counter()
     readers = Counter(x for use in uses for x in use.reads)
-    originals: dict[Buffer, Buffer] = {}
+    passed = {carried: x for x, carried in loop_inputs if x.type == carried.type}
+    firsts: dict[Buffer, Buffer] = {}
+
+    def first_of(x: Buffer) -> Buffer | None:
+        return firsts.get(x) or (first_of(passed[x]) if x in passed else None)
+
     for use in uses:
-        if isinstance(use.step.op, RemoteLoad) and use.reads[0] in variables:
-            originals.update(dict.fromkeys(use.writes, use.reads[0]))
+        op = use.step.op
+        if isinstance(op, RemoteLoad) and use.reads[0] in variables:
+            firsts.update(dict.fromkeys(use.writes, use.reads[0]))
             continue
+        if not use.reads and not op.effect:
+            firsts.update((y, y) for y in use.writes)
         for x in use.reads:
-            original = originals.get(x, x)
-            adds = works_in_place(use.step.op) and any(other in gradients for other in use.reads if other is not x)
-            if adds and x in originals and readers[x] == 1 and use.writes[0].type == x.type:
-                originals[use.writes[0]] = original
+            first = first_of(x)
+            adds = works_in_place(op) and any(other in gradients for other in use.reads if other is not x)
+            if first and adds and use.writes[0].type == x.type and (x in passed or readers[x] == 1):
+                firsts[use.writes[0]] = first
             elif x not in use.writes:
-                read[original] = max(read[original], use.times)
+                read[first or x] = max(read[first or x], use.times)
                 continue
-            added[original] += adds * use.times
-    return {x for x, times in added.items() if times > max(read[x], 1)}
+            added[first or x] += adds * use.times
+    found = {x for x, times in added.items() if times > max(read[x], 1)}
+    return {x: first for x in (*found, *firsts, *passed) if (first := first_of(x) or x) in found}
 
 
 def _feeding_the_model(uses: list[_Use], feeds: Edges, gradients: set[Buffer], variables: set[Buffer]) -> set[Buffer]:
@@ -148,7 +161,7 @@ def _label_copies(
             exact[y if isinstance(op, RemoteLoad) else x] = name
         if isinstance(op, RemoteStore) and y in state:
             copies[y].append(x)
-        elif isinstance(op, (*_COPIES, RemoteStore)) or (isinstance(op, ReduceScatter) and x.kind == "weight"):
+        elif isinstance(op, (*_COPIES, RemoteStore)) or (isinstance(op, ReduceScatter) and x in state):
             copies[x].append(y)
     pending, labelled = [x for x in copies if x in state], set(state)
     while pending:
@@ -158,6 +171,10 @@ def _label_copies(
                 y.kind, y.name = x.kind, exact.get(y, x.name)
                 labelled.add(y)
                 pending.append(y)
+    for use in uses:
+        if isinstance(use.step.op, RemoteStore) and use.writes[0] not in labelled and use.reads:
+            use.writes[0].name = f"{use.writes[0].name} ({use.reads[0].name.rpartition('/')[2]})"
+            labelled.add(use.writes[0])
     for use in uses:
         op, step = use.step.op, use.step
         if isinstance(op, RemoteOp):

@@ -18,6 +18,8 @@ from poprep_collectives.shards import shard_length
 
 Action = Literal["shard", "off_chip", "on_chip", "recompute", "together", "float16", "accumulate"]
 MEMORY = "memory"
+_LEAST_SHARE = 0.01
+"""A smaller part of a link's traffic is not worth a sentence."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ def find_savings(program: Program, before: Estimate) -> list[Saving]:
     savings = _memory_savings(program, before, capacity) if _peak(before) > capacity else []
     for link in dict.fromkeys(timing.bound_by for timing in (before.timing, before.expected)):
         if link in links:
-            savings += _largest_first(_link_savings(program, before, link))
+            least = _LEAST_SHARE * _traffic(link, before)
+            savings += (x for x in _largest_first(_link_savings(program, before, link)) if x.saved_bytes >= least)
     return savings
 
 
@@ -93,10 +96,11 @@ def _traffic(link: str, figures: Estimate, wanted: Callable[[Step, int], bool] =
 
 
 def _is_once_in_a_batch(program: Program, step: Step, times: int) -> bool:
-    """Tell whether a transfer belongs to the update, so that more micro-batches in a batch would not repeat it."""
-    if step.site.part == "update":
-        return times <= program.execution.batches
-    return any(x.kind in ("accumulator", "optimizer_state") for x in (*step.reads, *step.writes))
+    """Tell whether a transfer belongs to the update, so that more micro-batches in a batch would not repeat it.
+
+    A PopXL program does not say which of its loops is over micro-batches, so none of its transfers counts.
+    """
+    return step.site.part == "update" and times <= program.execution.batches
 
 
 def _in_turn(changes: list[Change], schedule: Schedule) -> None:

@@ -13,6 +13,7 @@ from ipusim.devices import Link
 from poprep.reporting.figures import Figures
 from poprep.reporting.wording import KIND_NAMES, counted, duration, operations, printable, share, size
 
+_LONGEST_NAME = 60
 _TIME_ORDER = ("compute", "tile memory", "products", "exchange", "other ops", FIXED, *get_args(Link), WAITING)
 
 
@@ -80,7 +81,7 @@ def memory_table(figures: Figures) -> Table:
 def largest_table(figures: Figures, ipu: int) -> Table:
     """Return the largest tensors that are alive at an IPU's peak."""
     rows = [
-        [printable(x["name"]), KIND_NAMES[x["kind"]], x["type"], size(x["bytes"]), _line(x["source"])]
+        [_short(x["name"]), KIND_NAMES[x["kind"]], x["type"], size(x["bytes"]), _line(x["source"])]
         for x in figures["ipus"][ipu]["largest"]
     ]
     return Table(f"Largest tensors at the peak of IPU {ipu}", ["tensor", "kind", "type", ">bytes", "source"], rows)
@@ -111,7 +112,7 @@ def transfer_table(figures: Figures, limit: int) -> Table:
     rows = [
         [
             transfer["operation"],
-            printable(transfer["name"]),
+            _short(transfer["name"]),
             str(transfer["ipu"]),
             str(transfer["group_size"] or ""),
             f"{transfer['times']:,}",
@@ -140,6 +141,13 @@ def expected_time_table(figures: Figures) -> Table:
 def _times(spent: list[dict[str, float]]) -> tuple[list[str], list[list[str]]]:
     names = sorted({name for ipu in spent for name in ipu}, key=_TIME_ORDER.index)
     return [f">{name}" for name in names], [[duration(ipu.get(name, 0)) for name in names] for ipu in spent]
+
+
+def _short(name: str) -> str:
+    """Drop the outermost scopes of a long name."""
+    while len(name) > _LONGEST_NAME and "/" in name.removeprefix(".../"):
+        name = ".../" + name.removeprefix(".../").partition("/")[2]
+    return printable(name)
 
 
 def _line(source: str) -> str:

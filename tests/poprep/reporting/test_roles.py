@@ -72,3 +72,29 @@ def test_source_lines_name_the_application_and_not_its_library(folder, package, 
     line = sys._getframe().f_lineno + 1
     report = poprep.report(xl(lambda ir: store(library.layer(load(), weight()))))
     assert report.ipus[0]["peak_at"].endswith(f"{__file__}:{line}")
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_tensor_that_gradients_are_added_to_is_an_accumulator_from_its_first_zeros_to_its_shard(in_loop):
+    def build(ir):
+        w, total = weight(), ops.init(SHAPE, popxl.float32, "total", "zero")
+        forward = ir.create_graph(lambda x, w: x @ w, popxl.TensorSpec((1, WIDTH), popxl.float32), w)
+        backward = popxl.transforms.autodiff(forward, grads_required=forward.inputs[1:])
+
+        def micro_batch(total: popxl.TensorByRef, w):
+            call = ops.call_with_info(forward, load((1, WIDTH)), w)
+            (gradient,) = ops.call(backward.graph, call.outputs[0], inputs_dict=backward.inputs_dict(call))
+            ops.var_updates.accumulate_(total, gradient)
+
+        micro_batch(total, w)
+        if in_loop:
+            with popxl.in_sequence():
+                ops.repeat(ir.create_graph(micro_batch, total, w), 5, total, w)
+        micro_batch(total, w)
+        shard = ops.collectives.replicated_reduce_scatter(total)
+        ops.remote_store(popxl.remote_buffer(shard.shape, shard.dtype, 1), 0, shard)
+
+    report = poprep.report(xl(build, replicas=4))
+    assert report.ipus[0]["peak_by_kind"]["accumulator"] == WEIGHT
+    assert report.remote_by_kind["accumulator"] == WEIGHT // 4
+    assert {x["name"] for x in report.traffic if x["category"] != "host"} == {"total"}
