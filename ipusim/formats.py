@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ipusim import kernels
-from ipusim.types import FLOAT16, FORMATS
+from ipusim.types import FLOAT16, FLOAT32, FORMATS, HALVES
 from ipusim.types import carrier as carrier
 
 Overflow = Literal["clip", "nan"]
@@ -22,6 +22,17 @@ HALF_MAX = FORMATS[FLOAT16].largest
 def round_to(x: np.ndarray, dtype: np.dtype, overflow: Overflow = "clip") -> np.ndarray:
     """Round a carrier array to the nearest values of `dtype`, ties to even. `x` is left as it is."""
     return kernels.rounded(x, dtype, overflow) if dtype in FORMATS else x
+
+
+def widened(x: np.ndarray) -> np.ndarray:
+    """Return the values of a narrow format as a new float32 array."""
+    return kernels.widened(x) if x.dtype in HALVES and x.size >= kernels.THREADED_ELEMENTS else x.astype(FLOAT32)
+
+
+def narrowed(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return a carrier array, whose values `dtype` can hold, in that dtype."""
+    is_compiled = x.dtype == FLOAT32 and dtype in HALVES and x.size >= kernels.THREADED_ELEMENTS
+    return kernels.narrowed(x, dtype) if is_compiled else x.astype(dtype, copy=False)
 
 
 def to_float8(x: np.ndarray, dtype: np.dtype, log2_scale: int | np.ndarray, nan_on_overflow: bool) -> np.ndarray:

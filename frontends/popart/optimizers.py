@@ -397,7 +397,7 @@ class Adaptive(Optimizer):
 def _dtype(type: DataType) -> np.dtype | None:
     if type not in _DTYPES:
         raise popart_exception(
-            f"Optimizer state must be DataType.FLOAT, FLOAT16, BFLOAT16 or UNDEFINED, but {type} was given."
+            f"Optimizer state must be DataType.FLOAT, FLOAT16 or UNDEFINED (or BFLOAT16), but {type} was given."
         )
     return _DTYPES[type]
 

@@ -19,27 +19,27 @@ from popart._session.compilation import hyperparameter_values
 from popart._session.executables import ModelExecutable, Source
 from popart._session.inspection import serialised, tensor_types
 from popart._session.model_file import Checkpoint
+from popart._session.numerics import resolve_numerics
 from popart._session.option_checks import check_engine_options, check_options
+from popart._session.placement import distribution_for
 from popart._session.ports import Ports
+from popart._session.profiling import review_program, summary_report
 from popart._session.randomness import Randomness
 from popart.builder import InputShapeInfo
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType, IrSerializationFormat, SyntheticDataMode
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
-from popart.holder import PopartHolder
-from popart.numerics import resolve_numerics
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from popart.placement import distribution_for
-from popart.profiling import review_program, summary_report
 from popart.stepio import IStepIO, SyntheticIO
 from popart.tensorinfo import TensorInfo
 from popart.weights import IWeightsIO, Weights
+from poprep import weightless
 from poprep.files import write_once
 from poprep.onnx.files import ModelSource
-from poprep.session import SessionCore
+from poprep.session import SessionCore, Traits
 
 _log = logging.getLogger("popart.session")
 
@@ -83,16 +83,34 @@ class _Session:
         """Make this the session's Program, with these initial values of its variables."""
         options, graph = self._options, self._checkpoint.proto.graph
         shared = {**options._shared(), "batchesPerStep": self._flow.batchesPerStep()}
-        self._core = core = SessionCore(program, host, self._distribution, shared)
+        trains = self._optimizer is not None
+        constant_weights = not trains and options.constantWeights
+        traits = Traits(
+            self._name,
+            self._device.ipuVersion,
+            self._executable,
+            trains,
+            optimizer=self._optimizer._core() if self._optimizer else None,
+            constant_weights=constant_weights,
+            frozen=() if constant_weights else self._executable.frozen_weights(program),
+            model_value=self._executable.model_value,
+        )
+        self._core = core = SessionCore(program, host, self._distribution, shared, traits)
         self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
         self._randomness = Randomness(core, self._device, seed)
         prefetch = options.enablePrefetchDatastreams and self._device.type is DeviceType.Ipu
         self._ports = Ports(core, self._flow, options, [x.name for x in (*graph.input, *graph.initializer)], prefetch)
         mode = options.syntheticDataMode
         self._synthetic = None if mode is SyntheticDataMode.Off else SyntheticIO(self._ports, mode)
-        self._weights_are_due = self._optimizer is not None and bool(graph.initializer) and not self._synthetic
+        self._sends_by_itself = not trains or not graph.initializer or bool(self._synthetic)
         self._exported_runs = 0
         self._identity = object()  # The device remembers this rather than the session, which must stay collectable.
+
+    def __poprep_session__(self, loading: bool = False) -> SessionCore:
+        if loading:  # Loading the engine restarts the seeds, so it must not happen afterwards.
+            self.prepareDevice(loadEngine=False)
+            self._ensure_loaded("load_checkpoint")
+        return self._core
 
     @property
     def dataFlow(self) -> DataFlow:
@@ -109,7 +127,7 @@ class _Session:
     def prepareDevice(self, loadEngine: bool = True) -> None:
         if not self._prepared:
             check_engine_options(self._options)
-            review_program(self, self._options, self._name)
+            review_program(self, self._options, self._device, self._name)
             with_variables = self._options.enableVariablesCaching
             self._executable.fill_cache(lambda: self._executable.contents(self._core, with_variables))
             self._prepared = True
@@ -151,7 +169,7 @@ class _Session:
         if programHandle not in self._core.program.entries:
             programs = list(self._core.program.entries)
             raise popart_exception(f"No program with handle '{programHandle}'. This session has {programs}.")
-        if self._weights_are_due:
+        if self._core.weights.awaited and not self._sends_by_itself:
             raise popart_runtime_error(
                 "Must call weightsFromHost before run as the model has initializers and the session has been created "
                 "in training mode"
@@ -161,14 +179,12 @@ class _Session:
         if not self._has_run:
             stepio._check(self._ports)
         self._weights.ensure_on_device()
-        self._weights.in_sync = False
         stepio._run(self._core, self._ports, programHandle)
         self._has_run = True
 
     def weightsFromHost(self) -> None:
         self._ensure_loaded("weightsFromHost")
         self._weights.to_device()
-        self._weights_are_due = False
 
     def weightsToHost(self) -> None:
         self._ensure_loaded("weightsToHost")
@@ -191,12 +207,13 @@ class _Session:
             if unknown := [name for name in values if name not in known]:
                 raise popart_runtime_error(f"resetWeights, no tensor '{unknown[0]}' in tensors")
         self._weights.reset(values)
-        self._weights_are_due = self._optimizer is not None and bool(values)
+        if values and not self._sends_by_itself:
+            self._core.weights.awaited.update(self._weights.variables)
 
     def modelToHost(self, filename: FileName, /) -> None:
         self._ensure_loaded("weightsToHost")
         self._weights.to_master()
-        values = self._host_values("weight", "loss_scale") | self._saved_optimizer_state()
+        values = self._host_values("weight", "loss_scale") | self._saved_optimizer_state() | self._core.frozen
         write_once(self._distribution, "modelToHost", lambda: self._checkpoint.save(filename, values))
 
     def updateExternallySavedTensorLocations(self, fromLocation: FileName, toLocation: FileName, /) -> None:
@@ -275,11 +292,9 @@ class _Session:
     def getSerializedGraph(self) -> NoReturn:
         raise _poplar_only("getSerializedGraph", "Poplar's graph")
 
-    @property
-    def _holder(self) -> PopartHolder:
-        return PopartHolder(self)
-
     def _sync_for_export(self) -> None:
+        if self._core.device.is_weightless:
+            weightless.refuse("save")
         if self._optimizer is not None and self._core.runs != self._exported_runs:
             self._weights.to_master()
             self._exported_runs = self._core.runs

@@ -1,4 +1,4 @@
-"""A session's three copies of its weights: the host's master, the device's, and the host's staging buffer."""
+"""Reading and writing a session's weights through the user's arrays."""
 
 from __future__ import annotations
 
@@ -8,56 +8,70 @@ from typing import Any
 import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
-from ipusim.state import Variable
 from popart._session.host_arrays import check_writable, in_place, typed
 from poprep.onnx.tensors import device_dtype, narrowed
 from poprep.session import SessionCore
 from poprep.session.agreement import agree
 from poprep.session.distribution import job_distribution, translated_errors
+from poprep.session.host_arrays import host_copy
+from poprep.session.weights import retrieved_shape
 
 _TRANSFERRED = ("weight", "optimizer_state", "accumulator", "loss_scale")
 
 
 class IWeightsIO:
+    """The base of `PyWeightsIO`."""
+
     _weights: dict[str, np.ndarray]
 
 
 class PyWeightsIO(IWeightsIO):
+    """Arrays by weight name, for `readWeights` to fill or for `writeWeights` to copy. They must be C-contiguous."""
+
     def __init__(self, weights: Mapping[str, Any]) -> None:
         self._weights = {name: in_place(data, name, "PyWeightsIO", "output") for name, data in weights.items()}
 
 
 class Weights:
-    """The master is `core.host`. Its arrays are replaced, never written to, so the staging buffer may share them."""
+    """Checks the user's arrays, and keeps the staging buffer that PopART has between them and the device."""
 
     def __init__(self, core: SessionCore, separate_staging: bool) -> None:
-        self.core = core
+        self.host = core.weights
         self.variables = {name: v for name, v in core.program.variables.items() if v.role in _TRANSFERRED}
-        self.on_device = False
-        self.in_sync = True
+        self.host.awaited.update(self.variables)
+        self._staged: dict[str, np.ndarray] | None = {} if separate_staging else None
+        """None if the host's copies serve as the buffer."""
+
+    @property
+    def in_sync(self) -> bool:
         """No run has changed the device's copy since it was last sent or fetched."""
-        self._separate_staging = separate_staging
-        self._staged: dict[str, np.ndarray] = {}
+        return self.host.stale.isdisjoint(self.variables)
+
+    @in_sync.setter
+    def in_sync(self, value: bool) -> None:
+        (self.host.stale.difference_update if value else self.host.stale.update)(self.variables)
 
     def to_device(self) -> None:
-        self.core.weights_from_host(list(self.variables))
-        self.on_device = self.in_sync = True
+        self.host.send(self.variables)
 
     def ensure_on_device(self) -> None:
-        if not self.on_device:
+        if not self.host.sent >= self.variables.keys():
             self.to_device()
 
     def to_staging(self) -> None:
         self.ensure_on_device()
-        self._staged = {}  # Lets go of the old copy before the new one is made.
-        self._staged = self.core.weights_to_host(list(self.variables))
-        self.in_sync = True
-        if not self._separate_staging:
-            self._commit()
+        if self._staged is None:
+            self.host.fetch(self.variables)
+        else:
+            self._staged.clear()  # Lets go of the old copy before the new one is made.
+            self._staged = self.host.read(self.variables)
+            self.in_sync = True
 
     def to_master(self) -> None:
-        self.to_staging()
-        self._commit()
+        self.ensure_on_device()
+        self.host.fetch(self.variables)
+        if self._staged is not None:
+            self._staged = {name: self.host.retrieved(name) for name in self.variables}
 
     def read(self, buffers: Mapping[str, np.ndarray]) -> None:
         """Fill the buffers that are named after variables from the staging buffer, which starts as zeros."""
@@ -65,25 +79,18 @@ class Weights:
             variable = self.variables[name]
             check_writable(buffers[name], name)
             buffer = typed(buffers[name], variable.type.dtype, name)
-            shape = _retrieved_shape(variable)
+            shape = retrieved_shape(variable)
             if buffer.size != np.prod(shape):
                 raise _wrong_shape(name, buffer, shape)
-            if name in self._staged:
-                buffer.reshape(shape)[...] = self._staged[name]
-            else:
-                buffer.reshape(shape)[...] = 0 if self._separate_staging else self._master_as_retrieved(variable)
+            buffer.reshape(shape)[...] = (
+                self.host.retrieved(name) if self._staged is None else self._staged.get(name, 0)
+            )
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Copy the arrays that are named after variables to the master: all of them, or none if one does not fit."""
+        """Copy the arrays that are named after variables to the host: all of them, or none if one does not fit."""
         names = sorted(arrays.keys() & self.variables.keys())
-        self.replace({name: self._host_value(name, arrays[name]) for name in names})
-
-    def replace(self, values: Mapping[str, np.ndarray]) -> None:
-        """Make these very arrays the master."""
-        self.core.host.update(values)
-        if not self._separate_staging:
-            for name in values:
-                self._staged.pop(name, None)
+        values = {name: self._host_value(name, arrays[name]) for name in names}
+        self.host.store({name: host_copy(value) for name, value in values.items()})
 
     def reset(self, initializers: Mapping[str, np.ndarray]) -> None:
         """Like `write`, for another model's initializers, which must match exactly."""
@@ -98,8 +105,8 @@ class Weights:
         self.write(initializers)
 
     def broadcast(self, root: int) -> None:
-        """Give every rank the master of rank `root`, whether or not this session spans the ranks."""
-        job, host = job_distribution(), self.core.host
+        """Give every rank the host's values of rank `root`, whether or not this session spans the ranks."""
+        job, host = job_distribution(), self.host.values
         if root not in job.ranks:
             raise popart_exception(f"The root rank is {root}, but the ranks that take part are {list(job.ranks)}.")
         types = {f"variable '{name}'": f"{host[name].dtype}{list(host[name].shape)}" for name in sorted(self.variables)}
@@ -107,34 +114,16 @@ class Weights:
         with translated_errors():
             for name in sorted(self.variables):
                 own = host[name][None][: int(job.layout.rank == root)]
-                host[name] = job.collect(own, np.array([root]), f"broadcasting '{name}'")[0, ...]
+                self.host.store({name: job.collect(own, np.array([root]), f"broadcasting '{name}'")[0, ...]})
 
     def _host_value(self, name: str, array: np.ndarray) -> np.ndarray:
         variable = self.variables[name]
         array = narrowed(typed(array, variable.type.dtype, name), name)
         if array.squeeze().shape == tuple(length for length in variable.host_shape if length != 1):
-            return array.reshape(variable.host_shape).copy()
-        if array.shape == _retrieved_shape(variable):
-            return _one_per_group(variable, array)
+            return array.reshape(variable.host_shape)
+        if array.shape == retrieved_shape(variable):
+            return array[variable.grouping.members[:, 0]].reshape(variable.host_shape)
         raise _wrong_shape(name, array, variable.host_shape)
-
-    def _commit(self) -> None:
-        self.core.host.update({name: _one_per_group(self.variables[name], x) for name, x in self._staged.items()})
-
-    def _master_as_retrieved(self, variable: Variable) -> np.ndarray:
-        value, grouping = self.core.host[variable.name], variable.grouping
-        return value[grouping.group_of] if variable.all_replicas and grouping.count > 1 else value
-
-
-def _retrieved_shape(variable: Variable) -> tuple[int, ...]:
-    replicas = variable.grouping.replicas
-    return (replicas, *variable.whole_shape) if variable.all_replicas and replicas > 1 else variable.host_shape
-
-
-def _one_per_group(variable: Variable, retrieved: np.ndarray) -> np.ndarray:
-    if retrieved.shape == variable.host_shape:
-        return retrieved
-    return retrieved[variable.grouping.members[:, 0]].reshape(variable.host_shape)
 
 
 def _wrong_shape(name: str, array: np.ndarray, shape: tuple[int, ...]) -> popart_exception:

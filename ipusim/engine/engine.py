@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import weakref
-
 import numpy as np
 
 from ipusim.engine.blocks import BlockPlan, Folded, plan_blocks, run_blocks
 from ipusim.engine.exchange import run_collectives
 from ipusim.engine.host import ArrayIO, HostIO
-from ipusim.engine.remote import RemoteMemory
 from ipusim.engine.rows import Rows
 from ipusim.engine.segments import Stage, Stager
 from ipusim.engine.sequence import Values, run_steps
+from ipusim.engine.store import Store
 from ipusim.engine.team import Observer, Runtime, Team
 from ipusim.engine.traps import trap_faults
-from ipusim.errors import popart_runtime_error
-from ipusim.formats import carrier
 from ipusim.passes import optimise
 from ipusim.pool import kernel_environment, thread_count
-from ipusim.program import Entry, Program, Region
+from ipusim.program import Program, Region
 from ipusim.site import MAIN
-from ipusim.types import TensorType
 from poprep_collectives import Layout
 from poprep_collectives.reduction import Reduction
 from poprep_collectives.transport import SoloTransport, Transport
@@ -45,57 +40,28 @@ class Engine:
         self.layout = layout or Layout(program.replicas)
         self.transport = transport or SoloTransport()
         self.team = Team(np.array(self.layout.owned, np.intp), self.layout.owned.start)
-        self.remote = RemoteMemory(program.buffers, self.team.size)
-        self._state: dict[str, Rows] = {}
-        self._lost: set[str] = set()
+        self.store = Store(self.program, self.layout.owned)
         self._stagers: dict[bool, Stager] = {}
-        self._updated_in_part = {name: _updated_in_part(entry) for name, entry in self.program.entries.items()}
 
     def read(self, name: str) -> Rows:
-        """Return a variable's value on this rank's replicas. Do not write to it."""
-        variable = self.program.variables[name]
-        return self.remote[variable.remote] if variable.remote else self._current(name, variable.type)
+        """Return a variable's value on this rank's replicas. Do not write to it. No run changes it while it is held."""
+        return self.store[self.program.variables[name].remote or name]
 
     def write(self, name: str, value: Rows) -> None:
-        """Set a variable. The engine keeps `value`, so it must not alias the caller's data."""
-        if remote := self.program.variables[name].remote:
-            self.remote[remote] = value
-        else:
-            self._state[name] = value
-            self._lost.discard(name)
+        """Set a variable, from rows in its own dtype or the carrier. The engine keeps them, and may overwrite them."""
+        self.store[self.program.variables[name].remote or name] = value
 
     def run(self, entry_name: str = MAIN, io: HostIO | None = None) -> None:
-        """Run one entry. If it raises, variables keep their old values, except those that it updates in slices."""
+        """Run one entry. If it raises, all state keeps its old value, or else later runs are refused (see `Store`)."""
         entry, io = self.program.entries[entry_name], io or ArrayIO({}, {})
         if io.ordered not in self._stagers:
             self._stagers[io.ordered] = Stager(self.program, self.layout, io.ordered, self.observer is not None)
-        runtime = Runtime(self.program, self.layout, self.transport, self.remote, io, self.observer, self._run_region)
-        arguments = [self._current(name, slot.type) for name, slot in zip(entry.reads, entry.region.parameters)]
-        # The engine lets go of these, or its own reference would force a copy of the whole tensor.
-        lent = {
-            name: (weakref.ref(self._state[name].data), self._state.pop(name).sharing)
-            for name in self._updated_in_part[entry_name] & self._state.keys()
-        }
-        try:
-            with kernel_environment():
-                results = self._run_region(entry.region, arguments, self.team, runtime)
-        except BaseException:
-            for name, (reference, sharing) in lent.items():
-                if (data := reference()) is None:
-                    self._lost.add(name)
-                else:
-                    self._state[name] = Rows(data, sharing)
-            raise
-        self._state.update(zip(entry.writes, results))
-
-    def _current(self, name: str, type: TensorType) -> Rows:
-        if name in self._lost:
-            raise popart_runtime_error(
-                f"A run failed while it was updating '{name}' in place. Write the weights from the host again."
-            )
-        if name in self._state:
-            return self._state[name]
-        return Rows(np.zeros((1, *type.shape), carrier(type.dtype)), self.team.same)
+        runtime = Runtime(self.program, self.layout, self.transport, self.store, io, self.observer, self._run_region)
+        with kernel_environment(), self.store.running(entry) as arguments:
+            results = self._run_region(entry.region, arguments, self.team, runtime)
+            while results:  # One at a time, so that a wide value is dropped as soon as it has been packed.
+                self.store[entry.writes[len(results) - 1]] = results[-1]
+                results.pop()
 
     def _run_region(self, region: Region, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         stager = self._stagers[runtime.io.ordered]
@@ -134,9 +100,3 @@ class Engine:
                 values[instruction.outputs[0]] = result
             if instruction.inputs[0] not in stage.after_collectives:
                 values.pop(instruction.inputs[0], None)
-
-
-def _updated_in_part(entry: Entry) -> set[str]:
-    """The state that the entry replaces, and that an op writes only a slice of."""
-    targets = {i.inputs[i.op.overwrites or 0].name for i in entry.region.walk() if i.op.writes_part}
-    return targets & set(entry.writes)

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ipusim.engine.rows import Rows, is_exclusive
+from ipusim.engine.rows import Rows, is_exclusive, owner_of
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.errors import popart_exception, popart_internal_exception, poplar_exception
 from ipusim.formats import carrier, round_to
@@ -28,6 +28,8 @@ def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
             if arguments[index].sharing is not sharing:
                 sharing = sharing.join(arguments[index].sharing)
         in_place = target is not None and arguments[target].sharing is sharing and is_exclusive(arguments, target)
+        if in_place:
+            runtime.store.overwritten.add(id(owner_of(arguments[target or 0].data)))
         try:
             results = (op.run_in_place if in_place else op.run)(*[x.aligned(sharing) for x in arguments])
         except (popart_exception, poplar_exception) as error:

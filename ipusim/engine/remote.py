@@ -1,40 +1,21 @@
-"""Remote buffers: tables of values, so that a store costs nothing and each entry keeps its own sharing."""
+"""Loads and stores of remote buffers. An entry is a whole value, so a store copies nothing and keeps its sharing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from ipusim.engine.rows import Rows
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.errors import poplar_application_runtime_error
-from ipusim.formats import carrier
 from ipusim.program import Instruction
 from ipusim.state import RemoteBuffer
 
 
-class RemoteMemory:
-    """Each entry holds a value for all of this rank's replicas. One that was never stored reads as zeros."""
-
-    def __init__(self, buffers: Mapping[int, RemoteBuffer], replicas: int) -> None:
-        self.buffers = buffers
-        self.replicas = replicas
-        self.entries: dict[tuple[int, int], Rows] = {}
-
-    def __getitem__(self, address: tuple[int, int]) -> Rows:
-        if address in self.entries:
-            return self.entries[address]
-        type = self.buffers[address[0]].type
-        return Rows.of(np.zeros((1, *type.shape), carrier(type.dtype)), self.replicas)
-
-    def __setitem__(self, address: tuple[int, int], value: Rows) -> None:
-        self.entries[address] = value
-
-
 def remote_load(instruction: Instruction, buffer: int) -> Performer:
     def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
-        memory = runtime.remote
+        memory = runtime.store
         parts = [
             (positions, memory[buffer, entry].restrict(team.positions[positions]))
             for entry, positions in _addressed(instruction, memory.buffers[buffer], arguments[0])
@@ -46,7 +27,7 @@ def remote_load(instruction: Instruction, buffer: int) -> Performer:
 
 def remote_store(instruction: Instruction, buffer: int) -> Performer:
     def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
-        memory, value = runtime.remote, arguments[1]
+        memory, value = runtime.store, arguments[1]
         for entry, positions in _addressed(instruction, memory.buffers[buffer], arguments[0]):
             if len(positions) == memory.replicas:
                 memory[buffer, entry] = value

@@ -10,6 +10,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ipusim.formats import widened
+from ipusim.types import Shape
+
 Selector = slice | np.ndarray
 
 
@@ -31,7 +34,8 @@ class Sharing:
     @staticmethod
     def of(labels: np.ndarray) -> Sharing:
         """Replicas with equal labels, which are numbers or rows of numbers, share a row."""
-        _, first, inverse = np.unique(labels, axis=0, return_index=True, return_inverse=True)
+        axis = 0 if labels.ndim > 1 else None  # With an axis, NumPy takes ten times as long.
+        _, first, inverse = np.unique(labels, axis=axis, return_index=True, return_inverse=True)
         row_of = np.argsort(np.argsort(first))[inverse.reshape(-1)]
         return Sharing._known.setdefault(row_of.tobytes(), Sharing(row_of, np.sort(first)))
 
@@ -104,9 +108,17 @@ class Rows:
             offset += len(part.data)
         return Rows.labelled(np.concatenate([part.data for _, part in parts]), labels)
 
+    @property
+    def stored(self) -> np.ndarray:
+        """The rows as they are held, which may be in their own narrow dtype."""
+        return self.data
+
+    def reshaped(self, shape: Shape) -> Rows:
+        return Rows(self.data.reshape(self.sharing.count, *shape), self.sharing)
+
     def aligned(self, finer: Sharing) -> np.ndarray:
         """The data with one row, or with the rows of a sharing that refines this one."""
-        if len(self.data) in (1, finer.count):
+        if self.sharing.count in (1, finer.count):
             return self.data
         return self.data[self.sharing.row_of[finer.first]]
 
@@ -120,17 +132,62 @@ class Rows:
         return Rows(self.data[rows], sharing)
 
 
+class Packed(Rows):
+    """Rows that rest in a 16-bit or 8-bit dtype. Each read of `data` widens them anew, so no wide copy lingers."""
+
+    __slots__ = ("_stored",)
+
+    def __init__(self, stored: np.ndarray, sharing: Sharing) -> None:
+        self._stored = stored
+        self.sharing = sharing
+
+    @property
+    def data(self) -> np.ndarray:  # type: ignore[override]
+        return widened(self._stored)
+
+    @property
+    def stored(self) -> np.ndarray:
+        return self._stored
+
+    def reshaped(self, shape: Shape) -> Rows:
+        return Packed(self._stored.reshape(self.sharing.count, *shape), self.sharing)
+
+    def restrict(self, positions: np.ndarray) -> Rows:
+        sharing, rows = self.sharing.restrict(positions)
+        return Packed(self._stored[rows], sharing)
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    """Return the array whose memory `array` views, or itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
 def is_exclusive(values: list[Rows], index: int) -> bool:
     """Tell whether only `values[index]` can reach its memory, so that nobody would notice a write to it.
 
-    Reference counts see every alias, including the views that kernels return. Each count here is the one holder plus
-    the argument of `getrefcount` itself.
+    Reference counts see every alias, including the views that kernels return.
     """
-    if getrefcount(values[index]) > 2 or getrefcount(values[index].data) > 2:
+    if type(values[index]) is not Rows or not values[index].data.flags.writeable:
         return False
-    flags = values[index].data.flags.writeable, values[index].data.flags.owndata
-    if flags[1] or not flags[0]:
-        return flags[0]
-    if type(values[index].data.base) is not np.ndarray or getrefcount(values[index].data.base) > 2:
-        return False
-    return values[index].data.base.flags.owndata  # type: ignore[union-attr]
+    if values[index].data.base is None:
+        return _holders(values, index)[:2] == _SOLE_HOLDERS[:2]
+    is_plain_view = type(values[index].data.base) is np.ndarray and values[index].data.base.base is None  # type: ignore[union-attr]
+    return is_plain_view and _holders(values, index) == _SOLE_HOLDERS
+
+
+def _holders(values: list[Rows], index: int) -> tuple[int, ...]:
+    return getrefcount(values[index]), getrefcount(values[index].data), getrefcount(values[index].data.base)
+
+
+def _count_sole_holders() -> tuple[int, ...]:
+    """Find the counts of a value that has one holder. If this Python's counts miss a second one, match nothing."""
+    values = [Rows(np.zeros(2)[:1], Sharing.same(1))]
+    alone = _holders(values, 0)
+    others = [values[0], values[0].data, values[0].data.base]
+    shared = _holders(values, 0)
+    return alone if len(others) == sum(b > a for a, b in zip(alone, shared)) else (-1, -1, -1)
+
+
+_SOLE_HOLDERS = _count_sole_holders()

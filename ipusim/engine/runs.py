@@ -81,13 +81,13 @@ class _Run:
         self._routines: dict[tuple[int, Shape, int], Any] = {}
 
     def perform(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
-        rows = tuple([len(x.data) for x in arguments])
+        rows = tuple([x.sharing.count for x in arguments])
         if not {1, team.size}.issuperset(rows):  # A routine takes row i of every argument for replica i.
             return self._one_by_one(arguments, team, runtime)
         threads = thread_count() if self._work * max(rows) >= THREADED_ELEMENTS else 1
         threads = min(threads, _THREADS_OF_A_BLOCK) if team.is_block else threads
         if (key := (team.size, rows, threads)) not in self._routines:
-            self._routines[key] = self._record([x.data.shape for x in arguments], threads, team, runtime)
+            self._routines[key] = self._record(rows, threads, team, runtime)
         results = self._routines[key]([x.data for x in arguments])
         return [Rows(data, team.distinct if len(data) > 1 else team.same) for data in results]
 
@@ -97,9 +97,9 @@ class _Run:
         run_steps(self._steps, values, team, runtime)
         return [values[slot] for slot in self.step.outputs]
 
-    def _record(self, shapes: list[Shape], threads: int, team: Team, runtime: Runtime) -> Any:
+    def _record(self, rows: Shape, threads: int, team: Team, runtime: Runtime) -> Any:
         def function(*placeholders: np.ndarray) -> list[np.ndarray]:
             arguments = [Rows.of(x, team.size) for x in placeholders]
             return [result.data for result in self._one_by_one(arguments, team, runtime)]
 
-        return kernels.Routine(function, shapes, threads)
+        return kernels.Routine(function, [(count, *x.shape) for count, x in zip(rows, self.step.inputs)], threads)

@@ -70,7 +70,7 @@ def _performer(instruction: Instruction, program: Program) -> Performer:
             data = np.array(constant[None], carrier(constant.dtype), order="C", copy=None)
             return lambda arguments, team, runtime: [Rows(data, team.same)]
         case Reshape():  # Frequent, and a view that needs none of a kernel's checks.
-            return lambda arguments, team, runtime: [Rows(op.run(arguments[0].data), arguments[0].sharing)]
+            return lambda arguments, team, runtime: [arguments[0].reshaped(instruction.outputs[0].shape)]
         case ReplicaIndex():
             return lambda arguments, team, runtime: [Rows(team.replicas.astype(np.uint32), team.distinct)]
         case Collective():

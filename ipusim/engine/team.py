@@ -15,7 +15,7 @@ from poprep_collectives.transport import Transport
 
 if TYPE_CHECKING:
     from ipusim.engine.host import HostIO
-    from ipusim.engine.remote import RemoteMemory
+    from ipusim.engine.store import Store
 
 
 class Team:
@@ -50,7 +50,7 @@ class Runtime:
     program: Program
     layout: Layout
     transport: Transport
-    remote: RemoteMemory
+    store: Store
     io: HostIO
     observer: Observer | None
     run_region: Callable[[Region, list[Rows], Team, Runtime], list[Rows]]

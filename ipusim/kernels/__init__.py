@@ -16,6 +16,7 @@ from ipusim.types import FLOAT32, Shape, carrier
 
 if TYPE_CHECKING:
     from ipusim.kernels.formulas import assign, evaluate, for_each_line
+    from ipusim.kernels.packing import narrowed, widened
     from ipusim.kernels.products import multiply
     from ipusim.kernels.rounding import rounded
     from ipusim.kernels.routines import Routine
@@ -46,7 +47,9 @@ _COMPILED = {
     "evaluate": "formulas",
     "for_each_line": "formulas",
     "multiply": "products",
+    "narrowed": "packing",
     "outer_products": "thin_products",
     "rounded": "rounding",
     "sum_of_outer_products": "thin_products",
+    "widened": "packing",
 }

@@ -87,7 +87,7 @@ def report_and_exit(core: SessionCore) -> NoReturn:
     # A shell script may start several programs. The first one counts.
     if not (folder / FIGURES_FILE).exists() and not (folder / _ERROR_FILE).exists():
         try:
-            report = report_on_core(core, request["system"], request["name"])
+            report = report_on_core(core, request["system"], request["name"], core.traits.architecture)
             write_outputs(report, request["outputs"])
             report.to_json(folder / FIGURES_FILE)
         except popart_exception as error:

@@ -17,7 +17,7 @@ from poprep.reporting.page import page
 from poprep.reporting.poster import poster
 from poprep.reporting.text import as_text, table_as_text
 from poprep.reporting.trace import chrome_trace
-from poprep.session import SessionCore
+from poprep.session import SessionCore, core_of
 
 FileName = str | os.PathLike[str]
 
@@ -83,9 +83,8 @@ def report(session: Any, system: str | None = None) -> Report:
     `system` is a name such as "bow-pod64" or "ipu-pod16". By default it is a Bow Pod64, or the larger Pod or other
     chip that the session's replicas and device call for.
     """
-    if not isinstance(core := getattr(session, "_core", None), SessionCore):
-        raise TypeError(f"Expected a PopART or PopXL session, but got {type(session).__name__}.")
-    return report_on_core(core, system, getattr(session, "_name", ""), session._device.ipuVersion)
+    core = core_of(session)
+    return report_on_core(core, system, core.traits.name, core.traits.architecture)
 
 
 def report_on_core(core: SessionCore, system: str | None, name: str, architecture: str = "ipu2") -> Report:

@@ -50,7 +50,7 @@ def check_fits(subject: str, type: TensorType, copies: int = 1) -> None:
 
 
 def check_capacity(program: Program, layout: Layout, host: Mapping[str, np.ndarray] | None = None) -> None:
-    """Refuse a Program whose variables together, or any one tensor, cannot fit on this rank.
+    """Refuse a Program whose variables together cannot fit on this rank.
 
     `host` has the variables' values. Those that map a file take no memory unless the Program writes to them.
     """
@@ -65,7 +65,12 @@ def check_capacity(program: Program, layout: Layout, host: Mapping[str, np.ndarr
     _check_memory(_Shares(in_memory), layout, ranks_here, reusable)
     if folder:
         _check_disk(_Shares(x for x in held if x.remote and x.name in written).of(layout), ranks_here, folder)
-    for subject, type, copies in _held_at_once(program, layout, in_memory):
+
+
+def check_tensors(program: Program, layout: Layout, host: Mapping[str, np.ndarray]) -> None:
+    """Refuse a Program with one tensor that this host could never hold, whatever else it does."""
+    variables = [x for name, x in program.variables.items() if not _is_mapped(host.get(name))]
+    for subject, type, copies in _held_at_once(program, layout, variables):
         check_fits(subject, type, copies)
 
 

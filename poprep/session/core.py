@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
-from ipusim.engine import ArrayIO, CallbackIO, Engine, HostIO
+from ipusim.engine import ArrayIO, CallbackIO, Engine
 from ipusim.engine.host import merge_equal_replicas
 from ipusim.engine.traps import require_finite
 from ipusim.errors import popart_runtime_error
 from ipusim.program import Program
-from ipusim.site import MAIN, WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
+from ipusim.site import MAIN, WEIGHTS_TO_HOST
+from ipusim.state import Variable
+from poprep import weightless
 from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, joint_runs, sample
-from poprep.session.capacity import check_capacity
+from poprep.session.capacity import check_tensors
 from poprep.session.checks import requested_checks
 from poprep.session.device_variables import DeviceVariables
 from poprep.session.distribution import Distribution, translated_errors
 from poprep.session.drift import out_of_sync
 from poprep.session.facts import program_facts
+from poprep.session.host_arrays import collect_dropped_sessions
+from poprep.session.protocol import Traits
+from poprep.session.weights import HostWeights
 
 Arrays = Mapping[str, np.ndarray]
+
+# Accumulators are zero between runs, and hyper-parameters come from the session's optimizer.
+_SAVED_ROLES = ("weight", "optimizer_state", "loss_scale", "seed", "rng_state")
 
 
 class SessionCore:
@@ -30,73 +39,76 @@ class SessionCore:
     """
 
     def __init__(
-        self, program: Program, host: Arrays, distribution: Distribution, options: Mapping[str, object] | None = None
+        self,
+        program: Program,
+        host: Arrays,
+        distribution: Distribution,
+        options: Mapping[str, object] | None = None,
+        traits: Traits | None = None,
+        stale: set[str] | None = None,
     ) -> None:
-        """`options` are the settings that must be the same on every rank."""
-        self.program = program
+        """`options` are the settings that must be the same on every rank. For `stale`, see `HostWeights`."""
         self.distribution = distribution
-        self.host = dict(host)
-        """Each variable's value on the host, in its host shape. `weights_from_host` sends it."""
-        self.sent: set[str] = set()
-        """The variables that the device has been given."""
-        self.restored: dict[str, np.ndarray] = {}
-        """Each replica's value, for variables that a checkpoint gave different ones. It is kept until the next run."""
+        self.traits = traits or Traits()
+        self.checks = requested_checks()
         self.runs = 0
+        self.device = DeviceVariables(program, distribution, require_finite if self.checks.finite else None)
+        collect_dropped_sessions(sum(array.nbytes for array in host.values()))
+        self.weights = HostWeights(self.device, host, stale)
+        weightless.session_made(self)
+        if not self.device.is_weightless:
+            check_tensors(program, distribution.layout, self.host)
         if distribution.layout.ranks > 1:
             facts, sources = program_facts(program, options or {})
             remedy = "Every rank must build the same model with the same options."
             agree(distribution, "session creation", facts, remedy, sources)
-            self._agree_on_data("session creation", "constant", program.constants)
-        check_capacity(program, distribution.layout)
-        self.checks = requested_checks()
-        observer = require_finite if self.checks.finite else None
-        self.engine = Engine(program, distribution.layout, distribution.transport, observer)
-        self.device = DeviceVariables(self.engine, distribution)
+            agree(distribution, "session creation", self._described("constant", program.constants), SEEDING_REMEDY)
+
+    @property
+    def program(self) -> Program:
+        return self.device.program
+
+    @property
+    def engine(self) -> Engine:
+        return self.device.engine
+
+    @property
+    def host(self) -> dict[str, np.ndarray]:
+        """Each variable's value on the host, in its host shape."""
+        return self.weights.values
+
+    @property
+    def saved_variables(self) -> dict[str, Variable]:
+        """The variables that a checkpoint holds."""
+        return {name: v for name, v in self.program.variables.items() if v.role in _SAVED_ROLES}
+
+    @property
+    def frozen(self) -> dict[str, np.ndarray]:
+        """The weights that the Program holds as constants. `device.replace_constants` changes them."""
+        return {name: self.program.constants[name] for name in self.traits.frozen}
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """Return the value of a tensor that another session of this model might have as a variable."""
+        return self.program.constants[name] if name in self.program.constants else self.traits.model_value(name)
 
     def weights_from_host(self, names: Collection[str] | None = None) -> None:
         """Send the host's values of `names`, by default of all variables, to the device."""
-        values = self.host if names is None else {name: self.host[name] for name in names}
-        self._agree_on_data("a transfer of weights from the host", "variable", values)
-        if names is not None:  # What the device holds of the others must survive the reload below.
-            self.run_transfer_entry(WEIGHTS_TO_HOST)
-        for name, value in values.items():
-            if (rows := self.restored_replicas(name)) is None:
-                self.device.write(name, value)
-            else:
-                self.device.write_replicas(name, rows)
-        self.sent.update(values)
-        self.run_transfer_entry(WEIGHTS_FROM_HOST)
-
-    def restored_replicas(self, name: str) -> np.ndarray | None:
-        """Each replica's value from a checkpoint, unless the host's value has been changed since."""
-        rows = self.restored.get(name)
-        if rows is None:
-            return None
-        firsts = rows[self.program.variables[name].grouping.members[:, 0]]
-        return rows if firsts.tobytes() == self.host[name].tobytes() else None
+        self.weights.send(names)
 
     def weights_to_host(self, names: Collection[str] | None = None) -> dict[str, np.ndarray]:
         """Return new arrays with the device's values of `names`, by default of all variables. `host` is untouched."""
-        names = list(self.program.variables if names is None else names)
-        if remote := [name for name in names if not self.device.is_local(name)]:
-            remedy = "These variables are held by several ranks, so all ranks must read the same ones together."
-            agree(self.distribution, "a transfer of weights to the host", {"the list": repr(remote)}, remedy)
-        self.run_transfer_entry(WEIGHTS_TO_HOST)
-        with translated_errors():
-            return {name: self.device.read(name) for name in names}
-
-    def run_transfer_entry(self, entry: str) -> None:
-        """Run the ops, if any, that go with a transfer of weights, such as storing shards back to their buffers."""
-        if entry in self.program.entries:
-            self._execute(entry, ArrayIO({}, {}), frozenset())
+        return self.weights.read(list(self.program.variables if names is None else names))
 
     def run(self, inputs: Arrays, outputs: Arrays, entry: str = MAIN) -> None:
         """Run with the caller's arrays. An output stream that `outputs` lacks is dropped."""
-        self._agree_on_data(self._call_name(entry), "input", inputs, sampled=True)
+        with self._running(entry, self._described("input", inputs, sampled=True)):
+            self._run_arrays(inputs, outputs, entry)
+
+    def _run_arrays(self, inputs: Arrays, outputs: Arrays, entry: str) -> None:
         inputs = {name: merge_equal_replicas(array) for name, array in inputs.items()}
         shared = frozenset(name for name, array in inputs.items() if array.shape[1] == 1)
         own_inputs = {name: array if name in shared else array[:, self._own] for name, array in inputs.items()}
-        self._execute(
+        self.device.run(
             entry, ArrayIO(own_inputs, {name: array[:, self._own] for name, array in outputs.items()}), shared
         )
         if self.distribution.mode == "spread":
@@ -104,14 +116,11 @@ class SessionCore:
                 if name in outputs:
                     by_replica = outputs[name].swapaxes(0, 1)
                     by_replica[...] = self._gather_output(name, by_replica[self._own])
-        self._finish_run()
 
     def run_with_callbacks(
         self, give: Callable[[str], np.ndarray], take: Callable[[str, np.ndarray], None], entry: str = MAIN
     ) -> None:
         """Run with functions that give and take one transfer, as (visible replicas, ...), in program order."""
-        call = self._call_name(entry)
-        agree(self.distribution, call)
         checksums: dict[str, int] = {}
         spread = self.distribution.mode == "spread"
 
@@ -124,27 +133,37 @@ class SessionCore:
         def take_all(name: str, rows: np.ndarray) -> None:
             take(name, self._gather_output(name, rows) if spread else rows)
 
-        self._execute(entry, CallbackIO(give_own, take_all), frozenset())
-        if spread:
-            facts = {f"input '{name}'": f"checksum {value:08x}" for name, value in checksums.items()}
-            agree(self.distribution, call, facts, SEEDING_REMEDY)
-        self._finish_run()
+        with self._running(entry, {}) as call:
+            self.device.run(entry, CallbackIO(give_own, take_all))
+            if spread:
+                facts = {f"input '{name}'": f"checksum {value:08x}" for name, value in checksums.items()}
+                agree(self.distribution, call, facts, SEEDING_REMEDY)
 
     def replica_values(self, name: str) -> np.ndarray:
         """Return every replica's value or shard of a variable."""
-        agree(self.distribution, "a read of every replica's value", {"the variable": name})
-        self.run_transfer_entry(WEIGHTS_TO_HOST)
-        with translated_errors():
-            return self.device.read_replicas(name)
+        with self.weights.lock:
+            agree(self.distribution, "a read of every replica's value", {"the variable": name})
+            self.device.run_transfer(WEIGHTS_TO_HOST)
+            return self.device.read_some(name, np.arange(self.program.replicas))
 
     def describe_drift(self, ignore: Collection[str] = ()) -> str:
         """Give a line for each variable that differs within its group, except those that match `ignore`."""
-        self.run_transfer_entry(WEIGHTS_TO_HOST)
-        return out_of_sync(self.device, ignore)
+        with self.weights.lock:
+            self.device.run_transfer(WEIGHTS_TO_HOST)
+            return out_of_sync(self.device, ignore)
+
+    @contextmanager
+    def _running(self, entry: str, facts: Mapping[str, str]) -> Iterator[str]:
+        """Start a run once the ranks agree on its weights and on `facts`. Yield its name for later handshakes."""
+        with self.weights.lock:
+            call = f"run {joint_runs() + 1}" + (f" of '{entry}'" if entry != MAIN else "")
+            agree(self.distribution, call, self.weights.before_run() | dict(facts), SEEDING_REMEDY)
+            yield call
+            self._finish_run()
 
     def _finish_run(self) -> None:
         self.runs += 1
-        self.restored.clear()
+        self.weights.after_run()
         count_run(self.distribution)
         if (
             self.checks.sync
@@ -162,20 +181,10 @@ class SessionCore:
         owned, first = self.distribution.layout.owned, self.distribution.visible.start
         return slice(owned.start - first, owned.stop - first)
 
-    def _call_name(self, entry: str) -> str:
-        return f"run {joint_runs() + 1}" + (f" of '{entry}'" if entry != MAIN else "")
-
-    def _execute(self, entry: str, io: HostIO, shared_streams: frozenset[str]) -> None:
-        with translated_errors():
-            self.engine.run(entry, io)
-        if self.distribution.mode == "spread":
-            self.device.uniformity.ran(entry, shared_streams)
-
     def _gather_output(self, name: str, own: np.ndarray) -> np.ndarray:
         with translated_errors():
             return self.distribution.collect(own, np.arange(self.program.replicas), f"gathering the output '{name}'")
 
-    def _agree_on_data(self, call: str, kind: str, arrays: Arrays, sampled: bool = False) -> None:
+    def _described(self, kind: str, arrays: Arrays, sampled: bool = False) -> dict[str, str]:
         checked = sorted(arrays) if self.distribution.mode == "spread" else []
-        facts = {f"{kind} '{name}'": describe(arrays[name], sampled) for name in checked}
-        agree(self.distribution, call, facts, SEEDING_REMEDY)
+        return {f"{kind} '{name}'": describe(arrays[name], sampled) for name in checked}

@@ -1,93 +1,116 @@
-"""Moving variables between their host form, whole and one per group, and the replicas' rows and shards."""
+"""The device's side of a session: its engine, and moving variables between their host form and the replicas' rows."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
 import numpy as np
 
-from ipusim.engine import Engine, Rows
+from ipusim.engine import ArrayIO, Engine, HostIO, Rows, Sharing
 from ipusim.engine.rows import selector
+from ipusim.engine.team import Observer
 from ipusim.errors import popart_exception
-from ipusim.formats import carrier
+from ipusim.formats import narrowed
+from ipusim.program import Program
 from ipusim.state import Variable
-from poprep.session.distribution import Distribution
+from poprep import weightless
+from poprep.session.capacity import check_capacity
+from poprep.session.distribution import Distribution, translated_errors
 from poprep.session.uniformity import Uniformity
-from poprep_collectives.shards import from_shards, to_shards
+from poprep_collectives.transport import Messages
 
 
 class DeviceVariables:
     """The device's copy of each variable. Reads that are not `is_local` need every rank, in the same order."""
 
-    def __init__(self, engine: Engine, distribution: Distribution) -> None:
-        self.engine = engine
+    def __init__(self, program: Program, distribution: Distribution, observer: Observer | None = None) -> None:
+        self.program = program
         self.distribution = distribution
-        self.variables = engine.program.variables
-        self.uniformity = Uniformity(engine.program)
+        self.variables = program.variables
+        self.uniformity = Uniformity(program)
+        self.is_weightless = weightless.is_weightless()
+        self.host: Mapping[str, np.ndarray] = {}
+        """The host's values, by which the engine's need of memory is judged."""
+        self._observer = observer
+        self._owned = np.array(distribution.layout.owned)
 
-    def write(self, name: str, data: np.ndarray, copy: bool = True) -> None:
-        """Load each replica with its group's value, or its shard of it. Without `copy`, never write to `data` again."""
+    @cached_property
+    def engine(self) -> Engine:
+        """Made at first use, so that a session which is only reported on or exported needs no memory for it."""
+        if self.is_weightless:
+            weightless.refuse("run")
+        check_capacity(self.program, self.distribution.layout, self.host)
+        return Engine(self.program, self.distribution.layout, self.distribution.transport, self._observer)
+
+    def run(self, entry: str, io: HostIO, shared_streams: frozenset[str] = frozenset()) -> None:
+        with translated_errors():
+            self.engine.run(entry, io)
+        if self.distribution.mode == "spread":
+            self.uniformity.ran(entry, shared_streams)
+
+    def run_transfer(self, entry: str) -> None:
+        """Run the ops, if any, that go with a transfer of weights, such as storing shards back to their buffers."""
+        if entry in self.program.entries:
+            self.run(entry, ArrayIO({}, {}))
+
+    def replace_constants(self, values: Mapping[str, np.ndarray]) -> None:
+        """Go on with other values of some constants, and the same state."""
+        self.program = replace(self.program, constants={**self.program.constants, **values})
+        if old := vars(self).pop("engine", None):
+            self.engine.store = old.store
+
+    def rows_of(self, name: str, data: np.ndarray) -> Rows:
+        """Cut this rank's rows from a host value. They are a view of it wherever that is possible."""
         variable = self.variables[name]
-        grouping = variable.grouping
-        values = self._checked(variable, data, variable.host_shape).reshape(grouping.count, *variable.whole_shape)
-        if variable.sharded:
-            shards = to_shards(values, variable.shards).reshape(grouping.count * variable.shards, *variable.type.shape)
-            self._write(variable, shards, variable.holdings, copy)
+        if (data.shape, data.dtype) != (variable.host_shape, variable.type.dtype):
+            raise popart_exception(
+                f"Variable '{name}' takes {variable.type.dtype.name}{list(variable.host_shape)} from the host, "
+                f"but was given {data.dtype.name}{list(data.shape)}."
+            )
+        labels = variable.holdings[self._owned]
+        sharing, size = Sharing.of(labels), variable.type.size
+        held = labels[sharing.first]
+        groups = np.asarray(data).reshape(variable.grouping.count, math.prod(variable.whole_shape))
+        if groups.shape[1] == variable.shards * size:
+            rows = groups.reshape(len(groups) * variable.shards, size)[selector(held)]
+        else:  # The last shards end in padding.
+            rows = np.zeros((len(held), size), data.dtype)
+            for row, (group, shard) in zip(rows, (divmod(label, variable.shards) for label in held.tolist())):
+                part = groups[group, shard * size : (shard + 1) * size]
+                row[: len(part)] = part
+        return Rows(np.ascontiguousarray(rows).reshape(len(held), *variable.type.shape), sharing)
+
+    def write(self, name: str, rows: Rows, per_replica: bool = False) -> None:
+        """Give the engine these rows to keep. Unless `per_replica`, replicas of one group have been given the same."""
+        self.engine.write(name, rows)
+        replicas = np.arange(self.program.replicas)
+        self.uniformity.wrote(name, replicas if per_replica else self.variables[name].holdings)
+
+    def read_into(self, name: str, target: np.ndarray, per_replica: bool = False) -> None:
+        """Fill a C-ordered array with each group's whole value, as its first members have it, or each replica's."""
+        variable, grouping = self.variables[name], self.variables[name].grouping
+        if per_replica:
+            runs = grouping.split(variable.shards)
+            holders = runs.members[runs.group_of]
+        elif self.is_local(name) and not variable.sharded:
+            holders = self._owned[np.unique(grouping.group_of[self._owned], return_index=True)[1], None]
         else:
-            self._write(variable, values, grouping.group_of, copy)
-
-    def write_replicas(self, name: str, data: np.ndarray) -> None:
-        """Load each replica with its own row of `data`, which is (replicas, *whole shape), or its shard of that."""
-        variable, replicas = self.variables[name], np.arange(self.distribution.layout.replicas)
-        rows = self._checked(variable, data, (len(replicas), *variable.whole_shape))
-        if variable.sharded:
-            shards = to_shards(rows, variable.shards)[replicas, variable.grouping.index_of % variable.shards]
-            rows = shards.reshape(len(replicas), *variable.type.shape)
-        self._write(variable, rows, replicas)
-
-    def read(self, name: str) -> np.ndarray:
-        """Return the value in the variable's retrieval mode."""
-        variable = self.variables[name]
-        if variable.all_replicas:
-            rows = self.read_whole_replicas(name)
-            return rows if len(rows) > 1 else rows[0, ...]
-        if self.is_local(name) and not variable.sharded:
-            own = variable.grouping.group_of[self.engine.team.replicas]
-            return self._own_rows(variable, np.unique(own, return_index=True)[1]).reshape(variable.host_shape)
-        return self.read_groups(name)
-
-    def read_groups(self, name: str, root: int | None = None, copy: bool = True) -> np.ndarray:
-        """Return the value of each group's first members, in the host shape; only on `root` if that is given.
-
-        Without `copy` it may be the device's own memory: do not write to it.
-        """
-        variable = self.variables[name]
-        holders = variable.grouping.members[:, : variable.shards]
-        replicas = np.sort(holders, axis=None)
-        rows = self._collect(variable, replicas, root, copy)
-        if not len(rows):
-            return rows
-        if not np.array_equal(replicas, holders.reshape(-1)):
-            rows = rows[np.searchsorted(replicas, holders.reshape(-1))]
-        whole = from_shards(rows.reshape(*holders.shape, variable.type.size), variable.whole_shape)
-        return whole.reshape(variable.host_shape)
-
-    def read_replicas(self, name: str, root: int | None = None) -> np.ndarray:
-        """Return every replica's value or shard; only on `root` if that is given."""
-        return self._collect(self.variables[name], np.arange(self.distribution.layout.replicas), root)
-
-    def read_whole_replicas(self, name: str, root: int | None = None) -> np.ndarray:
-        """Like `read_replicas`, but a shard is joined with those that complete it."""
-        variable, rows = self.variables[name], self.read_replicas(name, root)
-        if not (variable.sharded and len(rows)):
-            return rows
-        runs = variable.grouping.split(variable.shards)
-        return from_shards(rows[runs.members], variable.whole_shape)[runs.group_of]
+            holders = grouping.members[:, : variable.shards]
+        shares = per_replica or not self.is_local(name)
+        self._gather(variable, holders, math.prod(variable.whole_shape), target, shares)
 
     def read_some(self, name: str, replicas: np.ndarray) -> np.ndarray:
-        """Return the value or shard of each of the ascending `replicas`."""
-        return self._collect(self.variables[name], replicas, None)
+        """Return the value or shard of each of `replicas`."""
+        type = self.variables[name].type
+        result = np.empty((len(replicas), *type.shape), type.dtype)
+        self._gather(self.variables[name], replicas[:, None], type.size, result, shares=True)
+        return result
 
     def is_local(self, name: str) -> bool:
-        """Tell whether each rank can `read` the variable without the others."""
+        """Tell whether each rank can read the variable without the others."""
         variable, layout = self.variables[name], self.distribution.layout
         if layout.ranks == 1:
             return True
@@ -99,28 +122,27 @@ class DeviceVariables:
         # As in PopART, an instance reads its own replicas, whether or not the other instances' are equal.
         return self.distribution.mode == "instances" or self.uniformity.is_uniform(name)
 
-    def _write(self, variable: Variable, rows: np.ndarray, labels: np.ndarray, copy: bool = True) -> None:
-        value = Rows.labelled(rows, labels[self.engine.team.replicas])
-        data = value.data.astype(carrier(variable.type.dtype), copy=copy)
-        self.engine.write(variable.name, Rows(data, value.sharing))
-        self.uniformity.wrote(variable.name, labels)
-
-    def _collect(self, variable: Variable, replicas: np.ndarray, root: int | None, copy: bool = True) -> np.ndarray:
-        owned = self.distribution.layout.owned
-        own = replicas[(replicas >= owned.start) & (replicas < owned.stop)] - owned.start
-        rows = self._own_rows(variable, own, copy)
-        return self.distribution.collect(rows, replicas, f"reading '{variable.name}'", root)
-
-    def _own_rows(self, variable: Variable, positions: np.ndarray, copy: bool = True) -> np.ndarray:
-        value = self.engine.read(variable.name)
-        rows = value.sharing.row_of[positions]
-        return value.data[rows if copy or not len(rows) else selector(rows)].astype(variable.type.dtype, copy=False)
-
-    @staticmethod
-    def _checked(variable: Variable, data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        if (data.shape, data.dtype) != (shape, variable.type.dtype):
-            raise popart_exception(
-                f"Variable '{variable.name}' takes {variable.type.dtype.name}{list(shape)} from the host, "
-                f"but was given {data.dtype.name}{list(data.shape)}."
-            )
-        return data
+    def _gather(self, variable: Variable, holders: np.ndarray, length: int, target: np.ndarray, shares: bool) -> None:
+        """Join the rows of each line of `holders` into `length` elements of `target`, with no copy on the way."""
+        layout, size = self.distribution.layout, variable.type.size
+        value, flat, replicas = self.engine.read(variable.name), target.reshape(-1), holders.reshape(-1)
+        lengths = np.tile(np.clip(length - np.arange(holders.shape[1]) * size, 0, size), len(holders))
+        ends, ranks = np.cumsum(lengths), replicas // layout.per_rank
+        breaks = np.flatnonzero((np.diff(ranks) != 0) | (lengths[:-1] != size)) + 1
+        sends: list[np.ndarray] = []
+        receives: Messages = {}
+        for first, stop in zip([0, *breaks], [*breaks, len(replicas)]):
+            if not len(part := flat[ends[first] - lengths[first] : ends[stop - 1]]):
+                continue
+            if ranks[first] == layout.rank:
+                rows = value.stored[selector(value.sharing.row_of[replicas[first:stop] - layout.owned.start])]
+                part[...] = narrowed(rows.reshape(-1)[: len(part)], target.dtype)
+                sends.append(part)
+            else:
+                receives.setdefault(int(ranks[first]), []).append(part)
+        if shares and layout.ranks > 1:
+            peers = [rank for rank in self.distribution.ranks if rank != layout.rank and sends]
+            with translated_errors():
+                self.distribution.transport.exchange(
+                    dict.fromkeys(peers, sends), receives, f"reading '{variable.name}'"
+                )

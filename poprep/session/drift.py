@@ -38,7 +38,8 @@ def out_of_sync(device: DeviceVariables, ignore: Collection[str] = ()) -> str:
 
 def _digests(value: Rows) -> tuple[list[int], list[int]]:
     """Return a digest of each distinct row, and each replica's row."""
-    rows = value.data.reshape(len(value.data), value.data[0].size).view(np.uint8)
+    data = value.data
+    rows = data.reshape(len(data), data[0].size).view(np.uint8)
     digests = [int.from_bytes(hashlib.blake2b(row.data, digest_size=8).digest(), "little") for row in rows]
     return digests, value.sharing.row_of.tolist()
 

@@ -6,7 +6,7 @@ Every rank reaches the same answer without a message. A rank can then read such 
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Uniformity:
         self.program = program
         self.everyone = Team(np.arange(program.replicas), 0)
         self.sharing: dict[str, Sharing] = {}
-        self._predict = lru_cache(maxsize=16)(self._results)
+        self._predict = lru_cache(maxsize=16)(partial(_results, program, self.everyone))
 
     def wrote(self, name: str, labels: np.ndarray) -> None:
         """Replicas with equal labels were given equal values."""
@@ -37,8 +37,11 @@ class Uniformity:
         rows = self.sharing.get(name, self.everyone.same).row_of[variable.grouping.members]
         return variable.remote is None and bool((rows == rows[:, :1]).all())
 
-    def _results(self, entry_name: str, inputs: tuple[Sharing, ...], shared_streams: frozenset[str]) -> list[Sharing]:
-        region = self.program.entries[entry_name].region
-        known = dict(zip(region.parameters, inputs))
-        predict(region.instructions, known, self.everyone, shared_streams)
-        return [known[slot] for slot in region.results]
+
+def _results(
+    program: Program, team: Team, entry_name: str, inputs: tuple[Sharing, ...], shared_streams: frozenset[str]
+) -> list[Sharing]:
+    region = program.entries[entry_name].region
+    known = dict(zip(region.parameters, inputs))
+    predict(region.instructions, known, team, shared_streams)
+    return [known[slot] for slot in region.results]

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import poprep
+from poprep.session import Session, core_of
 
 _COMPILING_PACKAGES = ("ipusim", "popart", "poprep", "poprep_collectives", "poptorch", "popxl")
 _FOLDED_BITS = 40
@@ -73,11 +73,11 @@ class ExecutableInfo:
     """The Program came from a file, through the cache or `loadExecutable`."""
 
 
-def executable_info(session: Any) -> ExecutableInfo:
+def executable_info(session: Session) -> ExecutableInfo:
     """Return a session's hash, its file in the executable cache, and whether that was a hit."""
-    if not hasattr(session, "_executable"):
-        raise TypeError(f"Expected a PopART or PopXL session, but got {type(session).__name__}.")
-    return session._executable.info()
+    executable = core_of(session).traits.executable
+    assert executable
+    return executable.info()
 
 
 def differ_only_in_folded(a: int, b: int) -> bool:

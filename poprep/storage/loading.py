@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.site import WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
+from ipusim.engine import Rows
+from poprep.session import SessionCore, core_of
 from poprep.session.agreement import agree
 from poprep.storage.checkpoint_file import CheckpointFile, read_checkpoint
 from poprep.storage.container import FileName
 from poprep.storage.errors import jointly
-from poprep.storage.holder import Holder, holder_of
 from poprep.storage.matching import Match, Rename, match
+from poprep_collectives.shards import to_shards
 
 _CALL = "load_checkpoint"
 
@@ -29,17 +30,18 @@ def load_checkpoint(session: Any, path: FileName, strict: bool = True, rename: R
         rename: a dict, or a function of a weight's name, from the file's names to the session's. Optimizer state
             follows its weight.
     """
-    return load(holder_of(session), path, strict, rename)
+    return load(session, path, strict, rename)
 
 
-def load(holder: Holder, path: FileName, strict: bool, rename: Rename) -> Any:
-    distribution = holder.core.distribution
+def load(session: Any, path: FileName, strict: bool, rename: Rename) -> Any:
+    core = core_of(session)
+    distribution = core.distribution
     agree(distribution, _CALL)
     with ExitStack() as stack:
 
         def examine() -> tuple[CheckpointFile, Match, Any]:
             file = stack.enter_context(read_checkpoint(path))
-            matched = match(file, holder, strict, rename)
+            matched = match(file, core, strict, rename)
             file.container.verify()  # A pass of its own, so that nothing changes, or is held twice, before it ends.
             return file, matched, file.metadata
 
@@ -48,34 +50,19 @@ def load(holder: Holder, path: FileName, strict: bool, rename: Rename) -> Any:
         agree(distribution, _CALL, facts, "Every rank must load the same file in the same way.")
         for message in matched.warnings:
             warnings.warn(message, stacklevel=3)
-        to_device = holder.begin_load()
-        if to_device and holder.core.sent:  # What is not loaded must survive the transfer that follows.
-            holder.core.run_transfer_entry(WEIGHTS_TO_HOST)
-        jointly(distribution, _CALL, lambda: _restore_all(holder, file, matched, to_device))
-    if to_device:
-        holder.core.run_transfer_entry(WEIGHTS_FROM_HOST)
-    holder.end_load(matched.sources)
+        with core_of(session, loading=True).weights.loading(matched.sources):
+            for name, source in matched.sources.items():
+                _restore(core, name, file, source)
     return metadata
 
 
-def _restore_all(holder: Holder, file: CheckpointFile, matched: Match, to_device: bool) -> None:
-    for name, source in matched.sources.items():
-        _restore(holder, name, file, source, to_device)
-
-
-def _restore(holder: Holder, name: str, file: CheckpointFile, source: str, to_device: bool) -> None:
-    core, value = holder.core, file[source]
-    holder.store(name, value)
-    core.restored.pop(name, None)
-    saved = file.listed[source].grouping
+def _restore(core: SessionCore, name: str, file: CheckpointFile, source: str) -> None:
+    saved, variable = file.listed[source].grouping, core.program.variables[name]
     if saved and file.replicas == core.program.replicas and (rows := file.per_replica(source)) is not None:
-        grouping = core.program.variables[name].grouping  # It has as many groups, but perhaps other members.
-        core.restored[name] = np.take(rows, saved.members[grouping.group_of, grouping.index_of], axis=0)
-    if not to_device:
-        core.sent.discard(name)
-        return
-    if name in core.restored:
-        core.device.write_replicas(name, core.restored[name])
+        grouping, owned = variable.grouping, np.array(core.distribution.layout.owned)
+        rows = np.take(rows, saved.members[grouping.group_of, grouping.index_of][owned], axis=0)
+        if variable.sharded:
+            rows = to_shards(rows, variable.shards)[np.arange(len(owned)), grouping.index_of[owned] % variable.shards]
+        core.weights.write_rows(name, Rows.of(rows.reshape(len(owned), *variable.type.shape), len(owned)), True)
     else:
-        core.device.write(name, value, copy=False)
-    core.sent.add(name)
+        core.weights.write_rows(name, core.device.rows_of(name, file[source]))

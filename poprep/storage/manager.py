@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ipusim.errors import popart_exception
+from poprep.session import core_of
 from poprep.session.agreement import agree
 from poprep.storage.container import FileName
 from poprep.storage.errors import DamagedFileError, jointly
-from poprep.storage.holder import holder_of
 from poprep.storage.loading import load
 from poprep.storage.matching import Rename
 from poprep.storage.saving import save
@@ -46,7 +46,7 @@ class CheckpointManager:
         """Save, and only then delete the files that are no longer among the latest. Return the new file's path."""
         if operator.index(step) < 0:
             raise popart_exception(f"The step is {step}, but must be 0 or more.")
-        save(holder_of(session), self.path(step), metadata, partial(self._tidying, step))
+        save(core_of(session), self.path(step), metadata, partial(self._tidying, step))
         if later := [other for other in self.steps() if other > step]:
             warnings.warn(
                 f"Step {step} was saved in '{self.folder}', which also has the steps {later}. `restore` prefers those "
@@ -57,8 +57,8 @@ class CheckpointManager:
 
     def restore(self, session: Any, strict: bool = True, rename: Rename = None) -> tuple[int, Any] | None:
         """Load the latest sound file, and return its step and metadata, or None if there is no file."""
-        holder, call = holder_of(session), "CheckpointManager.restore"
-        distribution = holder.core.distribution
+        core, call = core_of(session), "CheckpointManager.restore"
+        distribution = core.distribution
         agree(distribution, call)
         files = jointly(distribution, call, self._files)
         steps = {"the list of steps": repr([step for step, _ in files])}
@@ -66,7 +66,7 @@ class CheckpointManager:
         faults = ""
         for step, path in reversed(files):
             try:
-                metadata = load(holder, path, strict, rename)
+                metadata = load(session, path, strict, rename)
             except DamagedFileError as error:
                 faults += f"\n  {error}"
                 continue

@@ -10,8 +10,8 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.state import Variable
+from poprep.session import SessionCore
 from poprep.storage.checkpoint_file import STATE_NAME, CheckpointFile, Listed
-from poprep.storage.holder import Holder
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -25,9 +25,9 @@ class Match:
     warnings: list[str]
 
 
-def match(file: CheckpointFile, holder: Holder, strict: bool, rename: Rename) -> Match:
+def match(file: CheckpointFile, core: SessionCore, strict: bool, rename: Rename) -> Match:
     """Decide what to load, or raise one error that lists every difference."""
-    path, variables, names = file.container.path, holder.variables, _session_names(file, rename)
+    path, variables, names = file.container.path, core.saved_variables, _session_names(file, rename)
     sources, differences = {}, []
     for name, source in names.items():
         listed = file.listed[source]
@@ -35,19 +35,19 @@ def match(file: CheckpointFile, holder: Holder, strict: bool, rename: Rename) ->
         if name in variables:
             if difference := _difference(listed, variables[name]):
                 differences.append(f"{label} {difference}")
-            elif name in holder.read_only:
+            elif name in core.weights.read_only:
                 differences.append(f"{label} is a read-only memmap in the session: open it as 'r+'")
             else:
                 sources[name] = source
-        elif listed.role == "weight" and (constant := holder.constant(name)) is not None:
-            if holder.constant_weights:
+        elif listed.role == "weight" and (constant := core.constant(name)) is not None:
+            if core.traits.constant_weights:
                 raise popart_exception(
                     f"Cannot load '{path}': this session has compiled its weights, such as {name!r}, in as constants. "
                     "Create it with SessionOptions.constantWeights = False."
                 )
             if not np.array_equal(constant, file[source]):
                 differences.append(f"{label} is a constant in the session, and has another value in the file")
-        elif holder.trains or listed.role == "weight":
+        elif core.traits.trains or listed.role == "weight":
             differences.append(f"{label} is only in the file")
     for name, variable in variables.items():
         # ONNX has no place for a seed, so a converted file is complete without one.
@@ -67,7 +67,7 @@ def match(file: CheckpointFile, holder: Holder, strict: bool, rename: Rename) ->
             "session's with `rename`, or load only what matches with strict=False."
         )
     warnings = [f"These tensors were not loaded from '{path}':{listing}"] if differences else []
-    replicas = holder.core.program.replicas
+    replicas = core.program.replicas
     if file.replicas != replicas and (merged := [x for x in sources.values() if file.listed[x].per_replica]):
         warnings.append(
             f"'{path}' has a value of {', '.join(map(repr, merged))} for each of {file.replicas} replicas, but this "

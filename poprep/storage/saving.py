@@ -11,16 +11,14 @@ from typing import Any
 import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
-from ipusim.site import WEIGHTS_TO_HOST
-from ipusim.state import Variable
-from poprep.session import SessionCore
-from poprep.session.agreement import agree, checksum, exchange
+from poprep.session import SessionCore, core_of
+from poprep.session.agreement import agree
 from poprep.session.distribution import translated_errors
 from poprep.storage.checkpoint_file import EncodedMetadata, SavedTensor, write_checkpoint
 from poprep.storage.container import FileName
 from poprep.storage.errors import jointly
-from poprep.storage.holder import Holder, holder_of
 from poprep_collectives.participants import check_reachable
+from poprep_collectives.shards import from_shards
 
 _CALL = "save_checkpoint"
 _ROOT = 0
@@ -31,15 +29,17 @@ def save_checkpoint(session: Any, path: FileName, metadata: Any = None) -> None:
 
     `metadata` may hold JSON-like values, tuples, bytes, and NumPy arrays and scalars. Rank 0's is kept.
     """
-    save(holder_of(session), path, metadata)
+    save(core_of(session), path, metadata)
 
 
 def save(
-    holder: Holder, path: FileName, metadata: Any, around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    core: SessionCore, path: FileName, metadata: Any, around: Callable[[], AbstractContextManager[Any]] = nullcontext
 ) -> None:
     """The rank that writes does so inside `around()`."""
-    core, distribution = holder.core, holder.core.distribution
-    if holder.constant_weights and not any(variable.role == "weight" for variable in holder.variables.values()):
+    distribution = core.distribution
+    if core.traits.constant_weights and not any(
+        variable.role == "weight" for variable in core.saved_variables.values()
+    ):
         raise popart_exception(
             "This session's weights are constants, so it has none to save. Create it with "
             "SessionOptions.constantWeights = False."
@@ -49,7 +49,7 @@ def save(
             check_reachable(range(distribution.layout.ranks), _CALL)
     agree(distribution, _CALL, {"the file": os.fspath(path)}, "The ranks write one file together: give all one name.")
     encoded = jointly(distribution, _CALL, lambda: EncodedMetadata(metadata))
-    tensors = _gathered(holder)
+    tensors = _gathered(core)
 
     def write() -> None:
         try:
@@ -67,40 +67,17 @@ def save(
     jointly(distribution, _CALL, write)
 
 
-def _gathered(holder: Holder) -> Iterator[SavedTensor]:
-    """Every rank must take all of these, but only the root's have values."""
-    core = holder.core
-    own = [[name in core.sent, holder.device_is_current(name)] for name in holder.variables]
-    states = exchange(core.distribution, own, _CALL).values()  # A rank may have read its weights alone.
-    if core.sent:
-        core.run_transfer_entry(WEIGHTS_TO_HOST)
-    for variable, *by_rank in zip(holder.variables.values(), *states):
+def _gathered(core: SessionCore) -> Iterator[SavedTensor]:
+    """Every rank must take all of these."""
+    for name, rows in core.weights.snapshot(list(core.saved_variables), _CALL).items():
+        variable, replicas = core.program.variables[name], np.arange(core.program.replicas)
+        own = rows.per_replica().astype(variable.type.dtype)
         with translated_errors():
-            yield _gather(core, variable, all(sent for sent, _ in by_rank), by_rank[_ROOT][1])
-
-
-def _gather(core: SessionCore, variable: Variable, sent: bool, current: bool) -> SavedTensor:
-    name, grouping = variable.name, variable.grouping
-    rows = core.device.read_whole_replicas(name, _ROOT) if sent and _replicas_differ(core, variable) else None
-    if sent and current:
-        return SavedTensor(name, variable.role, core.device.read_groups(name, _ROOT, copy=False), grouping, rows)
-    value = core.host[name]
-    # The device's replicas still belong to the host's value unless that has been replaced since it was fetched.
-    if rows is None or not len(rows) or rows[grouping.members[:, 0]].tobytes() != value.tobytes():
-        rows = core.restored_replicas(name)
-    return SavedTensor(name, variable.role, value, grouping, rows)
-
-
-def _replicas_differ(core: SessionCore, variable: Variable) -> bool:
-    """Tell whether replicas that were loaded alike hold different bytes. The layout does not change the answer."""
-    if variable.grouping.size == variable.shards:
-        return False
-    value, holdings = core.engine.read(variable.name), variable.holdings
-
-    def differ(labels: np.ndarray) -> bool:
-        return len(set(zip(holdings.tolist(), labels.tolist()))) > variable.grouping.count * variable.shards
-
-    if core.distribution.layout.ranks == 1 and not differ(value.sharing.row_of):
-        return False
-    own = np.array([checksum(row) for row in value.data])[value.sharing.row_of]
-    return differ(np.concatenate(list(exchange(core.distribution, own.tolist(), _CALL).values())))
+            every = core.distribution.collect(own, replicas, f"saving {name!a}")
+        runs = variable.grouping.split(variable.shards)
+        whole = from_shards(every[runs.members], variable.whole_shape)[runs.group_of] if variable.sharded else every
+        value = whole[variable.grouping.members[:, 0]]
+        differ = value[variable.grouping.group_of].tobytes() != whole.tobytes()
+        yield SavedTensor(
+            name, variable.role, value.reshape(variable.host_shape), variable.grouping, whole if differ else None
+        )

@@ -40,11 +40,11 @@ def assert_replicas_in_sync(session: Any, ignore: Iterable[Any] = ()) -> None:
 
 
 def _core_of(session: Any) -> SessionCore:
-    from poprep.session import SessionCore  # Late, because pytest loads this package for its plugin on every start.
+    from poprep.session import Session, core_of  # Late: pytest loads this package for its plugin on every start.
 
-    if not isinstance(core := getattr(session, "_core", None), SessionCore):
-        raise TypeError(f"Expected a PopXL session, or a PopART session after prepareDevice(), but got {session!r}.")
-    return core
+    if not isinstance(session, Session):
+        raise TypeError(f"Expected a PopXL session, a PopART session or a PopTorch model, but got {session!r}.")
+    return core_of(session)
 
 
 def _name_of(tensor: Any) -> str:

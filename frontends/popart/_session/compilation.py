@@ -14,6 +14,7 @@ from ipusim.errors import popart_exception
 from ipusim.garbage import collector_paused
 from ipusim.program import Program
 from popart._session.importing import import_for_session
+from popart._session.numerics import apply_numerics
 from popart.builder import InputShapeInfo
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.enums import (
@@ -27,7 +28,6 @@ from popart.enums import (
     VirtualGraphMode,
 )
 from popart.locations import TensorLocation
-from popart.numerics import apply_numerics
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from poprep.optimizers.base import Batching

@@ -14,22 +14,24 @@ import onnx
 
 from ipusim.errors import popart_exception
 from ipusim.program import Program
+from ipusim.types import is_float
+from popart._session.caching import CacheClient
 from popart._session.compilation import compile_model, hyperparameter_values, initial_optimizer_state
 from popart._session.fingerprint import structure_digest, value_digests
 from popart._session.inspection import check_computes
+from popart._session.placement import ipus_per_replica
 from popart.builder import InputShapeInfo
-from popart.caching import CacheClient
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from popart.placement import ipus_per_replica
 from poprep.files import write_once
 from poprep.onnx.model import initial_values, saved_state_names
 from poprep.onnx.registry import CONVERTERS, ONNX
 from poprep.onnx.structure import all_nodes
+from poprep.onnx.tensors import narrowed, to_array
 from poprep.session import Distribution, SessionCore
 from poprep.session.agreement import agree
 from poprep.storage.errors import jointly
@@ -85,6 +87,20 @@ class ModelExecutable(CacheClient):
                 self.found = path
                 return build
         return self._compile()
+
+    def frozen_weights(self, program: Program) -> list[str]:
+        """Return the model's float initializers that the Program holds as constants, and whose values are free."""
+        constants = {name: program.constants.get(name) for name in self._initializers if name not in self._folded}
+        return [name for name, value in constants.items() if value is not None and is_float(value.dtype)]
+
+    def model_value(self, name: str) -> np.ndarray | None:
+        """Return an initializer's value in the type that the device would give it."""
+        tensor = self._initializers.get(name)
+        return None if tensor is None else narrowed(to_array(tensor), name, saturate=True)
+
+    @cached_property
+    def _initializers(self) -> dict[str, onnx.TensorProto]:
+        return {tensor.name: tensor for tensor in self._source.proto.graph.initializer}
 
     def refresh(self) -> None:
         """Look in the cache again. The Program stays, as one found there would be the same."""
@@ -146,7 +162,7 @@ class ModelExecutable(CacheClient):
         )
 
     def _variables(self, core: SessionCore) -> dict[str, np.ndarray]:
-        with_rng_state = self.options.enableLoadAndOffloadRNGState and ROUNDING_STATE_NAME in core.sent
+        with_rng_state = self.options.enableLoadAndOffloadRNGState and ROUNDING_STATE_NAME in core.weights.sent
         return {name: x for name, x in core.host.items() if name != ROUNDING_STATE_NAME or with_rng_state}
 
     def _compile(self) -> Build:

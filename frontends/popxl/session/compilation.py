@@ -16,8 +16,8 @@ from ipusim.ops.random import SEED
 from ipusim.program import Program
 from ipusim.state import Variable
 from popart import DeviceInfo
+from popart._session.numerics import numerics_for, resolve_numerics
 from popart._session.option_checks import check_engine_options
-from popart.numerics import numerics_for, resolve_numerics
 from poprep.training.seeds import ROUNDING_STATE_NAME
 from poprep_collectives import Grouping
 from popxl.ir import Ir

@@ -7,7 +7,7 @@ import os
 from ipusim.graph import Node
 from ipusim.ops.across_ipus import AcrossIpus
 from ipusim.ops.transfer import IpuCopy
-from popart import DeviceConnectionType, DeviceInfo, DeviceManager, DeviceType
+from popart import DeviceConnectionType, DeviceInfo, DeviceManager, DeviceType, popart_exception
 from popxl.ir import Ir
 from popxl.session.compilation import nodes_of
 
@@ -35,9 +35,13 @@ def _create(description: str, ipus: int) -> DeviceInfo:
     if description == "ipu_model":
         return manager.createIpuModelDevice({"numIPUs": ipus})
     if description != "ipu_hw":
-        raise ValueError(
-            f"Incorrect device type provided: {description!r}. Use 'ipu_hw', 'ipu_model', 'cpu' or a popart.DeviceInfo."
-        )
+        try:
+            return manager.createOfflineIpuFromSystemString(str(description), ipus)
+        except popart_exception:
+            raise ValueError(
+                f"Incorrect device type provided: {description!r}. Use 'ipu_hw', 'ipu_model', 'cpu', a "
+                "popart.DeviceInfo, or a system to compile for offline, such as 'ipu2' or 'IPU-POD16'."
+            ) from None
     if system := os.environ.get("POPXL_OFFLINE_DEVICE", "").strip():
         return manager.createOfflineIpuFromSystemString(system, ipus)
     return manager.acquireAvailableDevice(ipus, connectionType=DeviceConnectionType.OnDemand)

@@ -10,7 +10,7 @@ from ipusim import graph as core
 from ipusim.lowering import lower
 from ipusim.program import Program
 from popart import DeviceInfo
-from popart.caching import CacheClient
+from popart._session.caching import CacheClient
 from poprep.custom import CustomOp
 from poprep.session import Distribution
 from poprep.storage.identity import Identity, digest

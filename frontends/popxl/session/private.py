@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from popart.profiling import summary_report
+from popart._session.profiling import summary_report
 from poprep.training.seeds import ROUNDING_STATE_NAME
 from popxl.random_seed import uint64_to_two_uint32
 
@@ -32,7 +32,7 @@ class PrivateSession:
 
     def setEngineIsLoaded(self, isLoaded: bool) -> None:
         """False says that another session has used the device, so the variables must be sent again."""
-        self._session._has_weights &= isLoaded
+        self._session._weights.is_attached &= isLoaded
 
     def setRandomSeed(self, seedValue: int) -> None:
         """Seed stochastic rounding. PopXL's random ops take their seeds as tensors."""

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from ipusim import state
+from ipusim.ops.transfer import RemoteStore
+from ipusim.program import Program
+from ipusim.site import MAIN
 from popart import DeviceInfo
-from popart.placement import distribution_for
-from popart.profiling import review_program
-from poprep.session import SessionCore
+from popart._session.placement import distribution_for
+from popart._session.profiling import review_program
+from poprep.session import SessionCore, Traits
 from popxl.ir import Ir
 from popxl.session.compilation import compile_ir
 from popxl.session.devices import device_for
 from popxl.session.executables import IrExecutable
-from popxl.session.holder import PopxlHolder
 from popxl.session.private import PrivateSession
 from popxl.session.transfers import Transfers, d2hStreamBufferMaps, h2dStreamBufferMaps
 from popxl.session.variables import HostVariables
@@ -34,24 +37,29 @@ class Session:
         distribution = distribution_for(ir._options)
         self._executable = IrExecutable(ir, self._device, distribution)
         program = compile_ir(ir, self._device, self._executable.lower)
-        initial = {tensor.id: tensor.data for tensor in ir._core.variables() if tensor.data is not None}
-        own = {
-            name: np.zeros(v.host_shape, v.type.dtype) for name, v in program.variables.items() if name not in initial
-        }
+        host = {name: _host_value(ir, variable) for name, variable in program.variables.items()}
         shared = {**ir._options._shared(), "num_host_transfers": ir.num_host_transfers}
-        self._core = SessionCore(program, initial | own, distribution, shared)
-        self._variables = HostVariables(ir, self._core)
+        traits = Traits("", self._device.ipuVersion, self._executable, _trains(program, ir))
+        self._core = SessionCore(program, host, distribution, shared, traits, ir._stale)
+        self._weights = self._core.weights
+        self._weights.is_attached = False
+        self._variables = HostVariables(ir, self._weights)
         self._transfers = Transfers(program, ir.num_host_transfers, len(distribution.visible))
         self._was_attached_stack: list[bool] = []
-        self._has_weights = False
-        review_program(self, ir._options, "fromIr")  # Upstream's name for the PopART session behind a PopXL one.
+        review_program(self, ir._options, self._device, "fromIr")  # Upstream's name for the session behind this one.
+
+    def __poprep_session__(self, loading: bool = False) -> SessionCore:
+        self._weights.is_attached = self._is_loaded  # The user may have detached the device.
+        return self._core
 
     @property
     def ir(self) -> Ir:
+        """The Ir that the session was made from."""
         return self.ir_
 
     @property
     def is_attached(self) -> bool:
+        """Whether the device is attached, as it is inside `with session:`."""
         return self._device.isAttached
 
     def __enter__(self) -> Session:
@@ -59,7 +67,7 @@ class Session:
         if not (was_attached or self._device.tryAttachUntilTimeout()):
             raise RuntimeError(f"Could not attach to the device ({self._device}): another session holds its IPUs.")
         try:
-            if not (was_attached and self._has_weights):
+            if not (was_attached and self._weights.is_attached):
                 self.weights_from_host()
         except BaseException:
             if not was_attached:
@@ -72,17 +80,19 @@ class Session:
         was_attached = self._was_attached_stack.pop()
         is_outermost = not (was_attached and self._was_attached_stack)
         try:
-            if is_outermost and type is None and self.weights_to_host_on_exit and not self._variables.read_only:
+            if is_outermost and type is None and self.weights_to_host_on_exit and not self._weights.read_only:
                 self.weights_to_host()
         finally:
             if not was_attached:
                 self._device.detach()
-                self._has_weights = False
+                self._weights.is_attached = False
 
     def expected_inputs(self) -> list[HostToDeviceStream]:
+        """Return the streams that `run` needs data for."""
         return list(self._transfers.loaded)
 
     def create_host_outputs(self) -> d2hStreamBufferMaps:
+        """Return an array of zeros for each output stream, in the shape that `run_with_outputs` fills."""
         return self._transfers.new_outputs()
 
     def run(self, inputs: h2dStreamBufferMaps | None = None, downcast_inputs: bool = True) -> d2hStreamBufferMaps:
@@ -101,20 +111,21 @@ class Session:
         self._check_attached("run")
         given = self._transfers.view_inputs(inputs or {}, downcast_inputs)
         targets = self._transfers.view_outputs(outputs or {})
-        if not self._has_weights:  # The user attached the device, without `with session:`.
+        if not self._weights.is_attached:  # The user attached the device, without `with session:`.
             self.weights_from_host()
-        self._variables.mark_stale()
         self._core.run(given, targets)
 
     def weights_from_host(self) -> None:
+        """Send the host's copy of every variable to the device. Raises `ValueError` unless attached."""
         self._check_attached("weights_from_host")
-        self._variables.send_all()
-        self._has_weights = True
+        self._weights.send()
+        self._weights.is_attached = True
 
     def weights_to_host(self) -> None:
+        """Update the host's copy of every variable from the device. Raises `ValueError` unless attached."""
         self._check_attached("weights_to_host")
-        if self._has_weights:
-            self._variables.fetch_all()
+        if self._weights.is_attached:
+            self._variables.fetch(list(self._weights.values))
 
     def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
         """Return the host's copy of a variable or constant, which later transfers update. Copy it to keep it."""
@@ -136,6 +147,7 @@ class Session:
         return {t: self._variables.get(t.id) if isinstance(t, Variable) else host_view(t._core.data) for t in wanted}  # type: ignore[arg-type]
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
+        """Replace one variable's value, like `write_variables_data`. `data` has its dtype and `shape_on_host`."""
         self.write_variables_data({tensor: data})
 
     def write_variables_data(self, tensors: Mapping[Tensor, Any]) -> None:
@@ -144,11 +156,7 @@ class Session:
 
     @property
     def _is_loaded(self) -> bool:
-        return self.is_attached and self._has_weights
-
-    @property
-    def _holder(self) -> PopxlHolder:
-        return PopxlHolder(self)
+        return self.is_attached and self._weights.is_attached
 
     @property
     def _pb_session(self) -> PrivateSession:
@@ -156,7 +164,7 @@ class Session:
 
     def _set_device(self, device: DeviceInfo) -> None:
         self._device = device_for(self.ir, device)
-        self._has_weights = False
+        self._weights.is_attached = False
 
     def _full_input_shape(self, shape: Iterable[int]) -> tuple[int, ...]:
         return self._transfers.full_shape(tuple(shape))
@@ -164,3 +172,16 @@ class Session:
     def _check_attached(self, call: str) -> None:
         if not self.is_attached:
             raise ValueError(f"Must be attached to device before calling `{call}`. Use `with session:`.")
+
+
+def _host_value(ir: Ir, variable: state.Variable) -> np.ndarray:
+    """A view of the Ir's array. That of a memmap is still one, so that it can be flushed."""
+    if (array := ir._host_arrays.get(variable.name)) is None:
+        return np.zeros(variable.host_shape, variable.type.dtype)
+    return array.view(variable.type.dtype).reshape(variable.host_shape)
+
+
+def _trains(program: Program, ir: Ir) -> bool:
+    main = program.entries[MAIN]
+    stores = any(isinstance(instruction.op, RemoteStore) for instruction in main.region.walk())
+    return stores or not ir._host_arrays.keys().isdisjoint(main.writes)

@@ -63,6 +63,9 @@ class Transfers:
         expected, given = self.full_shape(stream.shape), array.shape
         if transfers > 1 and array.ndim:
             array = array[:transfers]  # A longer buffer is allowed.
+        if isinstance(stream, HostToDeviceStream) and array.ndim and expected != array.shape == self.full_shape(()):
+            # Upstream checks no shape that ends at the replica axis, and reads such an array round and round.
+            array = np.resize(array, expected)
         if any(a != b for a, b in zip_longest(array.shape, expected, fillvalue=1)):  # Trailing 1s are free.
             raise ValueError(
                 f"The array for {stream} has shape {given}, but needs {expected}: num_host_transfers ({transfers}), "
@@ -86,7 +89,8 @@ def _as_array(stream: Stream, data: Any, downcast: bool) -> np.ndarray:
 
 
 def _check_streams(kind: str, given: Collection[Any], known: Collection[Stream], needed: Collection[Stream]) -> None:
-    unexpected, missing = [s for s in given if s not in known], [s for s in needed if s not in given]
+    streams = set(known)
+    unexpected, missing = [s for s in given if s not in streams], [s for s in needed if s not in given]
     if unexpected or missing:
         raise ValueError(
             f"Unexpected/Missing {kind}s. Unexpected: {unexpected}. Missing: {missing}. "

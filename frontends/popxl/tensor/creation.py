@@ -11,6 +11,7 @@ import numpy as np
 from ipusim import state
 from ipusim.types import Shape, TensorType
 from poprep.autodiff import add_outputs
+from poprep.session import host_arrays
 from poprep.weightless import is_weightless, placeholder
 from poprep_collectives import Grouping
 from popxl import dtypes
@@ -88,7 +89,7 @@ def host_copy(
         one = to_numpy(np.zeros(1, data.dtype), dtype, downcast, True, log2_scale, nan_on_overflow)
         return placeholder(data.shape, one.dtype)
     if not isinstance(data, np.memmap):
-        return to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+        return host_arrays.host_copy(to_numpy(data, dtype, downcast, False, log2_scale, nan_on_overflow))
     when = "When passing a memory-mapped NumPy array,"
     if dtype is not None and dtype != dtypes.dtype.as_dtype(data):
         raise ValueError(f"{when} the `dtype` parameter, {dtype}, must be None or match the array's {data.dtype}.")

@@ -193,8 +193,9 @@ def divergent_loop():
 
 
 def other_weights():
-    with build(value=poprep.rank())[0]:
-        pass
+    session, _, run = build(value=poprep.rank())
+    with session:
+        run(1)
 
 
 def other_inputs():

@@ -71,7 +71,7 @@ def steps(session, first, count):
 
 def on_device(session):
     """The bytes of all that a checkpoint holds."""
-    return as_bytes(session._core.weights_to_host(list(session._holder.variables)))
+    return as_bytes(session._core.weights_to_host(list(session._core.saved_variables)))
 
 
 def as_bytes(tensors):

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from ipusim.errors import popart_exception, poplar_exception
+from popart.devices import DeviceInfo
 from popart.enums import DeviceType
 from popart.exceptions import OutOfMemoryError, OutOfMemoryException
 from popart.options import SessionOptions
+from poprep.session import Session, core_of
 
 _log = logging.getLogger("popart.session")
 
@@ -24,26 +26,27 @@ _SWITCHES = ("autoReport.all", "autoReport.outputGraphProfile", "autoReport.outp
 _written: Counter[Path] = Counter()
 
 
-def review_program(session: Any, options: SessionOptions, name: str) -> None:
+def review_program(session: Session, options: SessionOptions, device: DeviceInfo, name: str) -> None:
     """Write the reports that were asked for. On hardware, then refuse a program that certainly cannot fit."""
+    core = core_of(session)
     pages = _write_reports(session, _report_folders(options, name))
-    if session._device.type not in (DeviceType.Ipu, DeviceType.OfflineIpu):
+    if device.type not in (DeviceType.Ipu, DeviceType.OfflineIpu):
         return
     from ipusim.devices import ARCHITECTURES
     from poprep.reporting.fitting import find_excess
 
-    excess = find_excess(session._core.program, ARCHITECTURES[session._device.ipuVersion])
+    excess = find_excess(core.program, ARCHITECTURES[device.ipuVersion])
     if excess and excess.is_certain:
         raise OutOfMemoryException(OutOfMemoryError(excess.message, summary_report(session), "".join(pages[:1])))
     if excess:
         _log.warning(excess.message)
 
 
-def summary_report(session: Any) -> str:
+def summary_report(session: Session) -> str:
     return str(_report(session))
 
 
-def _report(session: Any) -> Any:
+def _report(session: Session) -> Any:
     from poprep.reporting import report
 
     return report(session, os.environ.get("POPREP_REPORT_SYSTEM", "").strip() or None)
@@ -70,9 +73,9 @@ def _environment_engine_options() -> dict[str, Any]:
         ) from None
 
 
-def _write_reports(session: Any, folders: list[Path]) -> list[str]:
+def _write_reports(session: Session, folders: list[Path]) -> list[str]:
     """Return the pages' paths. Every rank has the same report, so the session's first rank writes it."""
-    if not folders or session._core.distribution.layout.rank:
+    if not folders or core_of(session).distribution.layout.rank:
         return []
     report, pages = _report(session), []
     for folder in folders:

@@ -1,9 +1,8 @@
-"""What PopART and PopXL sessions share of the executable cache: when it is on, and what options and devices add."""
+"""What session options and a device mean for the executable cache: whether it is on, and what they add to its key."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,15 +14,12 @@ from popart.devices import DeviceInfo
 from popart.enums import DeviceType
 from popart.options import SessionOptions
 from poprep.custom import definitions_digest
-from poprep.files import write_once
 from poprep.session import Distribution
-from poprep.storage.identity import ExecutableInfo, Identity
+from poprep.session.executable import ExecutableSource
 from poprep.training.seeds import SEED_NAME
 
 if TYPE_CHECKING:
     from poprep.storage.executable_file import Executable
-
-_log = logging.getLogger("popart.session")
 
 _NOT_HASHED = frozenset(
     str.split("""
@@ -34,55 +30,17 @@ _NOT_HASHED = frozenset(
 )
 
 
-class CacheClient:
-    """A session's dealings with executable files. It is at `session._executable`."""
+class CacheClient(ExecutableSource):
+    """The executable of a session that is set up with `SessionOptions`."""
 
     def __init__(self, options: SessionOptions, device: DeviceInfo, distribution: Distribution) -> None:
-        self.options, self.device, self.distribution = options, device, distribution
+        self.options, self.device = options, device
         enabled = options.enableEngineCaching and options.cachePath and self.is_hardware
-        self.folder = Path(options.cachePath).expanduser().absolute() if enabled else None
-        self.found: Path | None = None
-        """The file in the cache that matches."""
-        self.deserialized = False
+        super().__init__(Path(options.cachePath).expanduser().absolute() if enabled else None, distribution)
 
     @property
     def is_hardware(self) -> bool:
         return self.device.type in (DeviceType.Ipu, DeviceType.OfflineIpu)
-
-    @property
-    def identity(self) -> Identity:
-        raise NotImplementedError
-
-    def info(self) -> ExecutableInfo:
-        hash = self.identity.hash
-        path = self.found or (self.folder and self.folder / f"{hash}.popef")
-        return ExecutableInfo(hash, path, self.found is not None, self.deserialized)
-
-    def fill_cache(self, contents: Callable[[], Executable]) -> None:
-        """Write the file unless it was found. The ranks of a spread job return once it exists."""
-        if self.folder:
-            from poprep.storage import cache
-
-            path = self.folder / f"{self.identity.hash}.popef"
-
-            def write() -> None:
-                if not self.found:
-                    cache.store(path, replace(contents(), from_cache=True))
-
-            write_once(self.distribution, "filling the executable cache", write)
-
-    def _lookup(self, identify: Callable[[list[str]], Identity]) -> Iterator[tuple[Path, Executable]]:
-        if self.folder:
-            from poprep.storage import cache
-
-            yield from cache.lookup(self.folder, identify)
-
-    def _note_loaded(self, path: Path) -> None:
-        _log.info("Loading serialized PopART executable from %s", path)
-        self.deserialized = True
-
-    def _note_compiling(self) -> None:
-        _log.info("Starting compilation")
 
     def _common_facts(self, has_custom_ops: bool) -> dict[str, str]:
         device = self.device

@@ -1,0 +1,201 @@
+"""What a rank holds between runs: variables, other state, and the entries of remote buffers.
+
+A run that fails is undone, which means keeping the old values until it ends. Past a budget that would double the
+rank's memory, so the run gets the old values to overwrite. If it then fails, what it has used up is lost, and the store
+refuses to go on until the host has written that again.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from ipusim import spilling
+from ipusim.engine.rows import Packed, Rows, Sharing, owner_of
+from ipusim.errors import popart_exception, popart_runtime_error
+from ipusim.formats import narrowed, widened
+from ipusim.program import Entry, Program
+from ipusim.types import TensorType, carrier
+
+Key = str | tuple[int, int]
+"""The name of a variable or of other state, or a remote buffer's id and entry."""
+
+_UNDO_VARIABLE = "POPREP_UNDO_MB"
+# Up to this many bytes of float32, narrow tensors rest wide, which saves converting them in every run.
+_WIDE_BYTES = 128 << 20
+# State that a run writes in slices is not copied for the undo if it is larger than this.
+_COPIED_BYTES = 1 << 20
+_FEWEST_PACKED = 1 << 12
+
+
+class Store:
+    """Each key has a value for all of this rank's replicas. One that was never written reads as zeros."""
+
+    def __init__(self, program: Program, owned: range) -> None:
+        self.buffers = program.buffers
+        self.replicas = len(owned)
+        self.overwritten: set[int] = set()
+        """The ids of the arrays that the current run has written in place."""
+        self._types = {name: v.type for name, v in program.variables.items()}
+        self._types |= {n: x.type for e in program.entries.values() for n, x in zip(e.reads, e.region.parameters)}
+        self._names: dict[Key, str] = {v.remote or name: name for name, v in program.variables.items()}
+        self._values: dict[Key, Rows] = {}
+        self._lost: set[Key] = set()
+        self._undo: dict[Key, Rows | None] | None = None
+        self._undo_bytes = 0
+        self._spent: set[Key] = set()
+        self._budget = _undo_budget()
+        self._folder = spilling.chosen_folder()
+        self._packs = _narrow_bytes(program, owned) > _WIDE_BYTES
+        self._sliced = {entry.region: _written_in_slices(entry) for entry in program.entries.values()}
+
+    def __getitem__(self, key: Key) -> Rows:
+        if key in self._lost:
+            raise self._refusal()
+        if key in self._values:
+            return self._values[key]
+        type = self._type(key)
+        return Rows.of(np.zeros((1, *type.shape), carrier(type.dtype)), self.replicas)
+
+    def __setitem__(self, key: Key, value: Rows) -> None:
+        """`value` may be in its own dtype or the carrier. A read-only array is never copied: it may map a file."""
+        if self._undo is not None and key not in self._undo and key not in self._lost:
+            self._remember(key)
+        self._values[key] = self.at_rest(value, self._type(key).dtype, self._folder if isinstance(key, tuple) else None)
+        if self._undo is None:
+            self._lost.discard(key)
+
+    def at_rest(self, value: Rows, dtype: np.dtype, folder: os.PathLike[str] | None = None) -> Rows:
+        """Return `value` in the form in which it is kept."""
+        data = value.stored
+        if data.flags.writeable or not _maps_file(data):
+            spills = folder is not None and data.size * dtype.itemsize >= spilling.FEWEST_BYTES
+            if spills or (self._packs and data.size >= _FEWEST_PACKED):
+                data = narrowed(data, dtype)
+            elif data.dtype != carrier(dtype):
+                data = widened(data)
+            if spills:
+                data = self._spilled(data)
+        return (Rows if data.dtype == carrier(dtype) else Packed)(data, value.sharing)
+
+    def forget_failure(self) -> None:
+        """Go on after a failed run, if the host has written the lost variables. Other lost state starts from zeros."""
+        if not any(key in self._names for key in self._lost):
+            self._lost.clear()
+
+    def views(self, key: Key, array: np.ndarray) -> bool:
+        """Tell whether the value is still read from the memory of `array`."""
+        return key in self._values and np.may_share_memory(self._values[key].stored, array)
+
+    @contextmanager
+    def running(self, entry: Entry) -> Iterator[list[Rows]]:
+        """Give a run its arguments, and undo the block's writes if it raises."""
+        if self._lost:
+            raise self._refusal()
+        arguments = [self[name] for name in entry.reads]
+        sizes = {name: _private_bytes(self._values.get(name)) for name in set(entry.writes) & set(entry.reads)}
+        if sum(sizes.values()) <= self._budget:
+            sizes = {name: sizes[name] for name in self._sliced[entry.region] if sizes.get(name, 0) > _COPIED_BYTES}
+        loans = {name: _Loan(self._values.pop(name)) for name, size in sizes.items() if size >= spilling.FEWEST_BYTES}
+        self._undo, self._undo_bytes, self._spent = {}, 0, set()
+        try:
+            yield arguments
+        except BaseException:
+            for key, old in self._undo.items():
+                self._values.pop(key, None)
+                if old is not None:
+                    self._values[key] = old
+            for name, loan in loans.items():
+                if (old := loan.returned(self.overwritten)) is None:
+                    self._spent.add(name)
+                else:
+                    self._values[name] = old
+            self._lost = self._spent
+            raise
+        finally:
+            self._undo = None
+            self.overwritten.clear()
+
+    def _remember(self, key: Key) -> None:
+        assert self._undo is not None
+        size = _private_bytes(old := self._values.get(key))
+        if size < spilling.FEWEST_BYTES or self._undo_bytes + size <= self._budget:
+            self._undo[key], self._undo_bytes = old, self._undo_bytes + size
+        else:
+            self._undo[key] = None
+            self._spent.add(key)
+
+    def _spilled(self, data: np.ndarray) -> np.ndarray:
+        assert self._folder
+        try:
+            data = spilling.copy_to_disk(data, self._folder)
+        except OSError as error:
+            raise popart_runtime_error(
+                f"Cannot write {data.nbytes:,} bytes of a remote buffer to '{self._folder}': {error.strerror}. Make "
+                f"room there, or set {spilling.FOLDER_VARIABLE} to another folder."
+            ) from None
+        data.flags.writeable = False
+        return data
+
+    def _type(self, key: Key) -> TensorType:
+        return self._types[key] if isinstance(key, str) else self.buffers[key[0]].type
+
+    def _refusal(self) -> popart_runtime_error:
+        names = sorted(str(self._names.get(key, key)) for key in self._lost)
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        return popart_runtime_error(
+            f"A run failed while it was updating '{names[0]}'{more} in place. Write the weights from the host again, "
+            f"or load a checkpoint. To undo such runs at the cost of memory, raise {_UNDO_VARIABLE}."
+        )
+
+
+class _Loan:
+    """Finds a value again without keeping it alive, since any holder would stop a run from overwriting it."""
+
+    def __init__(self, value: Rows) -> None:
+        data = value.stored
+        owner = owner_of(data)
+        self._owner = weakref.ref(owner)
+        self._view = data.shape, data.dtype, data.ctypes.data - owner.ctypes.data
+        self._kind: type[Rows] = type(value)
+        self._sharing: Sharing = value.sharing
+
+    def returned(self, overwritten: set[int]) -> Rows | None:
+        if (owner := self._owner()) is None or id(owner) in overwritten:
+            return None
+        shape, dtype, offset = self._view
+        return self._kind(np.ndarray(shape, dtype, owner.reshape(-1, order="A").view(np.uint8), offset), self._sharing)
+
+
+def _undo_budget() -> int:
+    text = os.environ.get(_UNDO_VARIABLE, "").strip() or "128"
+    if not text.isdecimal():
+        raise popart_exception(f"{_UNDO_VARIABLE} is {text!r}. Set it to a whole number of megabytes, or unset it.")
+    return int(text) << 20
+
+
+def _maps_file(array: np.ndarray) -> bool:
+    return not owner_of(array).flags.owndata
+
+
+def _private_bytes(value: Rows | None) -> int:
+    return 0 if value is None or _maps_file(value.stored) else value.stored.nbytes
+
+
+def _narrow_bytes(program: Program, owned: range) -> int:
+    """What this rank's narrow variables and remote buffers would take as float32."""
+    variables = [v for v in program.variables.values() if carrier(v.type.dtype) != v.type.dtype]
+    buffers = [b for b in program.buffers.values() if carrier(b.type.dtype) != b.type.dtype]
+    copies = {v.name: len(set(v.holdings[owned.start : owned.stop].tolist())) for v in variables}
+    in_buffers = sum(b.type.size * b.entries for b in buffers)
+    return 4 * (sum(v.type.size * (copies[v.name] - bool(v.remote)) for v in variables) + in_buffers)
+
+
+def _written_in_slices(entry: Entry) -> set[str]:
+    """The state that the entry replaces, and that an op writes only a slice of."""
+    targets = {i.inputs[i.op.overwrites or 0].name for i in entry.region.walk() if i.op.writes_part}
+    return targets & set(entry.writes)
