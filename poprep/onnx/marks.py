@@ -20,6 +20,7 @@ from poprep_collectives.errors import GroupingError
 BUILDER = "popart.Builder"
 """The producer name of a model that a Builder began, or whose data it moved to a file."""
 
+
 VIRTUAL_GRAPH = "__ipu_number"
 PIPELINE_STAGE = "__pipeline_stage"
 EXECUTION_PHASE = "__execution_phase"
@@ -34,8 +35,14 @@ MEMORY_PROPORTION = "__available_memory_proportion"
 SCHEDULE_PRIORITY = "__schedule_priority"
 DEBUG_ID = "__debug_info_id"
 
+# poprep's own, for what PyTorch does in training and ONNX cannot say.
+DETACHED = "__detached"
+PADDING_INDEX = "__padding_index"
+UNBIASED_VARIANCE = "__unbiased_running_variance"
+
 REPLICAS_KEY = "replicationFactor"
 FROZEN_KEY = "frozen:"
+TRAINED_KEY = "trained:"
 BROADCAST_KEY = "broadcast:"
 SHARING_KEY = "sharing:"
 
@@ -84,6 +91,11 @@ def metadata(model: onnx.ModelProto, prefix: str) -> dict[str, str]:
 
 def sharings(model: onnx.ModelProto) -> dict[str, Sharing]:
     return {name: Sharing(**json.loads(text)) for name, text in metadata(model, SHARING_KEY).items()}
+
+
+def is_from_builder(node: onnx.NodeProto) -> bool:
+    """Tell whether a Builder added the node, rather than an exporter."""
+    return any(attribute.name == DEBUG_ID for attribute in node.attribute)
 
 
 def site_of(node: onnx.NodeProto, attributes: Mapping[str, Any], caller: Site) -> Site:

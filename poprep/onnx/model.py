@@ -12,19 +12,22 @@ import onnx.inliner
 
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node, Tensor
-from ipusim.ops.shape import Identity
+from ipusim.ops.shape import Detach, Identity
 from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
-from ipusim.types import TensorType, check
+from ipusim.types import TensorType, check, is_float
 from poprep import reserved
 from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
+from poprep.onnx.export_warnings import warn_of_losses
 from poprep.onnx.importer import Importer, ImportSettings
-from poprep.onnx.marks import BROADCAST_KEY, BUILDER, FROZEN_KEY, Sharing, metadata, sharings
+from poprep.onnx.marks import BROADCAST_KEY, BUILDER, TRAINED_KEY, Sharing, metadata, sharings
+from poprep.onnx.pytorch_notes import Export
 from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX, schema_of
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
 from poprep.onnx.suspects import likely_constant
 from poprep.onnx.tensors import attribute_value, device_dtype, narrowed, static_type, to_array
+from poprep.onnx.trainable import untrained
 from poprep.training.model import Model
 
 OPSETS = range(6, onnx.defs.onnx_opset_version() + 1)
@@ -40,16 +43,18 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     importer.slice_bounds = _slice_bounds(source)
     values = initial_values(proto)
     saved_state = {name: values.pop(name) for name in saved_state_names(source)}
-    frozen, shared, broadcast = metadata(proto, FROZEN_KEY), sharings(proto), metadata(proto, BROADCAST_KEY)
+    roles, shared, broadcast = untrained(proto), sharings(proto), metadata(proto, BROADCAST_KEY)
     updated = {name for node in all_nodes(source.node) if node.op_type == "CopyVarUpdate" for name in node.input[:1]}
     for name, data in values.items():
-        fixed = name in frozen or (settings.constant_weights and name not in updated)
+        fixed = roles.get(name) == "constant" or (settings.constant_weights and name not in updated)
         _add_initializer(importer, name, data, shared.get(name, Sharing()), fixed)
     for value in source.input:
         if value.name not in values and value.name not in saved_state:
             _add_stream(importer, value, value.name in broadcast)
     for node in sorted_nodes(source.node):
         importer.convert(node)
+    for name in (name for name in values if settings.training and roles.get(name) == "buffer"):
+        _stop_gradients(importer.graph, importer.tensors[name])
     for name in sorted(updated & values.keys()):
         _read_before_update(importer.graph, importer.tensors[name])
     for captured in importer.statics.outer:
@@ -57,8 +62,11 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     # What turned out to be a shape or an axis is not computed again on the device.
     for graph in importer.ir.graphs.values():
         importer.statics.fold(list(graph.nodes))
-    if settings.training and proto.producer_name != BUILDER:
-        _warn_of_likely_constants(importer.tensors[name] for name in values)
+    if settings.training:
+        trained = [name for name in values if name not in roles and is_float(values[name].dtype)]
+        warn_of_losses(source, trained)
+        if proto.producer_name != BUILDER:
+            _warn_of_likely_constants(importer.tensors[name] for name in _of_unknown_origin(proto, trained))
     folded = frozenset(name for name in values if importer.tensors[name] in importer.statics.needed)
     absent = sorted(name for name in folded if external.is_stand_in(values[name]))
     check(
@@ -128,6 +136,18 @@ def _warn_of_likely_constants(initializers: Iterable[Tensor]) -> None:
         )
 
 
+def _of_unknown_origin(proto: onnx.ModelProto, names: Iterable[str]) -> list[str]:
+    export, chosen = Export(proto.graph), metadata(proto, TRAINED_KEY)
+    return [name for name in names if name not in chosen and not export.parameters_in(name)]
+
+
+def _stop_gradients(graph: Graph, variable: Tensor) -> None:
+    for node in dict.fromkeys(variable.consumers):
+        writes = any(node.inputs[i] is variable for i in _written_inputs(node))
+        if not writes and node.graph is graph and node.op.differentiable and is_float(variable.dtype):
+            _read_through(Detach(), variable, [node])
+
+
 def _slice_bounds(graph: onnx.GraphProto) -> set[str]:
     nodes = list(all_nodes(graph.node))
     uses = Counter(name for node in nodes for name in node.input)
@@ -156,13 +176,19 @@ def _read_before_update(graph: Graph, variable: Tensor) -> None:
     writers = [node for node in users if any(node.inputs[i] is variable for i in _written_inputs(node))]
     readers = [node for node in users if node not in writers]
     if readers and writers:
-        copy = graph.add(Identity(), [variable], readers[0].site)
-        copy.notes = readers[0].notes.copy()
+        copy = _read_through(Identity(), variable, readers)
         for node in writers:
             node.after.append(copy)
-        for node in readers:
-            for index in [i for i, x in enumerate(node.inputs) if x is variable]:
-                node.connect(index, copy.outputs[0])
+
+
+def _read_through(op: Identity, variable: Tensor, readers: list[Node]) -> Node:
+    """Put a node of `op` between a variable and these readers, and return it."""
+    copy = readers[0].graph.add(op, [variable], readers[0].site)
+    copy.notes = readers[0].notes.copy()
+    for node in readers:
+        for index in [i for i, x in enumerate(node.inputs) if x is variable]:
+            node.connect(index, copy.outputs[0])
+    return copy
 
 
 def _written_inputs(node: Node) -> set[int]:

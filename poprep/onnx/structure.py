@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import onnx
 
@@ -44,6 +45,13 @@ def used_names(node: onnx.NodeProto) -> set[str]:
     for graph in subgraphs(node):
         names |= {x.name for x in graph.output}.union(*map(used_names, graph.node)) - defined_names(graph)
     return names - {""}
+
+
+def remove_named(entries: Any, names: Collection[str]) -> None:
+    """Delete the inputs, initializers or attributes that have these names from their list."""
+    for index in reversed(range(len(entries))):
+        if entries[index].name in names:
+            del entries[index]
 
 
 def describe(node: onnx.NodeProto) -> str:

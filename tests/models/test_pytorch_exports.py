@@ -1,7 +1,5 @@
 """Models as `torch.onnx.export` writes them give PyTorch's outputs and gradients."""
 
-import logging
-
 import numpy as np
 import onnx
 import pytest
@@ -119,22 +117,12 @@ def test_outputs_and_gradients_match(name, options, tmp_path):
         np.testing.assert_allclose(gradient, parameter.grad.squeeze(), rtol=1e-3, atol=1e-4, err_msg=key)
 
 
-def warnings_in(caplog):
-    return [record for record in caplog.records if record.name == "popart.builder"]
-
-
-def test_the_decoders_constants_are_reported_until_frozen(tmp_path, caplog):
+def test_the_decoders_constants_do_not_learn(tmp_path, caplog):
     model, _, path = export("decoder", tmp_path)
     builder = popart.Builder(path)
     loss = builder.aiGraphcore.identityloss(["y"])
-    with caplog.at_level(logging.WARNING, "popart.builder"):
-        training_session(builder, loss, [loss])
-    (warning,) = warnings_in(caplog)
-    suspects = warning.args[1]
-    assert "a mask" in warning.message and "the single number 0.707107" in warning.message
-    assert not set(suspects) & dict(model.named_parameters()).keys()
-
-    caplog.clear()
-    builder.freezeInitializers(suspects)
     training_session(builder, loss, [loss])
-    assert not warnings_in(caplog)
+    assert "look like constants" not in caplog.text
+    weights = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
+    places = {id for p in model.parameters() for id in exported_as(p.detach().numpy(), weights)}
+    assert {f"Gradient___{name}" for name in builder.getTrainableTensorIds()} == places

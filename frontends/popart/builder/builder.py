@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ipusim.errors import popart_exception
 from ipusim.types import check
 from popart.builder.annotating import Annotating
 from popart.builder.attributes import make_attribute
+from popart.builder.choosing import ChoosingWeights
 from popart.builder.debug import DebugContext, as_context, record
 from popart.builder.draft import Draft
 from popart.builder.graphcore import AiGraphcoreOpset1
@@ -45,7 +46,7 @@ def _fixed_opset(version: int) -> property:
     return property(get, doc=f"ONNX's ops in opset {version}. Raises RuntimeError if the Builder uses another.")
 
 
-class Builder(Annotating):
+class Builder(Annotating, ChoosingWeights):
     """Builds an ONNX model, op by op. Tensors are known by their ids, which are strings.
 
         builder = popart.Builder()
@@ -212,26 +213,6 @@ class Builder(Annotating):
     def getValueTensorIds(self) -> list[str]:
         """Return the ids of all ops' outputs."""
         return list(self._producers)
-
-    def getTrainableTensorIds(self) -> list[str]:
-        """Return the ids of the initializers that are not frozen."""
-        return [x.name for x in self._graph.initializer if marks.FROZEN_KEY + x.name not in self._model.metadata]
-
-    def isInitializer(self, id: str) -> bool:
-        """Tell whether the tensor has its initial value in the model, as a weight does."""
-        return id in self._initializers
-
-    def freezeInitializers(self, ids: Iterable[str]) -> None:
-        """Keep these initializers constant in every session. This method is poprep's own."""
-        names = strings(ids)
-        for name in names:
-            check(self.isInitializer(name), f"'{name}' is not an initializer: getTrainableTensorIds() lists them.")
-            check(
-                marks.SHARING_KEY + name not in self._model.metadata,
-                f"'{name}' has VariableSettings: it cannot be frozen.",
-            )
-        for name in names:
-            self._model.metadata[marks.FROZEN_KEY + name] = "1"
 
     def getTensorShape(self, id: str) -> list[int]:
         """Return the shape on one replica. A length that is not known yet, such as a symbolic batch size, is 0."""

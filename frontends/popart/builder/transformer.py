@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import onnx
 from onnx import TensorProto
@@ -15,8 +14,9 @@ from poprep.onnx.files import ModelSource, read_model, serialise
 from poprep.onnx.model import opsets_of
 from poprep.onnx.registry import ONNX
 from poprep.onnx.retyping import retype
-from poprep.onnx.structure import all_nodes, used_names
+from poprep.onnx.structure import remove_named, used_names
 from poprep.onnx.tensors import host_dtype
+from poprep.onnx.training_mode import restore_training_mode
 from poprep.onnx.writing import save_initializers
 
 
@@ -24,14 +24,21 @@ def _conversion(old: int, new: int) -> Callable[[GraphTransformer], None]:
     def convert(self: GraphTransformer) -> None:
         retype(self._model.graph, old, new)
 
+    convert.__doc__ = (
+        f"Change the type {TensorProto.DataType.Name(old)} to {TensorProto.DataType.Name(new)} in every input, "
+        "initializer and op. A finite float that is too large becomes the largest value."
+    )
     return convert
 
 
 class GraphTransformer:
+    """Edits a finished model, given as a path or as bytes. `getModelProto` returns the result."""
+
     def __init__(self, modelProtoOrFilename: ModelSource) -> None:
         self._model = read_model(modelProtoOrFilename)
 
     def getModelProto(self) -> bytes:
+        """Return the edited model, as the bytes that a session takes."""
         return serialise(self._model)
 
     convertFloatsToHalfs = _conversion(TensorProto.FLOAT, TensorProto.FLOAT16)
@@ -44,12 +51,14 @@ class GraphTransformer:
     convertUINT16ToINT32 = _conversion(TensorProto.UINT16, TensorProto.INT32)
 
     def convertINT64ToINT32(self, clip: bool = False) -> None:
+        """Change INT64 to INT32. A value that does not fit raises popart_exception, or with `clip` is clipped."""
         edited = onnx.GraphProto()  # A value that does not fit must leave the model as it was.
         edited.CopyFrom(self._model.graph)
         retype(edited, TensorProto.INT64, TensorProto.INT32, clip)
         self._model.graph.CopyFrom(edited)
 
     def convertInitializersToConstants(self, ids: Sequence[str]) -> None:
+        """Replace these initializers by Constant nodes, which neither learn nor are saved in checkpoints."""
         graph, names = self._model.graph, dict.fromkeys(strings(ids))
         initializers = {tensor.name: tensor for tensor in graph.initializer}
         for name in names:
@@ -63,34 +72,28 @@ class GraphTransformer:
         self._drop_inputs(names)
 
     def convertAllFixedPointInitializersToConstants(self) -> None:
+        """Replace every integer and boolean initializer by a Constant node."""
         tensors = self._model.graph.initializer
         self.convertInitializersToConstants([t.name for t in tensors if host_dtype(t.data_type).kind in "iub"])
 
     def removeUnusedInputs(self) -> None:
+        """Drop the inputs and initializers that no node reads and that are not outputs."""
         graph = self._model.graph
         used = {value.name for value in graph.output}.union(*map(used_names, graph.node))
         self._drop_inputs({x.name for x in (*graph.input, *graph.initializer)} - used)
 
     def prepareNodesForTraining(self) -> None:
-        """Make each BatchNormalization use the statistics of its batch, and update its running ones."""
-        has_flag = opsets_of(self._model).get(ONNX, 0) >= 14
-        statistics = ["running_mean", "running_var", *([] if has_flag else ["saved_mean", "saved_var"])]
-        for node in all_nodes(self._model.graph.node):
-            if node.op_type == "BatchNormalization" and len(node.output) == 1:
-                node.output.extend(f"{node.output[0]}/{name}" for name in statistics)
-                _remove(node.attribute, {"training_mode", "is_test"})
-                if has_flag and not node.domain:
-                    node.attribute.append(onnx.helper.make_attribute("training_mode", 1))
+        """Make each BatchNormalization use the statistics of its batch, and update its running ones.
+
+        In an export of PyTorch, leave those alone whose modules were in `eval()`, and also restore `padding_idx`,
+        `detach()` and attention dropout where the file shows them.
+        """
+        restore_training_mode(self._model.graph, opsets_of(self._model).get(ONNX, 0))
 
     def saveInitializersExternally(self, ids: Sequence[str], filename: str | os.PathLike[str]) -> None:
+        """Move these initializers' data out of the model, to the end of a file that the model then refers to."""
         save_initializers(self._model, strings(ids), filename)
 
     def _drop_inputs(self, names: Collection[str]) -> None:
-        _remove(self._model.graph.input, names)
-        _remove(self._model.graph.initializer, names)
-
-
-def _remove(entries: Any, names: Collection[str]) -> None:
-    for index in reversed(range(len(entries))):
-        if entries[index].name in names:
-            del entries[index]
+        remove_named(self._model.graph.input, names)
+        remove_named(self._model.graph.initializer, names)

@@ -18,7 +18,7 @@ from ipusim.ops.slicing import sliced
 from ipusim.types import BOOL, INT32, check
 from ipusim.value import Value, constant, full
 from poprep.onnx.limits import follows_popart
-from poprep.onnx.marks import DEBUG_ID, VIRTUAL_GRAPH
+from poprep.onnx.marks import VIRTUAL_GRAPH, is_from_builder
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
 from poprep.onnx.statics import NotStatic
 from poprep.onnx.structure import all_nodes
@@ -102,7 +102,7 @@ def scan(node: OnnxNode, *inputs: Value) -> Sequence[Value]:
     if declared.type.tensor_type.HasField("shape"):
         keeps_axis = len(declared.type.tensor_type.shape.dim) == inputs[states].rank
     else:
-        keeps_axis = not declared.HasField("type") and (follows_popart(node) or DEBUG_ID in node.marks)
+        keeps_axis = not declared.HasField("type") and (follows_popart(node) or is_from_builder(node.proto))
 
     def step(index: Value, carried: Sequence[Value]) -> Sequence[Value]:
         items = [_item(node, x, index) for x in sequences]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -53,6 +54,9 @@ def select(node: OnnxNode, condition: Value, a: Value, b: Value) -> Value:
 def power(node: OnnxNode, x: Value, exponent: Value) -> Value:
     exponent = _legacy_broadcast(node, x, exponent)
     known = node.importer.statics.known(exponent)
+    if node.training and not node.shapes_only and exponent.type.size == 1:
+        with suppress(NotStatic):  # A fixed power is many times faster, and its gradient is one op.
+            known = node.importer.statics.value(exponent, freeze=False)
     if known is not None and known.size == 1 and known.ndim <= x.rank:
         return arithmetic.power(x, known.item())
     return arithmetic.power(x, exponent)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ipusim.ops.arithmetic import Floor, Remainder
-from ipusim.ops.elementwise import where
+from ipusim.ops.elementwise import Equal, where
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import (
     OneHot,
@@ -18,10 +18,11 @@ from ipusim.ops.indexing import (
     scatter_nd,
     scatter_reduce,
 )
-from ipusim.ops.shape import move_axis
+from ipusim.ops.shape import Detach, move_axis
 from ipusim.ops.sorting import Bucketize, TopK
 from ipusim.types import INT32, carrier, check, is_float
 from ipusim.value import Value, constant, full
+from poprep.onnx.marks import PADDING_INDEX
 from poprep.onnx.operands import scalar
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
 
@@ -30,7 +31,11 @@ _REDUCTIONS = {"Sum": "add", "Max": "max", "Min": "min", "Mul": "mul", "NoReduct
 
 @converts("Gather")
 def gather(node: OnnxNode, x: Value, indices: Value) -> Value:
-    return Gather(_axis(node, x))(x, indices)
+    y = Gather(_axis(node, x))(x, indices)
+    if node.training and PADDING_INDEX in node.marks:
+        is_padding = Equal()(indices, indices.lift(node.marks[PADDING_INDEX]))
+        return where(is_padding.reshape((*indices.shape, *(1,) * (x.rank - 1))), Detach()(y), y)
+    return y
 
 
 @converts("GroupedGather", domain=GRAPHCORE)

@@ -20,6 +20,7 @@ from ipusim.ops.shape import Detach, Identity, Reshape, broadcast_to
 from ipusim.types import check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
 from poprep.onnx.limits import check_popart_limit, follows_popart
+from poprep.onnx.marks import UNBIASED_VARIANCE
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
 from poprep.onnx.spelling import shape_text
 
@@ -46,7 +47,7 @@ def batch_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value, mea
     y, *statistics = batch_norm(data, scale.astype(x.dtype), bias.astype(x.dtype), _epsilon(node))
     batch_mean, batch_var = (Detach()(statistic).reshape(shape) for statistic in statistics)
     count = x.type.size // max(flat[0], 1)
-    if node.proto.domain == GRAPHCORE and count > 1:  # That form of the op gives the unbiased variance.
+    if (node.proto.domain == GRAPHCORE or node.marks.get(UNBIASED_VARIANCE)) and count > 1:
         batch_var = batch_var * (count / (count - 1))
     running_mean, running_var = _move_towards(node, mean, batch_mean), _move_towards(node, var, batch_var)
     return [y.reshape(x.shape), running_mean, running_var, batch_mean.astype(mean.dtype), batch_var.astype(var.dtype)]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from ipusim.errors import popart_exception
-from ipusim.ops.shape import Transpose, broadcast_to, tile
+from ipusim.ops.shape import Detach, Transpose, broadcast_to, tile
 from ipusim.types import Shape, broadcast_shape, check
 from ipusim.value import Value
+from poprep.onnx.marks import DETACHED
 from poprep.onnx.operands import distinct_axes, integers
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
@@ -15,7 +16,7 @@ from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 @converts("Identity")
 @converts("TensorRemap", "AutoLossScaleProxy", domain=GRAPHCORE)
 def identity(node: OnnxNode, x: Value) -> Value:
-    return x
+    return Detach()(x) if node.marks.get(DETACHED) else x
 
 
 @converts("Reshape")
