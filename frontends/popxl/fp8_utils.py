@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from ipusim.formats import to_float8
+from ipusim.types import is_float
 from poprep.float8_scale import LARGEST_SCALE, best_scale_for
 from popxl import dtypes
+from popxl.arrays import as_array
 
 max_scaling_bias = LARGEST_SCALE
 min_scaling_bias = -LARGEST_SCALE
@@ -27,7 +29,7 @@ def host_pow2scale_cast_to_fp8(
 def host_pow2scale_cast_from_fp8(src: np.ndarray, dtype: dtypes.dtype | None = None, log2_scale: int = 0) -> np.ndarray:
     """Widen float8, to float32 by default, then multiply by `2**log2_scale`."""
     source, target = dtypes.dtype.as_dtype(src), dtypes.dtype.as_dtype(dtype or dtypes.float32)
-    if not source._is_float8 or target._numpy.kind != "f":
+    if not source._is_float8 or not is_float(target._core):
         raise RuntimeError(f"Expected a cast from float8 to float16, float32 or float64, not {source} to {target}.")
     _check_scale(log2_scale)
     return np.asarray(np.ldexp(np.asarray(src).view(source._core).astype(np.float64), log2_scale), target._numpy)
@@ -46,8 +48,8 @@ def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[np.
 
 
 def _real(src: Any) -> np.ndarray:
-    array = np.asarray(src.detach() if hasattr(src, "detach") else src)
-    if array.dtype.kind not in "fiub":
+    array = as_array(src)
+    if array.dtype.kind not in "fiub" and not is_float(array.dtype):
         raise RuntimeError(f"Only real numbers can be cast to float8, but got {array.dtype}. Widen float8 data first.")
     return array
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from popxl import dtypes
+from popxl.arrays import as_array
+from popxl.arrays import is_torch_tensor as is_torch_tensor
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 
 downcast_np_dtypes = {np.dtype(f"{kind}64"): np.dtype(f"{kind}32") for kind in ("int", "uint", "float")}
@@ -27,7 +28,7 @@ def to_numpy(
 
     Without a `dtype`, `downcast` narrows 64-bit types to 32 bits. The last two arguments apply to a cast to float8.
     """
-    array = np.asarray(x.detach() if is_torch_tensor(x) else x)
+    array = as_array(x)
     target = None if dtype is None else dtypes.dtype.as_dtype(dtype)
     if target and target._is_float8 and array.dtype != target.as_numpy():
         return host_pow2scale_cast_to_fp8(array, target, log2_scale or 0, nan_on_overflow is not False)
@@ -37,11 +38,6 @@ def to_numpy(
     if native not in dtypes._NP_TO_POPXL:
         raise ValueError(f"Expected numbers of a type that PopXL has, but got {type(x).__name__} of {array.dtype}.")
     return array.astype(downcast_np_dtypes.get(native, native) if downcast else native, order="C", copy=copy)
-
-
-def is_torch_tensor(x: Any) -> bool:
-    # A program that has such a tensor has imported PyTorch. The others are spared the seconds that takes.
-    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def core_view(array: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dty
 
 
 def _check_types(narrow: dtypes.dtype, wide: dtypes.dtype) -> None:
-    if not narrow._is_float8 or wide not in (dtypes.float16, dtypes.float32):
+    if not narrow._is_float8 or wide not in (dtypes.float16, dtypes.bfloat16, dtypes.float32):
         raise TypeError(
             f"A scaled cast needs float8_143 or float8_152 on its narrow side and float16 or float32 on its wide side, "
             f"but got {narrow} and {wide}. Use cast for other types."

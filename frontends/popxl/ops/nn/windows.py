@@ -15,7 +15,9 @@ def sliding(stride: Ints, padding: Ints, dilation: Ints, pad_type: PadType) -> S
     if pad_type not in get_args(PadType):
         raise ValueError(f"Unknown padding type {pad_type!r}. Use one of {', '.join(get_args(PadType))}.")
     auto_pad = "NOTSET" if pad_type == "not_set" else pad_type.upper()
-    return Sliding(listed(stride, default=1), listed(dilation, default=1), listed(padding, default=0), auto_pad)
+    return Sliding(
+        listed(stride, default=1), listed(dilation, default=1), listed(padding, default=0), auto_pad, keeps_last=True
+    )
 
 
 def listed(values: Ints, default: int) -> tuple[int, ...]:

@@ -48,6 +48,10 @@ RESULTS = {
     ),
     "average_pool": (lambda t: ops.average_pool(floats(LINE), [2], [2], [1, 1]), np.float32([[[1, 2.5, 4]]])),
     "max_pool": (lambda t: ops.max_pool(floats(LINE), [3], [2], ceil_mode=True), np.float32([[[3, 4]]])),
+    "a last window that starts in the padding": (
+        lambda t: ops.average_pool(floats([[[1, 2, 3]]]), [2], [2], [1, 1], ceil_mode=True),
+        np.float32([[[1, 2.5, 0]]]),
+    ),
     "spread": (
         lambda t: ops.average_pool(floats(LINE), [4], [3], out_pads=[0, 1], in_dilations=[2]),
         np.float32([[[0.75, 1.75, 0]]]),
