@@ -32,6 +32,7 @@ from poprep.onnx.model import initial_values, saved_state_names
 from poprep.onnx.registry import CONVERTERS, ONNX
 from poprep.onnx.structure import all_nodes
 from poprep.onnx.tensors import narrowed, to_array
+from poprep.onnx.trainable import untrained
 from poprep.session import Distribution, SessionCore
 from poprep.session.agreement import agree
 from poprep.storage.errors import jointly
@@ -214,7 +215,9 @@ class ModelExecutable(CacheClient):
         shapes = source.input_shapes._types() if source.input_shapes else {}
         nodes = all_nodes(node for part in (source.proto.graph, *source.proto.functions) for node in part.node)
         is_custom = any((node.domain or ONNX, node.op_type) not in CONVERTERS for node in nodes)
+        roles = sorted(untrained(source.proto).items())
         return self._common_facts(is_custom) | {
+            **({"the untrained initializers": digest(repr(roles))} if roles else {}),
             "the model": structure_digest(source.proto),
             "the data flow": digest(repr([flow.batchesPerStep(), anchors])),
             "the loss": source.loss or "",
