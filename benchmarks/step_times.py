@@ -67,27 +67,38 @@ def linear_model(report):
     return at_start, slopes
 
 
-def fit(models, seconds):
-    """Return the constants that minimise the rows' relative errors."""
+def predicted(models, constants):
     at_start, slopes = map(np.array, zip(*models))
+    return at_start + slopes @ (constants - START)
+
+
+def fit(models, seconds, guesses=START):
+    """Return the constants that minimise the rows' relative errors."""
 
     def residuals(logs):
-        predicted = at_start + slopes @ (START * np.exp(logs) - START)
-        return np.concatenate([np.log(predicted / seconds), PULL * logs])
+        return np.concatenate([np.log(predicted(models, START * np.exp(logs)) / seconds), PULL * (logs - wanted)])
 
+    wanted = np.log(guesses / START)
     return START * np.exp(least_squares(residuals, np.zeros(len(START)), bounds=(np.log(LEAST / START), np.inf)).x)
+
+
+def other_guesses():
+    """Each guess in turn a third and three times as large. They show how much a row's error owes to the guesses."""
+    return [START * factor**chosen for factor in (1 / 3, 3) for chosen in np.eye(len(START))]
 
 
 def main():
     reports = [row.build() for row in ROWS]
     models, seconds = [linear_model(report) for report in reports], np.array([row.seconds for row in ROWS])
-    print(f"{'':<50}{'published':>12}{'lower bound':>13}{'fitted on all':>15}{'left out':>10}")
+    print(f"{'':<50}{'published':>12}{'lower bound':>13}{'fitted on all':>15}{'left out':>10}   other guesses")
     errors = []
     for index, (row, report) in enumerate(zip(ROWS, reports)):
-        others = fit(models[:index] + models[index + 1 :], np.delete(seconds, index))
-        errors.append(step_seconds(report, others) / row.seconds - 1)
+        on_others = partial(fit, models[:index] + models[index + 1 :], np.delete(seconds, index))
+        errors.append(step_seconds(report, on_others()) / row.seconds - 1)
+        spread = [predicted(models, on_others(guesses))[index] / row.seconds - 1 for guesses in other_guesses()]
         bound, shipped = report.batch_seconds / row.seconds - 1, report.expected_batch_seconds / row.seconds - 1
-        print(f"{row.name:<50}{1000 * row.seconds:>9,.2f} ms{bound:>+13.0%}{shipped:>+15.1%}{errors[-1]:>+10.1%}")
+        print(f"{row.name:<50}{1000 * row.seconds:>9,.2f} ms{bound:>+13.0%}{shipped:>+15.1%}", end="")
+        print(f"{errors[-1]:>+10.1%}   {min(spread):+.0%} to {max(spread):+.0%}")
     print(f"\nThe largest leave-one-out error is {max(map(abs, errors)):.1%}. The goal is {GOAL:.0%}.\n")
     print(f"{'':<20}{'guess':>10}{'fitted':>10}{'shipped':>10}")
     for field, *values in zip(fields(Calibration), START, fit(models, seconds), astuple(CALIBRATION)):

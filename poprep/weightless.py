@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -64,6 +65,6 @@ def refuse(action: str) -> NoReturn:
 def session_made(core: SessionCore) -> None:
     """If `poprep report` started this process, report on the session and exit. Otherwise do nothing."""
     if REQUEST_VARIABLE in os.environ:
-        from poprep.reporting.command import report_and_exit
+        from poprep.reporting.request import report_and_exit
 
-        report_and_exit(core)
+        report_and_exit(core, Path(os.environ[REQUEST_VARIABLE]))

@@ -32,7 +32,7 @@ class Calibration:
     """For the host to start a run and see it end."""
 
 
-CALIBRATION = Calibration(1.5, 3.0, 1.5, 1000, 20e-6, 500e-6)
+CALIBRATION = Calibration(1.51, 3.29, 1.28, 906, 36.8e-6, 648e-6)
 """Fitted to published throughputs by `python -m benchmarks.step_times`."""
 
 

@@ -1,7 +1,4 @@
-"""Reporting on a whole program: `poprep report` starts it, and its first session writes the report and exits.
-
-The two processes share a folder, which `REQUEST_VARIABLE` names.
-"""
+"""Starting a program for `poprep report`, and collecting the report of its first session."""
 
 from __future__ import annotations
 
@@ -9,24 +6,17 @@ import json
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from ipusim.devices import default_system, find_system
 from ipusim.errors import popart_exception
 from poprep.reporting.figures import Figures
-from poprep.reporting.reports import report_on_core
-from poprep.reporting.saved import FIGURES_FILE, Outputs, write_outputs
-from poprep.session import SessionCore
+from poprep.reporting.request import ERROR_FILE, FIGURES_FILE, REQUEST_FILE, Outputs
 from poprep.weightless import REQUEST_VARIABLE
 
-_REQUEST_FILE, _ERROR_FILE = "request.json", "error.txt"
 _LAUNCHERS = ("poprun", "mpirun", "mpiexec", "srun")
-_STOPPED = 3
-"""The program's exit status. It is not 0, so that a shell script does not go on as if training had ended."""
 
 
 def popdist_variables(replicas: int | None, ipus_per_replica: int | None) -> dict[str, str]:
@@ -58,10 +48,10 @@ def figures_of_command(
     request = {"name": shlex.join(command), "system": system and find_system(system).name, "outputs": outputs}
     with tempfile.TemporaryDirectory(prefix="poprep-report-") as name:
         folder = Path(name)
-        (folder / _REQUEST_FILE).write_text(json.dumps(request))
+        (folder / REQUEST_FILE).write_text(json.dumps(request))
         status = _run(command, {**os.environ, **variables, REQUEST_VARIABLE: name})
-        if (folder / _ERROR_FILE).exists():
-            raise popart_exception((folder / _ERROR_FILE).read_text(encoding="utf-8"))
+        if (folder / ERROR_FILE).exists():
+            raise popart_exception((folder / ERROR_FILE).read_text(encoding="utf-8"))
         if (folder / FIGURES_FILE).exists():
             return dict(json.loads((folder / FIGURES_FILE).read_bytes()))
     how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
@@ -78,21 +68,3 @@ def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
         raise popart_exception(
             f"Cannot run '{command[0]}': {error.strerror}. After -- give a whole command, such as: python train.py"
         ) from None
-
-
-def report_and_exit(core: SessionCore) -> NoReturn:
-    """Write the files that `poprep report` asked for, and end this process."""
-    folder = Path(os.environ[REQUEST_VARIABLE])
-    request = json.loads((folder / _REQUEST_FILE).read_text())
-    # A shell script may start several programs. The first one counts.
-    if not (folder / FIGURES_FILE).exists() and not (folder / _ERROR_FILE).exists():
-        try:
-            report = report_on_core(core, request["system"], request["name"], core.traits.architecture)
-            write_outputs(report, request["outputs"])
-            report.to_json(folder / FIGURES_FILE)
-        except popart_exception as error:
-            (folder / _ERROR_FILE).write_text(str(error), encoding="utf-8")
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # An exception would run the program's `finally` blocks and exit handlers, which may save the absent weights.
-    os._exit(_STOPPED)

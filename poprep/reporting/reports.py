@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ipusim.cost import Calibration, estimate
 from ipusim.devices import find_system
@@ -17,7 +17,10 @@ from poprep.reporting.page import page
 from poprep.reporting.poster import poster
 from poprep.reporting.text import as_text, table_as_text
 from poprep.reporting.trace import chrome_trace
-from poprep.session import SessionCore, core_of
+from poprep.session.protocol import Session, core_of
+
+if TYPE_CHECKING:
+    from poprep.session import SessionCore
 
 FileName = str | os.PathLike[str]
 
@@ -77,19 +80,20 @@ class Report:
     __repr__ = __str__
 
 
-def report(session: Any, system: str | None = None) -> Report:
-    """Report on a PopART or PopXL session, without running it. No other rank needs to make this call.
+def report(session: Session, system: str | None = None) -> Report:
+    """Report on a PopART or PopXL session or a compiled PopTorch model, without running it or calling other ranks.
 
     `system` is a name such as "bow-pod64" or "ipu-pod16". By default it is a Bow Pod64, or the larger Pod or other
     chip that the session's replicas and device call for.
     """
     core = core_of(session)
-    return report_on_core(core, system, core.traits.name, core.traits.architecture)
+    return report_on_core(core, system, core.traits.name)
 
 
-def report_on_core(core: SessionCore, system: str | None, name: str, architecture: str = "ipu2") -> Report:
+def report_on_core(core: SessionCore, system: str | None, name: str) -> Report:
     """Report on the session that `core` belongs to, under the title `name`."""
-    return Report(core.program, system, name=name, ranks=core.distribution.layout.ranks, architecture=architecture)
+    ranks = core.distribution.layout.ranks
+    return Report(core.program, system, name=name, ranks=ranks, architecture=core.traits.architecture)
 
 
 def _write(path: FileName, text: str) -> Path:

@@ -12,12 +12,8 @@ from poprep.files import local_path, writable_path
 from poprep.reporting.comparison import comparison_table
 from poprep.reporting.figures import Figures
 from poprep.reporting.reports import Report
+from poprep.reporting.request import FIGURES_FILE, Outputs, write_outputs
 from poprep.reporting.text import as_text
-
-FIGURES_FILE = "report.json"
-
-Outputs = Mapping[str, str]
-"""An absolute path for each wanted form of a report: "html", "svg" or "trace"."""
 
 
 def output_paths(wanted: Mapping[str, str | None]) -> Outputs:
@@ -27,13 +23,6 @@ def output_paths(wanted: Mapping[str, str | None]) -> Outputs:
         if path.is_dir() or not path.parent.is_dir():
             raise popart_exception(f"Cannot write '{wanted[form]}'. Give --{form} a file in a folder that exists.")
     return {form: str(path) for form, path in paths.items()}
-
-
-def write_outputs(report: Report, outputs: Outputs) -> None:
-    """Write the report in each of the wanted forms."""
-    writers = {"html": report.to_html, "svg": report.to_svg, "trace": report.to_trace}
-    for form, path in outputs.items():
-        writers[form](path)
 
 
 def figures_of_file(file: str, system: str | None, outputs: Outputs) -> Figures:

@@ -43,6 +43,7 @@ def review_program(session: Session, options: SessionOptions, device: DeviceInfo
 
 
 def summary_report(session: Session) -> str:
+    """Return the session's report as a table."""
     return str(_report(session))
 
 
