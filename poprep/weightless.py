@@ -25,6 +25,7 @@ REQUEST_VARIABLE = "POPREP_REPORT_REQUEST"
 LEFT_OUT_FILE = "(left out of a model that was built for a report)"
 """Where an ONNX model says that the data of its weights is."""
 
+_ZEROS = bytes(16)
 _open_blocks = 0
 
 
@@ -50,15 +51,23 @@ def is_weightless() -> bool:
 
 def placeholder(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """Return a read-only array of zeros that takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), tuple(shape))
+    return np.ndarray(tuple(shape), dtype, _ZEROS, strides=(0,) * len(shape))
+
+
+def is_placeholder(array: np.ndarray) -> bool:
+    """Tell whether this is a placeholder or a view of one."""
+    base = array.base
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base is _ZEROS
 
 
 def refuse(action: str) -> NoReturn:
     """Raise the error for a session without weights that is asked to `action`, such as "run" or "save"."""
     raise popart_exception(
-        f"Cannot {action} this session: it was made inside poprep.without_weights(), so it has the shapes of its "
-        "weights but not their values. It serves poprep.report alone. Build the model and the session again outside "
-        "that block."
+        f"Cannot {action} this session: it or its model was made inside poprep.without_weights(), so it has the "
+        "shapes of its weights but not their values. It serves poprep.report alone. Build the model and the session "
+        "again outside that block."
     )
 
 
