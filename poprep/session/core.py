@@ -53,6 +53,7 @@ class SessionCore:
         self.checks = requested_checks()
         self.runs = 0
         self.device = DeviceVariables(program, distribution, require_finite if self.checks.finite else None)
+        self.device.is_weightless |= any(map(weightless.is_placeholder, host.values()))  # An Ir outlives the block.
         collect_dropped_sessions(sum(array.nbytes for array in host.values()))
         self.weights = HostWeights(self.device, host, stale)
         weightless.session_made(self)

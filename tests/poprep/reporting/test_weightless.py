@@ -102,6 +102,15 @@ def test_a_popart_session_refuses_to_run_and_to_be_saved(use, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_an_ir_that_was_built_without_weights_cannot_run_after_the_block(is_remote):
+    ir, data = popxl.Ir(replication=2), np.ones((2, 4), np.float32)
+    with poprep.without_weights(), ir.main_graph:
+        store(popxl.replica_sharded_variable(data)[1] if is_remote else popxl.variable(data))
+    with pytest.raises(popart.popart_exception, match="without_weights"), popxl.Session(ir, "cpu") as session:
+        session.run()
+
+
 def test_a_model_that_was_built_without_weights_cannot_pass_for_a_whole_one():
     with poprep.without_weights():
         builder = popart.Builder()
