@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from ipusim import graph as core
 from ipusim.errors import popart_exception
 from ipusim.op import Op, as_tuple
 from ipusim.ops.shape import Assign, Identity
+from ipusim.types import Shape
 from popart._internal import ir as _ir
 from popxl import dtypes
 from popxl.checks import check_in_graph, check_tensor_ipu_and_tile_set
@@ -42,7 +44,8 @@ def apply_in_place(rule: Rule, /, *args: Tensor, name: str | None = None, **tens
     """Write the rule's result into the first tensor, and return an alias of that tensor."""
     inputs = _checked(args, tensors)
     with adding_ops(name) as graph:
-        return Tensor(graph.add(Assign(), [inputs[0], rule(*inputs)], writes=0).outputs[0])
+        result = flattened_to(rule(*inputs), inputs[0].shape)
+        return Tensor(graph.add(Assign(), [inputs[0], result], writes=0).outputs[0])
 
 
 def apply_view(op: Op, /, *args: Tensor, name: str | None = None, **tensors: Tensor) -> Tensor:
@@ -50,6 +53,11 @@ def apply_view(op: Op, /, *args: Tensor, name: str | None = None, **tensors: Ten
     inputs = _checked(args, tensors)
     with adding_ops(name) as graph:
         return Tensor(graph.add(op, inputs, view=True).outputs[0])
+
+
+def flattened_to(x: Any, shape: Shape) -> Any:
+    """Give the Value `x` this shape if it has as many elements, for arguments that upstream flattens."""
+    return x.reshape(shape) if x.type.size == math.prod(shape) else x
 
 
 def as_tensor(value: Any, dtype: dtypes.dtype | None = None) -> Tensor:

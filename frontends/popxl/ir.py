@@ -43,6 +43,8 @@ class Ir:
         """The variables that may be newer on the device."""
         self._remote_slots: dict[tuple[int, int], str] = {}
         """The source line of the variable in each remote buffer and entry that has one."""
+        self._refusal = ""
+        """What is wrong with the first op that could be built, but cannot be compiled."""
         self._has_warned_of_softmax = False
         if replication == "popdist":
             popdist.popart.configureSessionOptions(self._options)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ipusim.site import user_source
 from popxl import dtypes
 from popxl.arrays import as_array
 from popxl.arrays import is_torch_tensor as is_torch_tensor
@@ -37,7 +39,16 @@ def to_numpy(
     native = array.dtype.newbyteorder("=")
     if native not in dtypes._NP_TO_POPXL:
         raise ValueError(f"Expected numbers of a type that PopXL has, but got {type(x).__name__} of {array.dtype}.")
-    return array.astype(downcast_np_dtypes.get(native, native) if downcast else native, order="C", copy=copy)
+    if not (downcast and native in downcast_np_dtypes):
+        return array.astype(native, order="C", copy=copy)
+    narrow = array.astype(downcast_np_dtypes[native], order="C")
+    if native.kind != "f" and (lost := narrow != array).any():
+        warnings.warn(
+            f"{array[lost][0]} does not fit in {narrow.dtype}, and becomes {narrow[lost][0]} at {user_source()}. "
+            "Scale the data down, or use a 64-bit `dtype`.",
+            stacklevel=2,
+        )
+    return narrow
 
 
 def core_view(array: np.ndarray) -> np.ndarray:

@@ -106,11 +106,11 @@ def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict = None) -> tuple[Te
 def call_with_info(
     graph: Graph, *inputs: Any, inputs_dict: InputsDict = None, check_inputs: bool = True
 ) -> CallSiteInfo:
-    """Like `call`, but return the call site. Inputs that do not fit are refused whatever `check_inputs` says."""
-    return CallSiteInfo(add_site(Call(graph._core), bind(graph, inputs, inputs_dict), graph), graph)
+    """Like `call`, but return the call site. Without `check_inputs`, only `Session` refuses a missing input."""
+    return CallSiteInfo(add_site(Call(graph._core), bind(graph, inputs, inputs_dict, check_inputs), graph), graph)
 
 
-def bind(graph: Graph, inputs: Iterable[Any], inputs_dict: InputsDict) -> list[core.Tensor]:
+def bind(graph: Graph, inputs: Iterable[Any], inputs_dict: InputsDict, check_inputs: bool) -> list[core.Tensor]:
     """Return the caller's tensor for each input of `graph`."""
     caller, parameters = gcg(), graph.inputs
     if graph.ir != caller.ir or graph in (caller, caller.main_graph):
@@ -130,8 +130,12 @@ def bind(graph: Graph, inputs: Iterable[Any], inputs_dict: InputsDict) -> list[c
             f"The keys {sorted(strangers, key=repr)} of `inputs_dict` are not in the called graph's inputs. "
             f"Take them from {parameters}."
         )
-    if missing := [parameter.name for parameter in parameters if parameter not in given]:
-        raise ValueError(f"Not enough inputs have been provided: {missing} of '{graph.name}' have no value.")
+    missing = [parameter for parameter in parameters if parameter not in given]
+    if missing and check_inputs:
+        names = [parameter.name for parameter in missing]
+        raise ValueError(f"Not enough inputs have been provided: {names} of '{graph.name}' have no value.")
+    for x in missing:  # Lowering refuses a tensor that nothing gives a value.
+        given[x] = Tensor(caller._core.add_tensor(caller._create_tensor_id(f"missing {x.name}"), x._core.type))
     return [_argument(parameter, given[parameter]) for parameter in parameters]
 
 

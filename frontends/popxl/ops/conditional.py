@@ -83,7 +83,7 @@ def conditional_with_info(
     else_inputs_dict: InputsDict = None,
     check_inputs: bool = True,
 ) -> ConditionalSiteInfo:
-    """Like `conditional`, but return the site. Inputs that do not fit are refused whatever `check_inputs` says."""
+    """Like `conditional`, but return the site. Without `check_inputs`, only `Session` refuses a missing input."""
     check_in_graph(gcg(), cond=cond)
     if cond.nelms != 1:
         raise OpError(f"`cond` must be one boolean, but got {cond!r}. Reduce it to one element.")
@@ -98,8 +98,8 @@ def conditional_with_info(
             f"returns {results[0]} and the else branch {results[1]}."
         )
     arguments = [
-        *bind(then_branch, () if then_inputs is None else then_inputs, then_inputs_dict),
-        *bind(else_branch, () if else_inputs is None else else_inputs, else_inputs_dict),
+        *bind(then_branch, () if then_inputs is None else then_inputs, then_inputs_dict, check_inputs),
+        *bind(else_branch, () if else_inputs is None else else_inputs, else_inputs_dict, check_inputs),
     ]
     condition = cond if cond.dtype == dtypes.bool else cast(cond, dtypes.bool)
     node = add_site(If(then_branch._core, else_branch._core), [condition._core, *arguments], then_branch)

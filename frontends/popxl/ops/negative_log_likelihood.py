@@ -1,14 +1,13 @@
-"""The negative log likelihood loss. The last axis holds the classes, and `labels` has all the others."""
+"""The negative log likelihood loss. The last axis holds the classes, and `labels` has an element for each row."""
 
 from __future__ import annotations
 
-import math
 from typing import get_args
 
 from ipusim.ops import loss
 from ipusim.value import Value
 from popxl import dtypes
-from popxl.building import apply, as_tensor
+from popxl.building import apply, as_tensor, flattened_to
 from popxl.tensor import Tensor
 
 REDUCTION_TYPE = loss.Reduction
@@ -21,9 +20,14 @@ def nll_loss(
     reduction: REDUCTION_TYPE = "mean",
     log_prob: bool = False,
 ) -> Tensor:
-    """A mean leaves out the labels that equal `ignore_index`."""
+    """Reduce `-log(p)` over the labels' probabilities, or `-p` with `log_prob`. `ignore_index` leaves labels out."""
     _check_reduction(reduction)
-    return apply(lambda x, y: loss.nll_loss(x, y, reduction, ignore_index, log_prob), probs=probs, labels=labels)
+
+    def rule(x: Value, y: Value) -> Value:
+        value = loss.nll_loss(x, flattened_to(y, x.shape[:-1]), reduction, ignore_index, log_prob)
+        return value.reshape(y.shape) if reduction == "none" else value
+
+    return apply(rule, probs=probs, labels=labels)
 
 
 def nll_loss_with_softmax_grad(
@@ -40,8 +44,7 @@ def nll_loss_with_softmax_grad(
     _check_reduction(reduction)
 
     def rule(x: Value, y: Value, dloss: Value) -> tuple[Value, Value]:
-        rows = x.shape[:-1]
-        y_rows, dloss = (z.reshape(rows) if z.type.size == math.prod(rows) else z for z in (y, dloss))
+        y_rows, dloss = flattened_to(y, x.shape[:-1]), flattened_to(dloss, x.shape[:-1])
         value = loss.nll_loss(x, y_rows, reduction, ignore_index, fused=True)
         gradient = loss.nll_softmax_gradient(dloss, x, y_rows, reduction, ignore_index)
         return value.reshape(y.shape) if reduction == "none" else value, gradient

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ipusim.ops import random
-from ipusim.types import TensorType
 from popxl import dtypes
 from popxl.building import apply, as_tensor
 from popxl.tensor import Tensor
+from popxl.tensor.spec import tensor_type
 
 __all__ = ["create_random_seed", "dropout", "random_normal", "random_uniform", "shaped_dropout", "split_random_seed"]
 
@@ -27,13 +27,13 @@ def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: 
 def random_normal(
     seed_tensor: Tensor, shape: Iterable[int], mean: float = 0.0, std: float = 1.0, dtype: dtypes.dtype = dtypes.float32
 ) -> Tensor:
-    return apply(random.RandomNormal(TensorType(shape, dtype._core), float(mean), float(std)), seed_tensor=seed_tensor)
+    return apply(random.RandomNormal(tensor_type(shape, dtype), float(mean), float(std)), seed_tensor=seed_tensor)
 
 
 def random_uniform(
     seed_tensor: Tensor, shape: Iterable[int], low: float = 0.0, high: float = 1.0, dtype: dtypes.dtype = dtypes.float32
 ) -> Tensor:
-    return apply(random.RandomUniform(TensorType(shape, dtype._core), float(low), float(high)), seed_tensor=seed_tensor)
+    return apply(random.RandomUniform(tensor_type(shape, dtype), float(low), float(high)), seed_tensor=seed_tensor)
 
 
 def create_random_seed(seed: Tensor, modifier: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def repeat(graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: InputsDic
 def repeat_with_info(
     graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: InputsDict = None, check_inputs: bool = True
 ) -> CallSiteInfo:
-    """Like `repeat`, but return the call site. Inputs that do not fit are refused whatever `check_inputs` says."""
+    """Like `repeat`, but return the call site. Without `check_inputs`, only `Session` refuses a missing input."""
     if operator.index(repeat_count) < 0:
         raise ValueError(f"Repeat count must be >= 0, but got {repeat_count}.")
     if len(graph.outputs) > len(graph.inputs):
@@ -43,7 +43,7 @@ def repeat_with_info(
                 f"To repeat the subgraph '{graph.name}', its output {output!r} must have the shape and dtype of the "
                 f"input that it is carried to, {carried!r}. Return the outputs in the order of the inputs."
             )
-    arguments = bind(graph, inputs, inputs_dict)
+    arguments = bind(graph, inputs, inputs_dict, check_inputs)
     return _LoopSiteInfo(add_site(Loop(_body(graph), operator.index(repeat_count)), arguments, graph), graph)
 
 

@@ -14,7 +14,7 @@ from ipusim.ops.elementwise import Minimum, Sqrt, where, widened
 from ipusim.ops.gather import Scatter
 from ipusim.types import FLOAT32
 from ipusim.value import Value, full, zeros_like
-from popxl.building import Rule, apply, apply_in_place
+from popxl.building import Rule, apply, apply_in_place, flattened_to
 from popxl.ops.math.rules import with_factors
 from popxl.ops.utils import handle_negative_axis
 from popxl.tensor import Tensor
@@ -59,6 +59,7 @@ def sparse_accumulate_(
     add = Scatter(handle_negative_axis(t, axis), reduction="add")
 
     def rule(old: Value, x: Value, indices: Value, f: Value | float) -> Value:
+        x = flattened_to(x, (*old.shape[: add.axis], *indices.shape, *old.shape[add.axis + 1 :]))
         return add(old, indices, scale(widened(x), f).astype(old.dtype))
 
     return _update(rule, t=t, X=X, indices=indices, f=1 if f is None else f)

@@ -20,6 +20,7 @@ from popart._session.numerics import numerics_for, resolve_numerics
 from popart._session.option_checks import check_engine_options
 from poprep.training.seeds import ROUNDING_STATE_NAME
 from poprep_collectives import Grouping
+from popxl.errors import OpError
 from popxl.ir import Ir
 
 
@@ -29,6 +30,8 @@ def compile_ir(ir: Ir, device: DeviceInfo, lower: Callable[[core.Ir], Program]) 
     graphs, options = ir._core, copy.copy(ir._options)
     graphs.replicas = ir.replication_factor
     check_engine_options(options)
+    if ir._refusal:
+        raise OpError(ir._refusal)
     _check_remote_variables(ir)
     _check_graphs(graphs)
     set_scale_checks(graphs, options.throwIfLog2ScaleTensorNotInRange)

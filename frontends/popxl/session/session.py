@@ -128,7 +128,7 @@ class Session:
             self._variables.fetch(list(self._weights.values))
 
     def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
-        """Return the host's copy of a variable or constant, which later transfers update. Copy it to keep it."""
+        """Return the host's copy of a variable, which later transfers update, or a copy of a constant."""
         return self.get_tensors_data([tensor])[tensor]
 
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
@@ -144,7 +144,10 @@ class Session:
                 )
         if self._is_loaded:
             self._variables.refresh({tensor.id for tensor in wanted})
-        return {t: self._variables.get(t.id) if isinstance(t, Variable) else host_view(t._core.data) for t in wanted}  # type: ignore[arg-type]
+        return {
+            t: self._variables.get(t.id) if isinstance(t, Variable) else host_view(np.array(t._core.data))
+            for t in wanted
+        }
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Replace one variable's value, like `write_variables_data`. `data` has its dtype and `shape_on_host`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Collection, Mapping
 from itertools import zip_longest
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.ops.transfer import HostLoad
 from ipusim.program import Program
+from ipusim.types import is_float
 from poprep.session.capacity import check_fits
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from popxl.tensor import HostScalarTensor
@@ -63,9 +65,8 @@ class Transfers:
         expected, given = self.full_shape(stream.shape), array.shape
         if transfers > 1 and array.ndim:
             array = array[:transfers]  # A longer buffer is allowed.
-        if isinstance(stream, HostToDeviceStream) and array.ndim and expected != array.shape == self.full_shape(()):
-            # Upstream checks no shape that ends at the replica axis, and reads such an array round and round.
-            array = np.resize(array, expected)
+        if isinstance(stream, HostToDeviceStream) and array.ndim and array.shape == self.full_shape(()):
+            array = _wrapped(array, expected, stream)
         if any(a != b for a, b in zip_longest(array.shape, expected, fillvalue=1)):  # Trailing 1s are free.
             raise ValueError(
                 f"The array for {stream} has shape {given}, but needs {expected}: num_host_transfers ({transfers}), "
@@ -75,15 +76,29 @@ class Transfers:
         return core_view(array).reshape((transfers, replicas, *stream.shape))
 
 
+def _wrapped(array: np.ndarray, shape: tuple[int, ...], stream: Stream) -> np.ndarray:
+    """Upstream checks no shape that ends at the replica axis, and reads such an array round and round."""
+    if array.size == math.prod(shape):
+        return array
+    if (array != array.flat[0]).any():
+        warnings.warn(
+            f"The array for {stream} has shape {array.shape}, so it is repeated from its start to fill {shape}. That "
+            "does not give each replica its own element. Pass the whole shape.",
+            stacklevel=2,
+        )
+    return np.resize(array, shape)
+
+
 def _as_array(stream: Stream, data: Any, downcast: bool) -> np.ndarray:
     wanted = stream.dtype.as_numpy()
     array = to_numpy(data, downcast=False, copy=False)
     if stream.dtype._is_float8 and array.dtype == np.uint8:
         return array.view(wanted)
     if downcast and downcast_np_dtypes.get(array.dtype) == wanted:
-        return array.astype(wanted)
+        return to_numpy(array)
     has_own_dtype = isinstance(data, np.ndarray | np.generic) or is_torch_tensor(data)
-    if not has_own_dtype and array.dtype.kind in {"f": "iuf", "i": "iu", "u": "iu"}.get(wanted.kind, ""):
+    kinds = "iuf" if is_float(wanted) else "iu" if stream.dtype.is_int else ""
+    if not has_own_dtype and array.dtype.kind in kinds:
         return np.asarray(data, wanted)
     return array
 

@@ -15,7 +15,7 @@ class TensorSpec(Mapping[str, Any]):
     def __init__(self, shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] = ()) -> None:
         self.shape = tuple(shape)
         self.dtype = dtype
-        self.meta_shape = tuple(meta_shape or ())
+        self.meta_shape = () if meta_shape is None else tuple(meta_shape)
 
     @classmethod
     def _of(cls, type: TensorType) -> TensorSpec:
@@ -47,4 +47,4 @@ def tensor_type(shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[
     """The simulator's type for a shape and dtype that the user gave."""
     if not isinstance(shape, Iterable):
         raise TypeError(f"A shape is a sequence of lengths, such as ({shape},), but got {shape!r}.")
-    return TensorType(shape, dtypes.dtype.as_dtype(dtype)._core, meta_shape or ())
+    return TensorType(shape, dtypes.dtype.as_dtype(dtype)._core, () if meta_shape is None else meta_shape)

@@ -20,7 +20,7 @@ def subscript(t: Tensor, key: Any) -> Tensor:
     parts = key if isinstance(key, tuple) else (key,)
     if all(isinstance(part, slice | Integral) and not isinstance(part, bool) for part in parts):
         return _cut(t, parts)
-    if isinstance(key, Tensor | np.ndarray | list) or is_torch_tensor(key):
+    if isinstance(key, Tensor | np.ndarray | list | range) or is_torch_tensor(key):
         index = as_tensor(key)
         if index.dtype.is_int:
             return _op("gather")(t, index)

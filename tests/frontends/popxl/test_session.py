@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import popart
+import poprep
 import popxl
+from poprep.testing import run_on_ranks
 from popxl import ops
 from tests.frontends.popxl.programs import per_replica, store
 
@@ -197,3 +199,50 @@ def test_an_ir_that_cannot_run_is_refused(ir):
     ir.replication_factor = 4
     with pytest.raises(ValueError, match="'w' was made for 2 replicas, but the Ir now has 4"):
         popxl.Session(ir)
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["array", "memmap"])
+def test_an_array_that_is_handed_out_is_never_the_device_s(ir, tmp_path, mapped):
+    data = np.memmap(tmp_path / "w", np.float32, "w+", shape=(2,)) if mapped else np.zeros(2, np.float32)
+    variable, constant = popxl.variable(data), popxl.constant([1.0, 1.0])
+    sink = store(variable + constant)
+    with popxl.Session(ir) as session:
+        session.get_tensor_data(variable)[...] = 5
+        session.run()[sink][...] = 6
+        written = np.float32([2, 2])
+        assert session.run()[sink].tolist() == [[1, 1]] * 2
+        session.write_variable_data(variable, written)
+        written[...] = 7
+        session.get_tensor_data(constant)[...] = 8
+        assert session.run()[sink].tolist() == [[3, 3]] * 2
+
+
+def test_the_device_reads_a_memmap_in_place_until_it_is_written(ir, tmp_path):
+    read, written = (np.memmap(tmp_path / name, np.float32, "w+", shape=(4,)) for name in "ab")
+    ops.add_(popxl.variable(written, name="written"), popxl.variable(read, name="read") + 1)
+    with popxl.Session(ir) as session:
+        session.run()
+        engine = session.__poprep_session__().engine
+        assert np.shares_memory(engine.read("read").stored, read) and written.tolist() == [0] * 4
+    assert written.tolist() == [1] * 4
+
+
+def train_from_placeholders(overwrite):
+    ir = popxl.Ir(2)
+    with ir.main_graph:
+        w = popxl.variable(np.full(4, poprep.rank() + 5.0), name="w")
+        w += 1
+    with popxl.Session(ir, "ipu_hw") as session:
+        if overwrite:
+            session.write_variable_data(w, np.zeros(4, np.float32))
+        session.run()
+    return session.get_tensor_data(w).tolist()
+
+
+def test_ranks_compare_weights_at_the_first_run_and_not_on_attaching():
+    def program():
+        with pytest.raises(Exception, match="variable 'w'"):
+            train_from_placeholders(overwrite=False)
+        return train_from_placeholders(overwrite=True)
+
+    assert run_on_ranks(program, 2) == [[1] * 4] * 2

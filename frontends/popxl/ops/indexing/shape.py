@@ -9,11 +9,11 @@ from typing import Literal
 
 from ipusim.ops.creation import Full
 from ipusim.ops.shape import Detach, Identity, Reshape, Transpose
-from ipusim.types import TensorType
 from popxl import dtypes
 from popxl.building import apply, apply_view
 from popxl.ops.utils import handle_negative_axis
 from popxl.tensor import Tensor
+from popxl.tensor.spec import tensor_type
 
 
 def init(
@@ -26,7 +26,7 @@ def init(
     """Make a tensor that is zero each time the op runs. An undefined one is zero too, so that results repeat."""
     if init_type not in ("zero", "undef"):
         raise ValueError(f"Unknown init_type {init_type!r}. Use 'zero' or 'undef'.")
-    return apply(Full(TensorType(shape, dtype._core, () if meta_shape is None else meta_shape), 0), name=name or "init")
+    return apply(Full(tensor_type(shape, dtype, meta_shape), 0), name=name or "init")
 
 
 def identity(t: Tensor, output_name: str | None = None) -> Tensor:
@@ -101,7 +101,7 @@ def _reshaping(t: Tensor, shape: Iterable[int]) -> Reshape:
 
 
 def _transposing(t: Tensor, permutation: Iterable[int] | None) -> Transpose:
-    order = tuple(map(operator.index, range(t.rank)[::-1] if permutation is None else permutation))
+    order = tuple(map(operator.index, () if permutation is None else permutation)) or tuple(range(t.rank)[::-1])
     if any(axis >= t.rank for axis in order):
         raise ValueError(f"Values in permutation must be less than the tensor's rank {t.rank}, but they are {order}.")
     return Transpose(tuple(handle_negative_axis(t, axis) for axis in order))

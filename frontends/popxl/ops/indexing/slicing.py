@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from ipusim.ops.dynamic import DynamicSlice, DynamicUpdate, as_window
 from ipusim.ops.slicing import Concat, Slice, Split, spans_of, subsample_slices
-from ipusim.types import Shape
+from ipusim.types import INT32, Shape
+from ipusim.value import Value
 from popxl.building import Rule, apply, apply_in_place, apply_view
 from popxl.errors import OpTypeError
 from popxl.ops.utils import handle_negative_axis
@@ -64,7 +65,8 @@ def dynamic_slice(t: Tensor, index: Tensor, axes: Iterable[int], sizes: Iterable
 
     Gradients of overlapping slices add up, whatever `no_overlap` says.
     """
-    return apply(DynamicSlice(_axes(t, axes), _integers(sizes)), t=t, index=index)
+    op = DynamicSlice(_axes(t, axes), _integers(sizes))
+    return apply(lambda x, at: op(x, _start(at)), t=t, index=index)
 
 
 def dynamic_update(
@@ -103,7 +105,11 @@ def _joining(ts: Sequence[Tensor], axis: int) -> Concat:
 
 
 def _updating(axes: Shape, sizes: Shape, no_overlap: bool) -> Rule:
-    return lambda x, index, update: DynamicUpdate(axes, bool(no_overlap))(x, index, as_window(update, x, axes, sizes))
+    return lambda x, at, update: DynamicUpdate(axes, bool(no_overlap))(x, _start(at), as_window(update, x, axes, sizes))
+
+
+def _start(index: Value) -> Value:
+    return index if index.dtype.kind in "iu" else index.astype(INT32)
 
 
 def _axes(t: Tensor, axes: Iterable[int]) -> Shape:

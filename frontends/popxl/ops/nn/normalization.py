@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 
 from ipusim.ops import normalization
-from popxl.building import apply
+from ipusim.value import Value
+from popxl.building import apply, flattened_to
 from popxl.context import get_current_context
 from popxl.tensor import Tensor
 
@@ -14,7 +16,7 @@ def group_norm(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: fl
     """Normalise each of `num_groups` groups of channels, in each sample."""
     strided = get_current_context().graph.ir._pb_ir.getSessionOptions().groupNormStridedChannelGrouping
     rule = partial(normalization.group_norm, groups=int(num_groups), epsilon=float(eps), strided=strided)
-    return apply(lambda *inputs: rule(*inputs)[0], t=t, weight=weight, bias=bias)
+    return apply(lambda x, *rest: rule(x, *_per_channel(x, rest))[0], t=t, weight=weight, bias=bias)
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
@@ -27,4 +29,8 @@ def batch_norm_inference(
 ) -> Tensor:
     """Normalise by the given statistics. They are not updated, so `momentum` has no effect."""
     rule = partial(normalization.batch_norm_inference, epsilon=float(epsilon))
-    return apply(rule, t=t, scale=scale, bias=bias, mean=mean, var=var)
+    return apply(lambda x, *rest: rule(x, *_per_channel(x, rest)), t=t, scale=scale, bias=bias, mean=mean, var=var)
+
+
+def _per_channel(x: Value, parameters: Iterable[Value]) -> list[Value]:
+    return [flattened_to(parameter, x.shape[1:2]) for parameter in parameters]

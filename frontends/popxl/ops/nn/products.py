@@ -11,7 +11,7 @@ from ipusim.ops import matmul as core
 from ipusim.ops.convolution import Conv, ConvTranspose
 from ipusim.ops.elementwise import widened
 from ipusim.ops.scaled_products import scaled_product
-from ipusim.types import check_same_dtype
+from ipusim.site import user_source
 from ipusim.value import Value
 from popxl import dtypes
 from popxl.building import apply, operands
@@ -38,7 +38,6 @@ def matmul(
     def product(a: Value, b: Value) -> Value:
         if output_type in (None, lhs.dtype):
             return core.matmul(a, b)
-        check_same_dtype(a.type, b.type)
         return core.matmul(widened(a), widened(b)).astype(dtypes.dtype.as_dtype(output_type)._core)
 
     result = multiply(product, lhs=lhs, rhs=rhs)
@@ -57,7 +56,12 @@ def multiply(product: Product, **factors: Tensor) -> Tensor:
     for name, factor in factors.items():
         if isinstance(factor, Tensor) and factor.dtype._is_float8:
             raise TypeError(f"{name} has type {factor.dtype}, which needs a scale. Use the pow2scaled form of this op.")
-    return apply(product, name=None, **factors)
+    result = apply(lambda a, b: product(a, b.astype(a.dtype)), name=None, **factors)
+    first, second = factors.values()
+    if first.dtype != second.dtype:  # Upstream builds such a product, and fails only when it compiles it.
+        refusal = f"Incompatible types at {user_source()}: {first!r} and {second!r}. Cast the inputs to one type."
+        result.ir._refusal = result.ir._refusal or refusal
+    return result
 
 
 def multiply_float8(product: Product, log2_scale: Tensor, **factors: Tensor) -> Tensor:

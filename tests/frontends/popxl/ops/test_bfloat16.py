@@ -154,7 +154,7 @@ def test_results_are_rounded_and_host_data_is_converted(ir):
     source = popxl.h2d_stream((2,), popxl.bfloat16)
     variable += ops.host_load(source)
     with popxl.Session(ir) as session:
-        session.run({source: np.ones(2, ml_dtypes.bfloat16)})
+        session.run({source: [1, 1]})
         assert session.get_tensor_data(variable).tolist() == [256, 2]
         session.write_variable_data(variable, np.array([3, 4], ml_dtypes.bfloat16))
         session.run({source: np.array([0.5, 2.0**100], ml_dtypes.bfloat16)})
