@@ -1,4 +1,4 @@
-"""Saving and loading 1 GB of weights, against NumPy's own files."""
+"""Saving and loading 1 GB of weights, against NumPy's own files; and what a background save costs training."""
 
 import os
 import tempfile
@@ -47,6 +47,18 @@ def extra_tensors(work):
     return (tracemalloc.get_traced_memory()[1] - before) / (4 * ELEMENTS)
 
 
+def stall(session, path, wait):
+    """How much later two steps end because of a save before them. The first must copy what a snapshot holds."""
+    undisturbed = seconds(lambda: [session.run() for _ in range(2)])
+    start = time.perf_counter()
+    saving = poprep.save_checkpoint(session, path, wait=wait)
+    in_call = time.perf_counter() - start
+    in_all = in_call + seconds(lambda: [session.run() for _ in range(2)]) - undisturbed
+    if saving:
+        saving.wait()
+    return in_call, in_all
+
+
 def main():
     # The working directory, because a temporary one is often in memory, where syncing is free.
     with tempfile.TemporaryDirectory(dir=".") as folder, session_of_weights() as session:
@@ -65,6 +77,11 @@ def main():
             f"saving 1 GB ({best['save']:.2f} s) against np.save and fsync", best["save"] / best["np.save"], at_most=3
         )
         report(f"loading 1 GB ({best['load']:.2f} s) against np.load", best["load"] / best["np.load"], at_most=3)
+        blocking, background = (
+            np.min([stall(session, ours, wait) for _ in range(ROUNDS)], axis=0) for wait in (True, False)
+        )
+        for label, ours_lost, lost in zip(("in its call", "with the next two steps"), background, blocking):
+            report(f"a background save's stall {label} ({ours_lost:.2f} s)", ours_lost / lost, at_most=0.33)
         tracemalloc.start()
         works["load"]()  # Only now are the device's arrays traced, so that letting go of them counts.
         for name in ("save", "load"):

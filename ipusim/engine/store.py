@@ -18,7 +18,7 @@ from ipusim import spilling
 from ipusim.engine.rows import Packed, Rows, Sharing, owner_of
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.formats import narrowed, widened
-from ipusim.program import Entry, Program
+from ipusim.program import Entry, Program, Region
 from ipusim.types import TensorType, carrier
 
 Key = str | tuple[int, int]
@@ -51,7 +51,7 @@ class Store:
         self._budget = _undo_budget()
         self._folder = spilling.chosen_folder()
         self._packs = _narrow_bytes(program, owned) > _WIDE_BYTES
-        self._sliced = {entry.region: _written_in_slices(entry) for entry in program.entries.values()}
+        self._sliced: dict[Region, set[str]] = {}  # Filled on demand, as new constants bring a new engine.
 
     def __getitem__(self, key: Key) -> Rows:
         if key in self._lost:
@@ -96,6 +96,8 @@ class Store:
         """Give a run its arguments, and undo the block's writes if it raises."""
         if self._lost:
             raise self._refusal()
+        if entry.region not in self._sliced:
+            self._sliced[entry.region] = _written_in_slices(entry)
         arguments = [self[name] for name in entry.reads]
         sizes = {name: _private_bytes(self._values.get(name)) for name in set(entry.writes) & set(entry.reads)}
         if sum(sizes.values()) <= self._budget:

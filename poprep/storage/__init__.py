@@ -1,4 +1,4 @@
 """Checkpoints and executables, both HDF5 files (see docs/formats.md).
 
-Sessions import only `errors`, `holder` and `identity`, which do not load h5py, until they use a file.
+Sessions import only `errors` and `identity`, which do not load h5py, until they use a file.
 """

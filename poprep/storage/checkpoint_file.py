@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from ipusim.state import Role
-from poprep.reserved import STATE_NAME as STATE_NAME
+from poprep.storage import background
 from poprep.storage.container import Container, FileName, Stored, Writer, dataset_path, piece_length, writing
 from poprep.storage.dtypes import is_finite
-from poprep.storage.metadata import EncodedMetadata as EncodedMetadata
-from poprep.storage.metadata import decoded_metadata
-from poprep.storage.source import Listed as Listed
-from poprep.storage.source import Source
+from poprep.storage.metadata import EncodedMetadata, decoded_metadata
+from poprep.storage.source import Listed, Source
 from poprep_collectives import Grouping
 
 
@@ -186,6 +184,7 @@ def read_checkpoint(path: FileName) -> CheckpointFile:
     The mapping also has `.metadata` and `.per_replica(name)`. A damaged file raises `DamagedFileError`: now if its
     structure is affected, and otherwise when the affected tensor is read.
     """
+    background.join()  # The file may be the one that is being written.
     return CheckpointFile(Container(path, "checkpoint"))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from poprep.files import FileName, local_path
-from poprep.storage import checkpoint_file
+from poprep.storage import background, checkpoint_file
 from poprep.storage.checkpoint_file import CheckpointFile, SavedTensor
 from poprep.storage.container import Container, Kind, dataset_path
 from poprep.storage.metadata import EncodedMetadata
@@ -79,6 +79,7 @@ def write_checkpoint(path: FileName, tensors: Mapping[str, Any], metadata: Any =
         x = tensors.listed[name]
         return SavedTensor(name, x.role, tensors[name], x.grouping, tensors.per_replica(name), x.optimizer, x.frozen)
 
+    background.join()  # An earlier save of this path must not finish last.
     replicas = tensors.replicas if isinstance(tensors, Source) else None
     checkpoint_file.write_checkpoint(path, map(saved, tensors), EncodedMetadata(metadata), replicas)
 

@@ -1,68 +1,70 @@
-"""Restoring a session's state. Every rank reads the file itself."""
+"""Restoring a session's state from a file of any format, or from a mapping."""
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
-from ipusim.engine import Rows
-from poprep.session import SessionCore, core_of
+from poprep.files import FileName
+from poprep.session import core_of
 from poprep.session.agreement import agree
-from poprep.storage.checkpoint_file import CheckpointFile, read_checkpoint
-from poprep.storage.container import FileName
-from poprep.storage.errors import jointly
-from poprep.storage.matching import Match, Rename, match
-from poprep_collectives.shards import to_shards
-
-_CALL = "load_checkpoint"
+from poprep.storage import background
+from poprep.storage.matching import Regroup, Request
+from poprep.storage.scattering import CALL, Scattering
+from poprep.storage.selection import Only, Rename
+from poprep.storage.target import target_of
 
 
-def load_checkpoint(session: Any, path: FileName, strict: bool = True, rename: Rename = None) -> Any:
+def load_checkpoint(
+    session: Any,
+    source: FileName | Mapping[str, Any] | None = None,
+    strict: bool = True,
+    rename: Rename = None,
+    *,
+    only: Only = None,
+    cast: bool = False,
+    regroup: Regroup = None,
+    path: FileName | None = None,
+) -> Any:
     """Restore a session, on any layout, and return the metadata. Every rank must call this.
 
-    If the file is damaged or does not match, the session is left untouched.
+    Only rank 0 needs to see the file. If it is damaged (`DamagedFileError`) or does not match (`popart_exception`),
+    the session is left untouched.
 
     Args:
+        source: a checkpoint, a .safetensors, .safetensors.index.json, .npz or .onnx file, or a mapping from name to
+            tensor such as a torch `state_dict`.
         strict: if False, load the tensors that match, and warn about the others.
-        rename: a dict, or a function of a weight's name, from the file's names to the session's. Optimizer state
-            follows its weight.
+        rename: a dict, or a function of a weight's name, from the source's names to the session's. None drops a
+            tensor. Optimizer state follows its weight.
+        only: "weights", which leaves the optimizer and the seed alone, or patterns of names such as ["encoder.*"].
+        cast: convert dtypes that differ. An overflow is refused.
+        regroup: for another tensor-parallel size. It maps patterns of names to the axis of one group's tensor along
+            which the groups are joined and cut anew, or to None for a tensor that is equal in all groups.
+        path: another name for `source`.
     """
-    return load(session, path, strict, rename)
+    given = path if source is None else source
+    if given is None or (source is not None and path is not None):
+        raise TypeError("load_checkpoint takes one file or mapping to load, as in load_checkpoint(session, 'run.h5').")
+    return load(session, given, Request(strict, rename, only, cast, regroup))
 
 
-def load(session: Any, path: FileName, strict: bool, rename: Rename) -> Any:
+def load(session: Any, source: FileName | Mapping[str, Any], request: Request) -> Any:
+    """Do the work of `load_checkpoint`."""
     core = core_of(session)
-    distribution = core.distribution
-    agree(distribution, _CALL)
-    with ExitStack() as stack:
-
-        def examine() -> tuple[CheckpointFile, Match, Any]:
-            file = stack.enter_context(read_checkpoint(path))
-            matched = match(file, core, strict, rename)
-            file.container.verify()  # A pass of its own, so that nothing changes, or is held twice, before it ends.
-            return file, matched, file.metadata
-
-        file, matched, metadata = jointly(distribution, _CALL, examine)
-        facts = {"the file's checksum": f"{file.container.crc32:08x}", "what to load": repr(matched.sources)}
-        agree(distribution, _CALL, facts, "Every rank must load the same file in the same way.")
-        for message in matched.warnings:
-            warnings.warn(message, stacklevel=3)
-        with core_of(session, loading=True).weights.loading(matched.sources):
-            for name, source in matched.sources.items():
-                _restore(core, name, file, source)
-    return metadata
-
-
-def _restore(core: SessionCore, name: str, file: CheckpointFile, source: str) -> None:
-    saved, variable = file.listed[source].grouping, core.program.variables[name]
-    if saved and file.replicas == core.program.replicas and (rows := file.per_replica(source)) is not None:
-        grouping, owned = variable.grouping, np.array(core.distribution.layout.owned)
-        rows = np.take(rows, saved.members[grouping.group_of, grouping.index_of][owned], axis=0)
-        if variable.sharded:
-            rows = to_shards(rows, variable.shards)[np.arange(len(owned)), grouping.index_of[owned] % variable.shards]
-        core.weights.write_rows(name, Rows.of(rows.reshape(len(owned), *variable.type.shape), len(owned)), True)
-    else:
-        core.weights.write_rows(name, core.device.rows_of(name, file[source]))
+    with core.weights.lock, ExitStack() as stack:
+        agree(core.distribution, CALL)
+        background.join()  # The file may be the one that is being written.
+        target = target_of(core)
+        scattering = Scattering(stack, core.distribution, source, target, request)
+        for message in scattering.warnings:
+            background.warn(message)
+        variables = [name for name in scattering.names if name not in target.frozen]
+        constants = {name: scattering.rows(name).data[0, ...] for name in scattering.names if name in target.frozen}
+        with core_of(session, loading=True).weights.loading(variables):
+            if constants:
+                core.device.replace_constants(constants)
+            for name in variables:
+                core.weights.write_rows(name, scattering.rows(name), per_replica=scattering.names[name])
+    return scattering.metadata

@@ -1,108 +1,222 @@
-"""Pairing a checkpoint's tensors with a session's variables."""
+"""Pairing a source's tensors with a session's variables. Nothing here changes the session."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+import operator
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.state import Variable
-from poprep.session import SessionCore
-from poprep.storage.checkpoint_file import STATE_NAME, CheckpointFile, Listed
+from ipusim.types import UINT32, Shape
+from poprep.storage.dtypes import is_real
+from poprep.storage.recipes import ByGroup, ByReplica, Recipe, Regrouped, Repeated, Reseeded
+from poprep.storage.selection import Choice, Only, Rename, matches, selected, weight_of
+from poprep.storage.source import Listed, Source
+from poprep.storage.target import Target
 
-Rename = Mapping[str, str] | Callable[[str], str] | None
+Regroup = Mapping[str, int | None] | None
 
 _RANDOM_ROLES = ("seed", "rng_state")
 
+_RENAME = "Map the file's names to the session's with `rename`, where None drops a tensor."
+_FRESH_STATE = "To start the optimizer afresh, pass only='weights'."
+_CAST = "To convert dtypes, pass cast=True."
+_REGROUP = "To join the groups along an axis and cut them anew, pass regroup={name or pattern: axis}."
+_SAME_MODEL = "Build the session with the shapes and constants that were saved."
+_WRITABLE = "Open memmaps as 'r+'."
+
 
 @dataclass(frozen=True)
+class Request:
+    """The arguments of `load_checkpoint` that say what to load, and how."""
+
+    strict: bool = True
+    rename: Rename = None
+    only: Only = None
+    cast: bool = False
+    regroup: Regroup = None
+
+
+@dataclass
 class Match:
-    sources: dict[str, str]
-    """For each variable to load, its name in the file."""
-    warnings: list[str]
+    """What to load, by the variables' names, and what to tell the user."""
+
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
 
-def match(file: CheckpointFile, core: SessionCore, strict: bool, rename: Rename) -> Match:
-    """Decide what to load, or raise one error that lists every difference."""
-    path, variables, names = file.container.path, core.saved_variables, _session_names(file, rename)
-    sources, differences = {}, []
-    for name, source in names.items():
-        listed = file.listed[source]
-        label = repr(source) if name == source else f"{source!r} (renamed {name!r})"
-        if name in variables:
-            if difference := _difference(listed, variables[name]):
-                differences.append(f"{label} {difference}")
-            elif name in core.weights.read_only:
-                differences.append(f"{label} is a read-only memmap in the session: open it as 'r+'")
-            else:
-                sources[name] = source
-        elif listed.role == "weight" and (constant := core.constant(name)) is not None:
-            if core.traits.constant_weights:
-                raise popart_exception(
-                    f"Cannot load '{path}': this session has compiled its weights, such as {name!r}, in as constants. "
-                    "Create it with SessionOptions.constantWeights = False."
-                )
-            if not np.array_equal(constant, file[source]):
-                differences.append(f"{label} is a constant in the session, and has another value in the file")
-        elif core.traits.trains or listed.role == "weight":
-            differences.append(f"{label} is only in the file")
-    for name, variable in variables.items():
-        # ONNX has no place for a seed, so a converted file is complete without one.
-        if name not in names and not (file.replicas is None and variable.role in _RANDOM_ROLES):
-            differences.append(f"{name!r} is only in the session")
+class _Difference(Exception):
+    """Why a tensor cannot be loaded, as words that follow its name, and the remedy."""
 
-    listing = "".join(f"\n  {difference}" for difference in differences)
+
+def match(source: Source, target: Target, request: Request) -> Match:
+    """Decide what to load, or raise one error that lists every difference, with the remedies that fit them."""
+    is_chosen, regroup = Choice(request.only), _checked_regroup(request.regroup)
+    names = selected(source, request.rename, is_chosen)
+    recipes: dict[str, Recipe] = {}
+    differences: dict[str, tuple[str, str]] = {}
+    for name, old in names.items():
+        try:
+            if recipe := _pair(source, old, name, target, request.cast, regroup):
+                recipes[name] = recipe
+        except _Difference as difference:
+            label = repr(old) if name == old else f"{old!r} (renamed {name!r})"
+            differences[name] = f"{label} {difference.args[0]}", difference.args[1]
+    for name, variable in target.variables.items():
+        if name not in names and is_chosen(name, variable.role) and not _may_lack(source, variable, target):
+            differences[name] = f"{name!r} is only in the session", _remedy_for_name(variable.role)
+    for name in _orphaned_state(recipes, differences, names, source, target):
+        del recipes[name]
+        differences[name] = f"{name!r} is of no use without the rest of its weight's state", _FRESH_STATE
+
+    listing = "".join(f"\n  {text}" for text, _ in differences.values())
+    remedies = " ".join(dict.fromkeys(remedy for _, remedy in differences.values()))
     # Seeds have the same name in every model, so they alone are no match.
-    if differences and all(variables[name].role in _RANDOM_ROLES for name in sources):
+    if differences and all(recipe.variable.role in _RANDOM_ROLES for recipe in recipes.values()):
         raise popart_exception(
-            f"Nothing in '{path}' matches this session:{listing}\nCheck that it is this model's checkpoint, or map "
-            "the file's names to the session's with `rename`."
+            f"Nothing in {source.label} matches this session:{listing}\nCheck that it is this model's. {remedies}"
         )
-    if differences and strict:
+    if differences and request.strict:
         raise popart_exception(
-            f"'{path}' does not match this session, which is unchanged:{listing}\nMap the file's names to the "
-            "session's with `rename`, or load only what matches with strict=False."
+            f"{source.label} does not match this session, which is unchanged:{listing}\n{remedies} To load only "
+            "what matches, pass strict=False."
         )
-    warnings = [f"These tensors were not loaded from '{path}':{listing}"] if differences else []
-    replicas = core.program.replicas
-    if file.replicas != replicas and (merged := [x for x in sources.values() if file.listed[x].per_replica]):
-        warnings.append(
-            f"'{path}' has a value of {', '.join(map(repr, merged))} for each of {file.replicas} replicas, but this "
-            f"session has {replicas}. Every replica gets the value of its group's first replica."
-        )
-    return Match(sources, warnings)
+    skipped = [f"These tensors were not loaded from {source.label}:{listing}"] if differences else []
+    return Match(recipes, skipped + _notes(source, recipes.values()))
 
 
-def _session_names(file: CheckpointFile, rename: Rename) -> dict[str, str]:
-    """Map each name in the session to that in the file. Optimizer state follows its weight."""
-    if rename is None:
-        return {name: name for name in file}
-    if callable(rename):
-        rename = {name: rename(name) for name, listed in file.listed.items() if listed.role == "weight"}
-    elif not isinstance(rename, Mapping):
-        raise TypeError(f"rename is a dict from the file's names to the session's, or a function, not {rename!r}.")
-    if unknown := [name for name in rename if name not in file]:
+def _pair(
+    source: Source, old: str, name: str, target: Target, cast: bool, regroup: Mapping[str, int | None]
+) -> Recipe | None:
+    """Return how to load a tensor, or None if the session has no need of it."""
+    listed, variable = source.listed[old], target.variables.get(name)
+    is_needless = listed.role != "weight" and (not target.trains or weight_of(name, listed.role) in target.frozen)
+    if variable is None and is_needless:
+        return None
+    if listed.optimizer and target.optimizer and listed.optimizer != target.optimizer:
+        raise _Difference(f"is state of {listed.optimizer}, but the optimizer is {target.optimizer}", _FRESH_STATE)
+    if variable is None:
+        _check_constant(source, old, name, target)
+        return None
+    axes = (axis for pattern, axis in regroup.items() if any(matches(pattern, x, listed.role) for x in (name, old)))
+    recipe = _recipe(source, old, variable, list(axes)[:1])
+    if listed.stored.dtype != variable.type.dtype and not (cast and is_real(listed.stored.dtype)):
+        raise _Difference(f"is {_types(listed, variable)}", _CAST if is_real(listed.stored.dtype) else _SAME_MODEL)
+    if name in target.read_only:
+        raise _Difference("is a read-only memmap in the session", _WRITABLE)
+    return recipe
+
+
+def _check_constant(source: Source, old: str, name: str, target: Target) -> None:
+    role = source.listed[old].role
+    if role != "weight" or (constant := target.constant(name)) is None:
+        raise _Difference("is only in the file", _remedy_for_name(role))
+    if target.constant_weights:
         raise popart_exception(
-            f"rename has {unknown}, which '{file.container.path}' does not. It maps names in the file to names in "
-            "the session; `poprep inspect` lists the former."
+            f"Cannot load {source.label}: this session has compiled its weights, such as {name!r}, in as constants. "
+            "Create it with SessionOptions.constantWeights = False."
         )
-    renamed = {name: rename[name] if name in rename else _following(file, name, rename) for name in file}
-    if clashes := [name for name, count in Counter(renamed.values()).items() if count > 1]:
-        raise popart_exception(f"rename gives several tensors of '{file.container.path}' the name {clashes[0]!r}.")
-    return {new: name for name, new in renamed.items()}
+    if not np.array_equal(constant, source[old]):
+        raise _Difference("is a constant in the session, and has another value in the file", _SAME_MODEL)
 
 
-def _following(file: CheckpointFile, name: str, rename: Mapping[str, str]) -> str:
-    state = STATE_NAME.fullmatch(name) if file.listed[name].role == "optimizer_state" else None
-    return state["prefix"] + rename[state["weight"]] if state and state["weight"] in rename else name
+def _recipe(source: Source, name: str, variable: Variable, axes: list[int | None]) -> Recipe:
+    """Fit the tensor's shape and groups to the variable's. `axes` has what `regroup` says of it, if anything."""
+    listed, count, shape = source.listed[name], variable.grouping.count, variable.whole_shape
+    groups, saved_shape = _groups(listed, shape)
+    if (groups, saved_shape) == (count, shape) or (not listed.grouping and listed.stored.shape == variable.host_shape):
+        is_per_replica = listed.per_replica and source.replicas == variable.grouping.replicas
+        return (ByReplica if is_per_replica else ByGroup)(source, name, variable)
+    if saved_shape == shape == (2,) and listed.stored.dtype == variable.type.dtype == UINT32:
+        return Reseeded(source, name, variable)
+    text = f"is {_types(listed, variable)}"
+    if groups != count:
+        text = f"has {groups} replica group{'s' * (groups != 1)} in the file and {count} in the session: it {text}"
+    if not axes:
+        raise _Difference(text, _SAME_MODEL if groups == count else _REGROUP)
+    if saved_shape == shape and (axes[0] is None or math.prod(shape) == 1):  # Such as a step count.
+        rows = source[name].reshape(groups, math.prod(shape))
+        if any(row.tobytes() != rows[0].tobytes() for row in rows[1:]):
+            raise _Difference(f"{text}, and its groups are not equal", "Give `regroup` the axis that was cut.")
+        return Repeated(source, name, variable)
+    axis = axes[0]
+    is_axis = axis is not None and len(saved_shape) == len(shape) and -len(shape) <= axis < len(shape)
+    if axis is None or not is_axis or _joined(saved_shape, axis, groups) != _joined(shape, axis, count):
+        remedy = "Give `regroup` the axis that was cut, counted in one group's tensor."
+        raise _Difference(f"{text}, which are not one tensor cut along axis {axis}", remedy)
+    return Regrouped(source, name, variable, axis % len(shape), groups)
 
 
-def _difference(listed: Listed, variable: Variable) -> str | None:
-    stored, count = listed.stored, variable.grouping.count
-    types = f"{stored} in the file and {variable.type.with_shape(variable.host_shape)} in the session"
-    if listed.grouping and listed.grouping.count != count:
-        return f"has {listed.grouping.count} replica groups in the file and {count} in the session: it is {types}"
-    return f"is {types}" if (stored.shape, stored.dtype) != (variable.host_shape, variable.type.dtype) else None
+def _groups(listed: Listed, like: Shape) -> tuple[int, Shape]:
+    """The number of groups, and one group's shape. Where no groups were recorded, an extra first axis means them."""
+    shape = listed.stored.shape
+    has_axis = listed.grouping.count > 1 if listed.grouping else len(shape) == len(like) + 1
+    return (shape[0], shape[1:]) if has_axis else (1, shape)
+
+
+def _joined(shape: Shape, axis: int, groups: int) -> list[int]:
+    return [length * groups if index == axis % len(shape) else length for index, length in enumerate(shape)]
+
+
+def _types(listed: Listed, variable: Variable) -> str:
+    return f"{listed.stored} in the file and {variable.type.with_shape(variable.host_shape)} in the session"
+
+
+def _may_lack(source: Source, variable: Variable, target: Target) -> bool:
+    """Other formats have no place for a seed, and only a session's checkpoint of version 2 has all frozen weights."""
+    if variable.name in target.frozen:
+        return not source.has_frozen_weights
+    return variable.role in _RANDOM_ROLES and source.replicas is None
+
+
+def _remedy_for_name(role: str) -> str:
+    return _RENAME if role == "weight" else _FRESH_STATE
+
+
+def _orphaned_state(
+    recipes: Mapping[str, Recipe], differing: Collection[str], names: Collection[str], source: Source, target: Target
+) -> list[str]:
+    """Optimizer state that fits, but would mislead without its siblings, such as a step count beside zero moments.
+
+    A sibling that only one side has is harmless if the optimizer is known to be the same, as when momentum is added.
+    """
+    unfit = {weight_of(name, "optimizer_state") for name in differing if name in names and name in target.variables}
+    incomplete = {weight_of(name, "optimizer_state") for name in differing}
+    return [
+        name
+        for name, recipe in recipes.items()
+        if (weight := weight_of(name, recipe.variable.role)) is not None
+        and weight in (unfit if source.listed[recipe.name].optimizer else incomplete)
+    ]
+
+
+def _notes(source: Source, recipes: Collection[Recipe]) -> list[str]:
+    """Warnings about tensors that load, but not exactly as they were."""
+    notes = []
+    if merged := [x for x in recipes if source.listed[x.name].per_replica and not x.per_replica]:
+        replicas = merged[0].variable.grouping.replicas
+        notes.append(
+            f"{source.label} has a value of {', '.join(repr(x.name) for x in merged)} for each of {source.replicas} "
+            f"replicas, but this session has {'other groups' if replicas == source.replicas else replicas}. Every "
+            "replica gets the value of its group's first replica."
+        )
+    for recipe in (x for x in recipes if isinstance(x, Reseeded)):
+        saved, count = source.listed[recipe.name].stored.size // 2, recipe.variable.grouping.count
+        outcome = "The missing ones are derived from those" if count > saved else "The others are left out"
+        notes.append(
+            f"{source.label} has the random seed {recipe.name!r} for {saved} replica groups, but this session has "
+            f"{count}. {outcome}, so random numbers will differ from the saved run's."
+        )
+    return notes
+
+
+def _checked_regroup(regroup: Regroup) -> dict[str, int | None]:
+    try:
+        items = () if regroup is None else regroup.items()
+        return {str.__str__(name): None if axis is None else operator.index(axis) for name, axis in items}
+    except (AttributeError, TypeError):
+        raise TypeError(f"regroup maps names or patterns to axes, as in {{'*.query': 1}}; not {regroup!r}.") from None

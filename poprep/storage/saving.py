@@ -1,83 +1,151 @@
-"""Saving a session's state. It reaches rank 0, which writes, one tensor at a time."""
+"""Saving a session's state. It reaches rank 0, which writes, one bounded piece at a time."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ipusim.errors import popart_exception, popart_runtime_error
+from ipusim.engine.rows import Rows
+from ipusim.errors import popart_exception
+from ipusim.state import Variable
+from poprep.files import FileName, jointly
 from poprep.session import SessionCore, core_of
 from poprep.session.agreement import agree
 from poprep.session.distribution import translated_errors
-from poprep.storage.checkpoint_file import EncodedMetadata, SavedTensor, write_checkpoint
-from poprep.storage.container import FileName
-from poprep.storage.errors import jointly
+from poprep.storage import background
+from poprep.storage.background import BackgroundSave
+from poprep.storage.checkpoint_file import CheckpointWriter, writing_checkpoint
+from poprep.storage.container import Stored
+from poprep.storage.gathering import CALL, ROOT, Piece, gather, replicas_differ
+from poprep.storage.metadata import EncodedMetadata
+from poprep.storage.source import Listed
+from poprep.storage.target import Target, target_of
 from poprep_collectives.participants import check_reachable
-from poprep_collectives.shards import from_shards
-
-_CALL = "save_checkpoint"
-_ROOT = 0
 
 
-def save_checkpoint(session: Any, path: FileName, metadata: Any = None) -> None:
+def save_checkpoint(session: Any, path: FileName, metadata: Any = None, *, wait: bool = True) -> BackgroundSave | None:
     """Write the session's state, replacing `path` only once the new file is whole. Every rank must call this.
 
-    `metadata` may hold JSON-like values, tuples, bytes, and NumPy arrays and scalars. Rank 0's is kept.
+    Only rank 0 needs to see `path`. A failure raises `popart_exception` on every rank, and leaves the old file whole.
+
+    Args:
+        metadata: whatever `json.dumps` takes, and bytes, paths, arrays and tensors. Rank 0's is kept.
+        wait: if False, take a snapshot, write it in the background, and return an object with a `wait()` method. An
+            error is then raised by `wait()` or by the next save, or else reported at exit with status 1.
     """
-    save(core_of(session), path, metadata)
+    return save(core_of(session), path, metadata, wait)
 
 
 def save(
-    core: SessionCore, path: FileName, metadata: Any, around: Callable[[], AbstractContextManager[Any]] = nullcontext
-) -> None:
-    """The rank that writes does so inside `around()`."""
-    distribution = core.distribution
-    if core.traits.constant_weights and not any(
-        variable.role == "weight" for variable in core.saved_variables.values()
-    ):
+    core: SessionCore,
+    path: FileName,
+    metadata: Any,
+    wait: bool,
+    before: Callable[[], list[str]] = list,
+    after: Callable[[list[str]], list[str]] = lambda non_finite: [],
+) -> BackgroundSave | None:
+    """Rank 0 calls `before` ahead of writing, and `after` once the file is whole. Both return warnings.
+
+    `after` is given the names of the tensors that have a NaN or an infinity.
+    """
+    distribution, target = core.distribution, target_of(core)
+    if target.constant_weights and not any(variable.role == "weight" for variable in target.variables.values()):
         raise popart_exception(
             "This session's weights are constants, so it has none to save. Create it with "
             "SessionOptions.constantWeights = False."
         )
     if distribution.layout.ranks > 1:
         with translated_errors():
-            check_reachable(range(distribution.layout.ranks), _CALL)
-    agree(distribution, _CALL, {"the file": os.fspath(path)}, "The ranks write one file together: give all one name.")
-    encoded = jointly(distribution, _CALL, lambda: EncodedMetadata(metadata))
-    tensors = _gathered(core)
+            check_reachable(range(distribution.layout.ranks), CALL)
+    with core.weights.lock, ExitStack() as stack:  # A run on another thread would mix its messages with ours.
+        facts = {"the file": os.fsdecode(path), "wait": str(bool(wait))}
+        agree(distribution, CALL, facts, "The ranks write one file together: give all the same name and `wait`.")
+        background.settle(distribution, CALL)
+        encoded = jointly(distribution, CALL, lambda: EncodedMetadata(metadata))
+        snapshot = core.weights.snapshot(list(core.saved_variables), CALL, lasting=not wait)
+        snapshot |= {name: Rows.of(value[None], distribution.layout.per_rank) for name, value in core.frozen.items()}
+        notes = jointly(distribution, CALL, before, once=True) or []
+        output = _Output(core, target)
+        stack.enter_context(output.file)
+        jointly(distribution, CALL, lambda: output.open(path, encoded), once=True)
+        for name, variable in target.variables.items():
+            output.add(variable, snapshot.pop(name))
+        jointly(distribution, CALL, output.check)
+        stack.pop_all()
 
-    def write() -> None:
-        try:
-            if distribution.layout.rank == _ROOT:
-                with around():
-                    write_checkpoint(path, tensors, encoded, core.program.replicas)
-        except popart_runtime_error:
-            raise
-        except Exception:
-            if distribution.layout.ranks > 1:  # The others go on sending, and learn of the failure afterwards.
-                deque(tensors, maxlen=0)
-            raise
-        deque(tensors, maxlen=0)
+        def finish() -> list[str]:
+            return after(output.close()) if distribution.layout.rank == ROOT else []
 
-    jointly(distribution, _CALL, write)
+        if wait:
+            background.conclude(distribution, CALL, lambda: notes + finish())
+            return None
+        if distribution.layout.rank == ROOT:
+            background.start(os.fsdecode(path), finish)
+        background.conclude(distribution, CALL, lambda: notes)
+        return BackgroundSave(distribution)
 
 
-def _gathered(core: SessionCore) -> Iterator[SavedTensor]:
-    """Every rank must take all of these."""
-    for name, rows in core.weights.snapshot(list(core.saved_variables), _CALL).items():
-        variable, replicas = core.program.variables[name], np.arange(core.program.replicas)
-        own = rows.per_replica().astype(variable.type.dtype)
-        with translated_errors():
-            every = core.distribution.collect(own, replicas, f"saving {name!a}")
-        runs = variable.grouping.split(variable.shards)
-        whole = from_shards(every[runs.members], variable.whole_shape)[runs.group_of] if variable.sharded else every
-        value = whole[variable.grouping.members[:, 0]]
-        differ = value[variable.grouping.group_of].tobytes() != whole.tobytes()
-        yield SavedTensor(
-            name, variable.role, value.reshape(variable.host_shape), variable.grouping, whole if differ else None
-        )
+class _Output:
+    """Takes a session's variables to the file, which only rank 0 opens.
+
+    The other ranks' pieces are written as they arrive. Rank 0's own wait for `close`, and need no copy meanwhile:
+    the engine never writes to rows that someone else holds.
+    """
+
+    def __init__(self, core: SessionCore, target: Target) -> None:
+        self._core, self._target = core, target
+        self.file = ExitStack()
+        self._checkpoint: CheckpointWriter | None = None
+        self._waiting: deque[tuple[Variable, Rows, list[Piece]]] = deque()
+        self._error: Exception | None = None
+
+    def open(self, path: FileName, metadata: EncodedMetadata) -> None:
+        self._checkpoint = self.file.enter_context(writing_checkpoint(path, metadata, self._core.program.replicas))
+        self._checkpoint.has_frozen_weights = True
+
+    def add(self, variable: Variable, rows: Rows) -> None:
+        core, name, is_frozen = self._core, variable.name, variable.name in self._target.frozen
+        per_replica = not is_frozen and replicas_differ(core.distribution, variable, rows)
+        optimizer = self._target.optimizer if variable.role == "optimizer_state" else None
+        stored = Stored(variable.host_shape, variable.type.dtype)
+        listed = Listed(variable.role, stored, variable.grouping, per_replica, optimizer, is_frozen)
+        self._attempt(lambda checkpoint: checkpoint.declare(name, listed))
+        if own := gather(core.distribution, variable, rows, per_replica, partial(self._write, name)):
+            self._waiting.append((variable, rows, own))
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def close(self) -> list[str]:
+        """Complete the file, and return the names of its non-finite tensors."""
+        assert self._checkpoint
+        with self.file:
+            while self._waiting and not self._error:
+                self._write_own(*self._waiting.popleft())  # Lets go of each variable as soon as it is written.
+            self.check()
+        return sorted(self._checkpoint.non_finite)
+
+    def _write_own(self, variable: Variable, rows: Rows, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self._write(variable.name, piece, piece.cut_from(rows, variable.type.dtype))
+
+    def _write(self, name: str, piece: Piece, array: np.ndarray) -> None:
+        self._attempt(lambda checkpoint: checkpoint.write(name, piece.start, array, piece.per_replica))
+
+    def _attempt(self, action: Callable[[CheckpointWriter], None]) -> None:
+        """On a failure, give up the file and keep the error, as the other ranks go on sending to the last piece."""
+        if self._checkpoint and not self._error:
+            try:
+                with ExitStack() as on_failure:
+                    on_failure.enter_context(self.file)
+                    action(self._checkpoint)
+                    on_failure.pop_all()
+            except Exception as error:
+                self._error = error

@@ -24,11 +24,14 @@ def piece_length(dtype: np.dtype) -> int:
     return max(1, PIECE_BYTES // max(1, dtype.itemsize))
 
 
+def may_use_threads() -> bool:
+    """A background save leaves the cores to training. It may also outlive the main thread, and then no pool works."""
+    return threading.current_thread() is (main := threading.main_thread()) and main.is_alive()
+
+
 def on_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Return `work(item)` for each item, computed on this rank's share of the cores."""
-    # A background save leaves the cores to training. It may also outlive the main thread, and then no pool starts.
-    main = threading.main_thread()
-    if len(items) <= 1 or threading.current_thread() is not main or not main.is_alive():
+    if len(items) <= 1 or not may_use_threads():
         return list(map(work, items))
     with ThreadPoolExecutor(thread_count()) as pool:
         return list(pool.map(work, items))

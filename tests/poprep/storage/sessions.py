@@ -8,7 +8,7 @@ import popdist
 import popdist.popart
 import popxl
 from popxl import ops
-from tests.frontends.popart.sessions import ipus, options
+from tests.frontends.popart.sessions import floats, ipus, options, prepared, scaling
 from tests.poprep.training.sessions import sharded
 
 SHAPES = {"w1": (5, 7), "w2": (7, 3)}
@@ -69,6 +69,16 @@ def steps(session, first, count):
     return losses
 
 
+def two_factors(frozen, first=(1, 2)):
+    """y = x * w * u, with w frozen if asked."""
+    builder, h, _ = scaling(first)
+    y = builder.aiOnnx.mul([h, builder.addInitializedInputTensor(floats(1, 1), "u")])
+    loss = builder.aiGraphcore.identityloss([y], reduction=popart.ReductionType.Sum)
+    if frozen:
+        builder.freezeInitializers(["w"])
+    return prepared(builder, [y], loss=loss, optimizer=adam()), y
+
+
 def on_device(session):
     """The bytes of all that a checkpoint holds."""
     return as_bytes(session._core.weights_to_host(list(session._core.saved_variables)))
@@ -106,6 +116,23 @@ def counting(replicas, storage="chip", drift=False, groups=1, stride=1, **argume
             v = shard = popxl.variable(data, name="v", replica_grouping=grouping, **arguments)
             shard += amount
     return popxl.Session(ir, "cpu"), v
+
+
+def cut(whole, groups, axis):
+    return np.stack(np.split(whole, groups, axis)) if groups > 1 else whole
+
+
+def grouped(value, groups, shards=1):
+    """A PopXL session whose run leaves `v` as it is, and `v`."""
+    ir = popxl.Ir(groups * shards)
+    arguments = {"name": "v", "replica_grouping": ir.replica_grouping(group_size=shards)}
+    with ir.main_graph:
+        if shards > 1:
+            v, shard = popxl.replica_sharded_variable(value, **arguments)
+        else:
+            v = shard = popxl.variable(value, **arguments)
+        shard += 0
+    return popxl.Session(ir), v
 
 
 def flip(path, offset):

@@ -70,3 +70,64 @@ def test_wrong_arguments_are_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(popart.popart_exception, match="Cannot keep checkpoints"):
         filled(tmp_path / "file", [1])
+
+
+def save(manager, step, value, metadata=None):
+    manager.save(holding({"v": np.float32(value)})[0], step, metadata)
+
+
+def test_non_finite_files_never_evict_the_last_sound_finite_one(tmp_path):
+    manager = filled(tmp_path, [1, 2], keep=2)
+    damage(manager.path(2), "variables/v")
+    for step, value in ((3, np.nan), (4, np.inf), (5, np.nan)):
+        manager = poprep.CheckpointManager(tmp_path, keep=2)  # A restarted job knows only the files.
+        with pytest.warns(UserWarning, match=rf"step {step} has non-finite .* 'v'.*restore\(session, step=1\)"):
+            save(manager, step, value)
+    assert manager.steps() == [1, 4, 5]
+    with pytest.warns(UserWarning, match="restored step 5 has non-finite"):
+        assert restored(manager)[0] == (5, None)
+    save(manager, 6, 0)
+    assert manager.steps() == [5, 6]
+
+
+@pytest.mark.parametrize(("direction", "best"), [("min", 2), ("max", 4)])
+def test_the_best_is_kept_too(tmp_path, direction, best):
+    for step, loss in enumerate([0.5, float("nan"), np.float32(0.25), None, np.array([0.75]), 0.25, 0.5]):
+        manager = poprep.CheckpointManager(tmp_path, keep=1, best=("loss", direction))
+        save(manager, step, 0, {"loss": loss})
+    assert (manager.steps(), manager.best_step()) == ([best, 6], best)
+    with pytest.raises(popart.popart_exception, match=r"metadata\['loss'\], which must be one number"):
+        save(manager, 7, 0, {"loss": "low"})
+
+
+def test_a_misspelt_key_or_direction_is_pointed_out(tmp_path):
+    with pytest.raises(popart.popart_exception, match="'min' or 'max'"):
+        poprep.CheckpointManager(tmp_path, best=("loss", "least"))
+    with pytest.warns(UserWarning, match=r"none has metadata\['loss'\]"):
+        save(poprep.CheckpointManager(tmp_path, best=("loss", "min")), 1, 0, {"Loss": 1})
+
+
+def test_going_back_sets_the_abandoned_steps_aside(tmp_path):
+    manager, (session, variables) = filled(tmp_path, [10, 20, 30]), holding({"v": np.float32(0)})
+    with pytest.raises(popart.popart_exception, match=r"no checkpoint of step 15.*\[10, 20, 30\]"):
+        manager.restore(session, step=15)
+    assert manager.restore(session, 10) == (10, {"saved": 10})
+    assert (session.get_tensor_data(variables["v"]), manager.steps()) == (10, [10, 20, 30])
+    with pytest.warns(UserWarning, match=r"abandoned step-0+20.h5, step-0+30.h5 moved to .*abandoned-1"):
+        manager.save(session, 20, "anew")
+    assert restored(poprep.CheckpointManager(tmp_path)) == ((20, "anew"), 10)
+    assert restored(poprep.CheckpointManager(tmp_path / "abandoned-1")) == ((30, {"saved": 30}), 30)
+
+
+def test_looking_at_an_earlier_step_with_another_session_abandons_nothing(tmp_path):
+    manager, other = filled(tmp_path, [1, 2]), holding({"v": np.float32(0)})[0]
+    manager.restore(other, step=1)
+    save(manager, 3, 3)
+    assert manager.steps() == [1, 2, 3]
+
+
+def test_a_chosen_step_that_is_damaged_is_not_passed_over(tmp_path):
+    manager = filled(tmp_path, [1, 2])
+    damage(manager.path(2), "variables/v")
+    with pytest.raises(poprep.DamagedFileError, match="checksum"):
+        manager.restore(holding({"v": np.float32(0)})[0], step=2)
