@@ -104,8 +104,8 @@ def test_every_command_takes_its_released_arguments(release):
     present = snapshots.flags()
     for command, entries in snapshots.read(release / "flags.txt").items():
         assert {x for x in entries if x[0] == "-"} - set(present[command]) == set(), command
-        # A positional argument may get another name, or become optional or repeatable.
+        # A positional argument may get another name, or become optional, repeatable or the rest of the line (`...`).
         old, new = ([x.partition(">")[2] for x in listed if x[0] == "<"] for listed in (entries, present[command]))
-        allowed = {"": ("", "?", "+", "*"), "?": ("?", "*"), "+": ("+", "*"), "*": ("*",)}
+        allowed = {"": ("", "?", "+", "*", "..."), "?": ("?", "*"), "+": ("+", "*"), "*": ("*",), "...": ("...",)}
         assert len(new) >= len(old) and all(now in allowed[then] for then, now in zip(old, new)), command
         assert set(new[len(old) :]) <= {"?", "*"}, command
