@@ -33,14 +33,17 @@ class Hooks:
         self._handles = itertools.count()
 
     def register(self, fn: Hook) -> int:
+        """Add `fn`, and return a handle for `remove`."""
         handle = next(self._handles)
         self._functions[handle] = fn
         return handle
 
     def remove(self, handle: int) -> None:
+        """Forget the function that has this handle, if there is one."""
         self._functions.pop(handle, None)
 
     def call(self, op: _ir.Op) -> None:
+        """Call each function with `op`, in the order they were registered."""
         for fn in list(self._functions.values()):
             fn(op)
 
@@ -60,6 +63,7 @@ class Context:
 
     @property
     def graph(self) -> Graph:
+        """The graph of the innermost `with graph:` block. Raises `RuntimeError` outside every such block."""
         if not self._graphs:
             raise RuntimeError(
                 "Trying to access a graph, but no graph has been selected. Do this inside `with ir.main_graph:`."
@@ -68,22 +72,27 @@ class Context:
 
     @property
     def ir(self) -> Ir:
+        """The Ir of the current graph."""
         return self.graph.ir
 
     @property
     def main_graph(self) -> Graph:
+        """The main graph of the current Ir."""
         return self.ir.main_graph
 
     @property
     def ipu_id(self) -> int | None:
+        """The IPU that new ops are placed on, as set by `popxl.ipu`."""
         return self._ipu_id
 
     @property
     def io_tile_set(self) -> bool:
+        """Whether new ops are placed on the IO tiles, as set by `popxl.io_tiles`."""
         return self._io_tile_set
 
     @property
     def name_scopes(self) -> tuple[str, ...]:
+        """The names of the enclosing `popxl.name_scope` blocks, outermost first."""
         return tuple(self._name_scopes)
 
     @property
@@ -98,6 +107,7 @@ class Context:
             self._last_in_sequence.clear()
 
     def push_graph(self, g: Graph) -> None:
+        """Make `g` the current graph. Raises `RuntimeError` inside a graph of another Ir."""
         if self._graphs and g.ir != self.ir:
             raise RuntimeError(
                 "Trying to create a nested context with a graph from a different Ir. Leave the outer `with` first."
@@ -105,12 +115,15 @@ class Context:
         self._graphs.append(g)
 
     def pop_graph(self) -> Graph:
+        """Undo the last `push_graph`, and return its graph."""
         return self._graphs.pop()
 
     def push_name_scope(self, name: str) -> None:
+        """Add `name` to the prefix of new tensors and ops."""
         self._name_scopes.append(name)
 
     def pop_name_scope(self) -> str:
+        """Undo the last `push_name_scope`, and return its name."""
         return self._name_scopes.pop()
 
     def register_op_created_hook(self, fn: Hook) -> int:
@@ -118,6 +131,7 @@ class Context:
         return self._hooks.register(fn)
 
     def remove_op_created_hook(self, handle: int) -> None:
+        """Stop calling the function that `register_op_created_hook` gave this handle."""
         self._hooks.remove(handle)
 
     def _get_op_settings(self, name: str = "") -> Site:
@@ -147,18 +161,22 @@ _CONTEXT = Context()
 
 
 def get_current_context() -> Context:
+    """Return the object that holds the settings of the enclosing `with` blocks."""
     return _CONTEXT
 
 
 def get_current_graph() -> Graph:
+    """Return the graph that new ops join. Raises `RuntimeError` outside `with graph:`."""
     return _CONTEXT.graph
 
 
 def get_main_graph() -> Graph:
+    """Return the main graph of the current graph's Ir, even from inside a subgraph."""
     return _CONTEXT.main_graph
 
 
 def get_ir() -> Ir:
+    """Return the Ir of the current graph."""
     return _CONTEXT.ir
 
 

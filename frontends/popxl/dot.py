@@ -6,6 +6,7 @@ from ipusim.graph import Ir
 
 
 def to_dot(ir: Ir) -> str:
+    """Return a drawing of every graph in Graphviz's DOT language."""
     lines = ["digraph ir {"]
     for number, graph in enumerate(ir.graphs.values()):
         lines.append(f"subgraph cluster_{number} {{ label={_quoted(graph.name or 'main')};")

@@ -62,14 +62,17 @@ class dtype:
 
     @classmethod
     def from_name(cls, name: str) -> dtype:
+        """Return the type with a name such as "float32". Raises `ValueError` if there is none."""
         if name not in _BY_NAME:
             raise ValueError(f"There is no popxl.dtype named '{name}'. The types are {', '.join(_BY_NAME)}.")
         return _BY_NAME[name]
 
     def as_numpy(self) -> np.dtype:
+        """Return the dtype of this type's arrays on the host. For float8 that is a structure of one byte."""
         return self._numpy
 
     def as_torch(self) -> Any:
+        """Return the matching `torch.dtype`. Raises `TypeError` if PyTorch has none."""
         found = getattr(importlib.import_module("torch"), self._name, None)
         if found is None:
             raise TypeError(f"PyTorch has no type that matches {self!r}.")
@@ -77,22 +80,27 @@ class dtype:
 
     @property
     def name(self) -> str:
+        """The name, such as "float32"."""
         return self._name
 
     @property
     def is_complex(self) -> builtins.bool:
+        """Whether the elements are complex numbers."""
         return self._numpy.kind == "c"
 
     @property
     def is_floating_point(self) -> builtins.bool:
+        """Whether the elements are real floating-point numbers, float8 and bfloat16 included."""
         return self._numpy.kind == "f" or self._core in FORMATS
 
     @property
     def is_int(self) -> builtins.bool:
+        """Whether the elements are integers, signed or unsigned. Booleans are not."""
         return self._numpy.kind in "iu"
 
     @property
     def is_signed(self) -> builtins.bool:
+        """Whether the elements can be negative."""
         return self._numpy.kind not in "bu"
 
     @property

@@ -43,50 +43,62 @@ class Graph:
 
     @property
     def ir(self) -> Ir:
+        """The Ir that the graph belongs to."""
         return self._ir
 
     @property
     def main_graph(self) -> Graph:
+        """The main graph of this graph's Ir."""
         return self._ir.main_graph
 
     @property
     def id(self) -> str:
+        """A name that no other graph of the Ir has. It is empty for the main graph."""
         return self._core.name
 
     @property
     def name(self) -> str:
+        """The name for people to read: that of the traced function, or "main". It need not be unique."""
         return re.sub(r"_subgraph\(\d+\)", "", self.id) or "main"
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
+        """The input tensors, in the order that `ops.call` takes their values."""
         return self._inputs.of(self._core.inputs)
 
     @property
     def inputs_by_name(self) -> dict[str, Tensor]:
+        """The input tensors, keyed by `Tensor.name`."""
         return {tensor.name: tensor for tensor in self.inputs}
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
+        """The output tensors, in the order that `ops.call` returns their values."""
         return self._outputs.of(self._core.outputs)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor of this graph, without those of the graphs that it calls."""
         return tuple(map(Tensor, self._core.tensors.values()))
 
     @property
     def variables(self) -> tuple[Variable, ...]:
+        """The variables. Only the main graph has any."""
         return tuple(tensor for tensor in self.tensors if isinstance(tensor, Variable))
 
     @property
     def constants(self) -> tuple[Constant, ...]:
+        """The constants, including those made from numbers in expressions such as `x + 1`."""
         return tuple(tensor for tensor in self.tensors if isinstance(tensor, Constant))
 
     @property
     def called_graphs(self) -> tuple[Graph, ...]:
+        """The graphs that this one's calls, loops and branches run directly, each listed once."""
         called = dict.fromkeys(graph for node in self._core.nodes for graph in subgraphs(node.op))
         return tuple(map(self._ir._graph, called))
 
     def get_tensor(self, tensor_id: str) -> Tensor:
+        """Return this graph's tensor with that `Tensor.id`. Raises `ValueError` if there is none."""
         if tensor_id not in self._core.tensors:
             raise ValueError(f"Graph '{self.name}' has no tensor with id '{tensor_id}'. See its `tensors`.")
         return Tensor(self._core.tensors[tensor_id])
@@ -96,6 +108,7 @@ class Graph:
         return self._hooks.register(fn)
 
     def remove_op_created_hook(self, handle: int) -> None:
+        """Stop calling the function that `register_op_created_hook` gave this handle."""
         self._hooks.remove(handle)
 
     @classmethod

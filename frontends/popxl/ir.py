@@ -53,10 +53,12 @@ class Ir:
 
     @property
     def id(self) -> int:
+        """A number that no other Ir of this process has."""
         return self._id
 
     @property
     def main_graph(self) -> Graph:
+        """The graph that `Session.run` executes. Add ops to it inside `with ir.main_graph:`."""
         return self._graph(self._core.main)
 
     @property
@@ -83,6 +85,7 @@ class Ir:
 
     @property
     def instance_replication_factor(self) -> int:
+        """The replicas whose data this process feeds: under poprun its share, and otherwise all of them."""
         return self._options._local_replicas
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
@@ -108,13 +111,16 @@ class Ir:
         return graph
 
     def create_empty_graph(self, name: str | None = None) -> Graph:
+        """Return a new subgraph. Fill it inside `with graph:`, using `graph_input`, ops and `graph_output`."""
         stem = (name or "graph").replace(".<locals>", "")
         return self._graph(self._core.add_graph(f"{stem}_subgraph({next(self._subgraph_numbers)})"))
 
     def get_all_h2d_streams(self) -> set[HostToDeviceStream]:
+        """Return every stream made by `popxl.h2d_stream`, whether or not an op loads from it."""
         return {HostToDeviceStream(stream) for stream in self._core.streams.values() if stream.direction == "in"}
 
     def get_all_d2h_streams(self) -> set[DeviceToHostStream]:
+        """Return every stream made by `popxl.d2h_stream`, whether or not an op stores to it."""
         return {DeviceToHostStream(stream) for stream in self._core.streams.values() if stream.direction == "out"}
 
     def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:

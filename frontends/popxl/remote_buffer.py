@@ -31,10 +31,12 @@ class RemoteBuffer:
 
     @property
     def remote_buffer_id(self) -> int:
+        """A number that no other buffer of the Ir has."""
         return self._id
 
     @property
     def tensor_shape(self) -> tuple[int, ...]:
+        """The shape of each slot."""
         return self._type.shape
 
     @tensor_shape.setter
@@ -43,6 +45,7 @@ class RemoteBuffer:
 
     @property
     def tensor_dtype(self) -> dtypes.dtype:
+        """The element type of each slot."""
         return dtypes.dtype.as_dtype(self._type.dtype)
 
     @tensor_dtype.setter
@@ -51,6 +54,7 @@ class RemoteBuffer:
 
     @property
     def entries(self) -> int:
+        """The number of slots. It can be changed until the session is made."""
         return self._core.entries
 
     @entries.setter
@@ -67,6 +71,7 @@ class RemoteBuffer:
         self._update(tensor_type(self.tensor_shape, self.tensor_dtype, shape), self.entries)
 
     def set_remote_buffer_info(self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int) -> None:
+        """Change the dtype, shape and number of the slots."""
         self._update(tensor_type(tensor_shape, tensor_dtype, self.meta_shape), entries)
 
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
@@ -100,6 +105,7 @@ class RemoteBuffer:
 
 
 def remote_buffer(tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int = 1) -> RemoteBuffer:
+    """Add `entries` slots of streaming memory to each replica, for `ops.remote_load` and `ops.remote_store`."""
     return RemoteBuffer(tensor_shape, tensor_dtype, entries)
 
 

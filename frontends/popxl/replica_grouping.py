@@ -29,10 +29,12 @@ class ReplicaGrouping:
 
     @property
     def group_size(self) -> int:
+        """The number of replicas in each group."""
         return self._core.size
 
     @property
     def num_groups(self) -> int:
+        """The number of groups."""
         return self._core.count
 
     @property
@@ -42,6 +44,7 @@ class ReplicaGrouping:
 
     @property
     def stride(self) -> int:
+        """The distance between a group's neighbouring members. Raises `NotImplementedError` unless `is_const`."""
         if self._core.stride is None:
             raise NotImplementedError(f"{self!r} has no constant stride. Read its `assignment` instead.")
         return self._core.stride

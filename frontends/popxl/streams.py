@@ -12,7 +12,7 @@ from popxl.tensor.spec import TensorSpec, tensor_type
 
 
 class Stream:
-    """The shape is that of one transfer on one replica."""
+    """A channel between the host and the device. Its shape is that of one transfer on one replica."""
 
     def __init__(self, stream: state.Stream | None = None, /) -> None:
         if not isinstance(stream, state.Stream):
@@ -21,18 +21,22 @@ class Stream:
 
     @property
     def tensor_id(self) -> str:
+        """A name that no other stream or tensor of the Ir has."""
         return self._core.name
 
     @property
     def spec(self) -> TensorSpec:
+        """The shape and dtype of one transfer on one replica."""
         return TensorSpec._of(self._core.type)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one transfer on one replica."""
         return self._core.type.shape
 
     @property
     def dtype(self) -> dtypes.dtype:
+        """The element type."""
         return self.spec.dtype
 
     def __eq__(self, other: object, /) -> bool:
@@ -56,10 +60,12 @@ class DeviceToHostStream(Stream):
 
 
 def h2d_stream(shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None) -> HostToDeviceStream:
+    """Add a stream from the host. `ops.host_load` reads it, and `Session.run` takes its data."""
     return HostToDeviceStream(_add_stream(shape, dtype, name or "h2d_stream", "in"))
 
 
 def d2h_stream(shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None) -> DeviceToHostStream:
+    """Add a stream to the host. `ops.host_store` writes it, and `Session.run` returns its data."""
     return DeviceToHostStream(_add_stream(shape, dtype, name or "d2h_stream", "out"))
 
 

@@ -11,16 +11,22 @@ __all__ = ["ExecutionContext", "ReplicatedTensorSharding", "TensorLocation", "Te
 
 
 class TensorStorage(Enum):
+    """Whether a tensor is in the IPU's own memory or in streaming memory."""
+
     OnChip = "OnChip"
     OffChip = "OffChip"
 
 
 class ReplicatedTensorSharding(Enum):
+    """Whether each replica holds only a shard of a tensor."""
+
     Off = "Off"
     On = "On"
 
 
 @dataclass(frozen=True)
 class TensorLocation:
+    """Where a tensor is kept, as `Tensor.location_info` gives it."""
+
     storage: TensorStorage = TensorStorage.OnChip
     replicated_tensor_sharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off

@@ -11,4 +11,5 @@ def get_all_dtypes() -> list[dtypes.dtype]:
 
 
 def get_all_int_dtypes(include_signed: bool = True, include_unsigned: bool = True) -> list[dtypes.dtype]:
+    """Return the signed integer types, the unsigned ones, or both."""
     return [t for t in get_all_dtypes() if t.is_int and (include_signed if t.is_signed else include_unsigned)]

@@ -7,6 +7,8 @@ from poprep.custom import CustomOp
 
 
 class AddonsOp(CustomOp, abstract=True):
+    """A custom op that poprep ships. Its name cannot clash with that of a user's op."""
+
     namespace = "addons"
 
 

@@ -29,32 +29,41 @@ class CallSiteInfo:
 
     @property
     def called_graph(self) -> Any:
+        """The graph that is called."""
         return self._graph
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
+        """The caller's tensors that are passed in."""
         return self._inputs.of(self._node.inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
+        """The caller's tensors that hold the results."""
         return self._outputs.of(self._node.outputs)
 
     def parent_input(self, idx: int) -> Tensor:
+        """Return `inputs[idx]`."""
         return Tensor(self._node.inputs[checked_index(idx, self._node.inputs, "input")])
 
     def parent_output(self, idx: int) -> Tensor:
+        """Return `outputs[idx]`."""
         return Tensor(self._node.outputs[checked_index(idx, self._node.outputs, "output")])
 
     def graph_to_parent_input_index(self, idx: int) -> int:
+        """Return the position in `inputs` of the value for the graph's input `idx`."""
         return checked_index(idx, self._node.inputs, "input")
 
     def parent_to_graph_input_index(self, idx: int) -> int:
+        """Return the position of the graph's input that `inputs[idx]` feeds."""
         return checked_index(idx, self._node.inputs, "input")
 
     def graph_to_parent_output_index(self, idx: int) -> int:
+        """Return the position in `outputs` of the graph's output `idx`."""
         return checked_index(idx, self._node.outputs, "output")
 
     def parent_to_graph_output_index(self, idx: int) -> int:
+        """Return the position of the graph's output that `outputs[idx]` holds."""
         return checked_index(idx, self._node.outputs, "output")
 
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
@@ -149,6 +158,7 @@ def add_site(op: Op, arguments: Sequence[core.Tensor], graph: Graph) -> core.Nod
 
 
 def checked_index(index: int, items: Sequence[object], what: str) -> int:
+    """Return `index`, or raise `IndexError` if `items` has no such position."""
     if not 0 <= index < len(items):
         raise IndexError(f"There is no {what} {index}: there are {len(items)}.")
     return index

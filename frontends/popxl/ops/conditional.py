@@ -26,27 +26,34 @@ class ConditionalSiteInfo(CallSiteInfo):
 
     @property
     def called_graph(self) -> tuple[Graph, Graph]:
+        """The then branch and the else branch."""
         return self._graph, self._else
 
     def is_parent_index_in_then_branch(self, idx: int) -> bool:
+        """Tell whether `inputs[idx]` feeds the then branch. Raises `IndexError` for 0, the condition."""
         if checked_index(idx, self._node.inputs, "input") == 0:
             raise IndexError("Input 0 is the condition, which belongs to neither branch.")
         return idx <= len(self._graph.inputs)
 
     def graph_to_parent_input_index(self, idx: int, then_branch: bool = True) -> int:
+        """Return the position in `inputs` of the value for input `idx` of the chosen branch."""
         branch = self._graph if then_branch else self._else
         return self._first_input(then_branch) + checked_index(idx, branch.inputs, "input")
 
     def parent_to_graph_input_index(self, idx: int) -> int:
+        """Return the position, within its branch, of the input that `inputs[idx]` feeds."""
         return idx - self._first_input(self.is_parent_index_in_then_branch(idx))
 
     def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
+        """Return the position in `outputs` of a branch's output `idx`, which is the same for both branches."""
         return super().graph_to_parent_output_index(idx)
 
     def parent_to_graph_output_index(self, idx: int, then_branch: bool = True) -> int:
+        """Return the position of the output that `outputs[idx]` holds, which is the same in both branches."""
         return super().parent_to_graph_output_index(idx)
 
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = True) -> None:
+        """Raise `NotImplementedError`, because a branch cannot modify its inputs."""
         raise NotImplementedError("A branch cannot modify its inputs. Return the new value as an output instead.")
 
     def _first_input(self, then_branch: bool) -> int:

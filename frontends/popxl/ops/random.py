@@ -27,12 +27,14 @@ def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: 
 def random_normal(
     seed_tensor: Tensor, shape: Iterable[int], mean: float = 0.0, std: float = 1.0, dtype: dtypes.dtype = dtypes.float32
 ) -> Tensor:
+    """Draw from a normal distribution. `seed_tensor` is two uint32s, and equal seeds give equal numbers."""
     return apply(random.RandomNormal(tensor_type(shape, dtype), float(mean), float(std)), seed_tensor=seed_tensor)
 
 
 def random_uniform(
     seed_tensor: Tensor, shape: Iterable[int], low: float = 0.0, high: float = 1.0, dtype: dtypes.dtype = dtypes.float32
 ) -> Tensor:
+    """Draw uniformly from `low` to `high`. `seed_tensor` is two uint32s, and equal seeds give equal numbers."""
     return apply(random.RandomUniform(tensor_type(shape, dtype), float(low), float(high)), seed_tensor=seed_tensor)
 
 

@@ -20,4 +20,5 @@ def handle_negative_axis(t: Tensor, axis: int) -> int:
 
 
 def convert_optional_float(v: float | None) -> float | None:
+    """Return `v` as a float, or None if it is None."""
     return None if v is None else float(v)

@@ -71,10 +71,12 @@ def accumulator_scale_(t: Tensor, f: Factor) -> Tensor:
 
 
 def accumulator_zero_(t: Tensor) -> Tensor:
+    """Set `t` to zero in place, even where it is NaN or infinite."""
     return accumulator_scale_(t, 0)
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
+    """Overwrite `t` with `X`, which has the same dtype and number of elements."""
     return apply_in_place(lambda old, new: new, t=t, X=X)
 
 

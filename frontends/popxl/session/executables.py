@@ -18,6 +18,8 @@ from popxl.ir import Ir
 
 
 class IrExecutable(CacheClient):
+    """An Ir's Program, and its entry in the executable cache."""
+
     def __init__(self, ir: Ir, device: DeviceInfo, distribution: Distribution) -> None:
         super().__init__(copy.deepcopy(ir._options), device, distribution)
         self._transfers = ir.num_host_transfers
@@ -28,6 +30,7 @@ class IrExecutable(CacheClient):
 
     def lower(self, graphs: core.Ir) -> Program:
         # The Ir may grow after the session is made, so this cannot wait until somebody asks for it.
+        """Return the Program from the cache, or else lower `graphs` and add it to the cache."""
         facts = {"the Ir": digest(*_listing(graphs)), "num_host_transfers": str(self._transfers)}
         ops = (node.op for graph in graphs.graphs.values() for node in graph.nodes)
         self._identity = Identity(self._common_facts(any(isinstance(op, CustomOp) for op in ops)) | facts)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class PrivateSession:
+    """Offers the methods of `popart.InferenceSession` that PopXL programs call."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 

@@ -56,27 +56,32 @@ class Tensor:
 
     @property
     def id(self) -> str:
-        """Unique in the Ir: the scope, then the name."""
+        """A name that no other tensor of the Ir has: `scope`, then `name`."""
         return self._core.id
 
     @property
     def scope(self) -> str:
+        """The id of the tensor's graph, which is empty for the main graph."""
         return self._core.graph.name
 
     @property
     def name(self) -> str:
+        """The `id` without the `scope`."""
         return self.id.removeprefix(f"{self.scope}/") if self.scope else self.id
 
     @property
     def ir(self) -> Ir:
+        """The Ir that the tensor belongs to."""
         return cast(_ir.Ir, self._core.graph.ir).owner
 
     @property
     def dtype(self) -> dtypes.dtype:
+        """The element type."""
         return dtypes._CORE_TO_POPXL[self._core.dtype]
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis, on one replica."""
         return self._core.shape
 
     @property
@@ -86,26 +91,32 @@ class Tensor:
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def nelms(self) -> int:
+        """The number of elements, on one replica."""
         return math.prod(self.shape)
 
     @property
     def spec(self) -> TensorSpec:
+        """The shape and dtype, which can stand for the tensor in `Ir.create_graph`."""
         return TensorSpec(self.shape, self.dtype, self.meta_shape)
 
     @property
     def ipu(self) -> int:
+        """The IPU that holds the tensor. Raises `UndefinedValue` until an op produces or consumes it."""
         return self._place("IPU").ipu
 
     @property
     def tile_set(self) -> Literal["compute", "io"]:
+        """The tiles that hold the tensor. Raises `UndefinedValue` until an op produces or consumes it."""
         return self._place("tile set").tile_set
 
     @property
     def location_info(self) -> TensorLocation:
+        """Whether the tensor is in streaming memory, and whether it is sharded."""
         variable = self._core.variable
         return TensorLocation(
             TensorStorage.OffChip if variable and variable.remote else TensorStorage.OnChip,
@@ -124,40 +135,52 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
+        """A copy with the axes reversed."""
         return self.transpose()
 
     @property
     def T_(self) -> Tensor:
+        """A view with the axes reversed."""
         return self.transpose_()
 
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """Return a copy with the axes permuted, or by default reversed."""
         return _op("transpose")(self, permutation)
 
     def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """Like `transpose`, but return a view."""
         return _op("transpose_")(self, permutation)
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
+        """Return a copy in `shape`, in which one length may be -1 and is then inferred."""
         return _op("reshape")(self, shape)
 
     def reshape_(self, shape: Iterable[int]) -> Tensor:
+        """Like `reshape`, but return a view."""
         return _op("reshape_")(self, shape)
 
     def flatten(self) -> Tensor:
+        """Return a copy with one axis."""
         return _op("flatten")(self)
 
     def flatten_(self) -> Tensor:
+        """Like `flatten`, but return a view."""
         return _op("flatten_")(self)
 
     def detach(self) -> Tensor:
+        """Return a copy that no gradient passes through."""
         return _op("detach")(self)
 
     def detach_(self) -> Tensor:
+        """Like `detach`, but return a view."""
         return _op("detach_")(self)
 
     def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        """Return a copy on another IPU of the same replica. See `ops.ipu_copy`."""
         return _op("ipu_copy")(self, destination, source)
 
     def diag(self) -> Tensor:
+        """Return the diagonal of a matrix. Raises `ValueError` for any other rank."""
         if self.rank != 2:
             raise ValueError(f"Only a matrix has a diagonal, but {self!r} has {self.rank} axes.")
         step = self.shape[1] + 1
@@ -240,6 +263,7 @@ class Constant(Tensor):
     """A value that is fixed when the graph is built."""
 
     def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        """Return a copy on IPU `dst`, made from IPU `src`."""
         return super().copy_to_ipu(dst, src)
 
 
@@ -248,25 +272,31 @@ class Variable(Tensor):
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
+        """The groups of replicas. The members of a group are given the same value by the host."""
         return ReplicaGrouping(self._variable.grouping)
 
     @property
     def retrieval_mode(self) -> Literal["one_per_group", "all_replicas"]:
+        """Whether the host reads back the value of each group's first member, or of every replica."""
         return "all_replicas" if self._variable.all_replicas else "one_per_group"
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one group's value, before any sharding."""
         return self._variable.whole_shape
 
     @property
     def shape_on_replica(self) -> tuple[int, ...]:
+        """The same as `shape`."""
         return self.shape
 
     @property
     def shape_on_host(self) -> tuple[int, ...]:
+        """The shape of the host's array: `shape`, after an axis for the groups if there are several."""
         return self.ir._host_arrays[self.id].shape
 
     def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        """Return a copy on IPU `dst`, made from IPU `src`."""
         return super().copy_to_ipu(dst, src)
 
     @property

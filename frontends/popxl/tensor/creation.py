@@ -110,6 +110,7 @@ def host_copy(
 
 
 def shape_on_replica(host_shape: Shape, grouping: Grouping) -> Shape:
+    """Return the shape of one group's value, given that of the host's array."""
     if grouping.count > 1 and host_shape[:1] != (grouping.count,):
         raise ValueError(
             f"The replica grouping has {grouping.count} groups, so the data needs a first axis of {grouping.count}, "
@@ -121,6 +122,7 @@ def shape_on_replica(host_shape: Shape, grouping: Grouping) -> Shape:
 def describe_variable(
     array: np.ndarray, name: str | None, group: ReplicaGrouping | None, retrieval_mode: str | None
 ) -> state.Variable:
+    """Check a new variable's arguments, and return the simulator's record of it."""
     graph = gcg()
     if graph != graph.main_graph:
         raise ValueError(
@@ -135,6 +137,7 @@ def describe_variable(
 
 
 def add_variable(description: state.Variable, array: np.ndarray) -> Variable:
+    """Add the variable to the main graph, with `array` as its value on the host."""
     graph = gcg()
     graph.ir._host_arrays[description.name] = array
     data = core_view(array).reshape(description.host_shape)

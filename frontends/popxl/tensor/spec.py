@@ -22,9 +22,11 @@ class TensorSpec(Mapping[str, Any]):
         return cls(type.shape, dtypes.dtype.as_dtype(type.dtype), type.meta_shape)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the shape, dtype and meta_shape by name."""
         return {"shape": self.shape, "dtype": self.dtype, "meta_shape": self.meta_shape}
 
     def to_tuple(self) -> tuple[tuple[int, ...], dtypes.dtype, tuple[int, ...]]:
+        """Return `(shape, dtype, meta_shape)`."""
         return self.shape, self.dtype, self.meta_shape
 
     def __getitem__(self, key: str, /) -> Any:

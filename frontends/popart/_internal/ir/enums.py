@@ -4,6 +4,8 @@ from enum import Enum
 
 
 class ExecutionContext(Enum):
+    """When an op runs: in a step, or while weights or the optimizer move between host and device."""
+
     Normal = 0
     AccumulateOuterFragment = 1
     WeightsFromHostFragment = 2
@@ -13,6 +15,8 @@ class ExecutionContext(Enum):
 
 
 class TileSet(Enum):
+    """The tiles of an IPU that an op or a tensor is placed on."""
+
     Compute = 0
     IO = 1
     Undefined = 2
@@ -20,6 +24,8 @@ class TileSet(Enum):
 
 
 class TensorType(Enum):
+    """Where a tensor's value comes from. `ActGrad` means that an op computes it."""
+
     ActGrad = 0
     Const = 1
     Stream = 2

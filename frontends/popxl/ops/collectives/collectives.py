@@ -10,6 +10,7 @@ CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square
 
 
 def to_collective_op(op: CollectiveOps | CollectiveOperator) -> CollectiveOperator:
+    """Return the operator with a name such as "add". Raises `ValueError` for an unknown name."""
     if isinstance(op, CollectiveOperator):
         return op
     if op not in get_args(CollectiveOps):

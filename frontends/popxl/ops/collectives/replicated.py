@@ -22,10 +22,12 @@ OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
 
 def replicated_all_reduce(t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None) -> Tensor:
+    """Give each replica the reduction of `t` over its group. By default all replicas form one group."""
     return _collective(AllReduce(_grouping(group), to_collective_op(op)._core), t)
 
 
 def replicated_all_reduce_(t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None) -> Tensor:
+    """Like `replicated_all_reduce`, but in place."""
     return apply_in_place(AllReduce(_grouping(group), to_collective_op(op)._core), t=t)
 
 

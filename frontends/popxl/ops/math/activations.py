@@ -17,40 +17,47 @@ __all__ = ["gelu", "gelu_", "geluerf", "geluerf_", "relu", "relu_", "softmax", "
 
 
 def relu(t: Tensor) -> Tensor:
+    """Replace the negative elements with 0."""
     return apply(Relu(), t=t)
 
 
 def relu_(t: Tensor) -> Tensor:
+    """Like `relu`, but in place."""
     return apply_in_place(Relu(), t=t)
 
 
 def gelu(t: Tensor) -> Tensor:
-    """The tanh approximation. `geluerf` is the exact form."""
+    """Apply GELU in its tanh approximation. `geluerf` is the exact form."""
     return apply(through_floats(Gelu()), t=t)
 
 
 def gelu_(t: Tensor) -> Tensor:
+    """Like `gelu`, but in place."""
     return apply_in_place(through_floats(Gelu()), t=t)
 
 
 def geluerf(t: Tensor) -> Tensor:
+    """Apply GELU in its exact form, `t * (1 + erf(t / sqrt(2))) / 2`."""
     return apply(through_floats(GeluErf()), t=t)
 
 
 def geluerf_(t: Tensor) -> Tensor:
+    """Like `geluerf`, but in place."""
     return apply_in_place(through_floats(GeluErf()), t=t)
 
 
 def swish(t: Tensor) -> Tensor:
-    """`t * sigmoid(t)`."""
+    """Return `t * sigmoid(t)`, also known as SiLU."""
     return apply(through_floats(Swish()), t=t)
 
 
 def swish_(t: Tensor) -> Tensor:
+    """Like `swish`, but in place."""
     return apply_in_place(through_floats(Swish()), t=t)
 
 
 def tanh(t: Tensor) -> Tensor:
+    """Return the hyperbolic tangent of each element."""
     return apply(through_floats(Tanh()), t=t)
 
 

@@ -11,7 +11,7 @@ __all__ = ["cast", "pow2scale_cast_from_fp8", "pow2scale_cast_to_fp8"]
 
 
 def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """Floats become integers by truncation. float8 has casts of its own."""
+    """Convert to `data_type`. Floats become integers by truncation. float8 has casts of its own."""
     target = dtypes.dtype.as_dtype(data_type)
     if t.dtype._is_float8 or target._is_float8:
         raise TypeError(

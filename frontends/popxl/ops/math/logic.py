@@ -14,34 +14,42 @@ __all__ = ["equal", "greater", "isfinite", "isinf", "isnan", "logical_and", "log
 
 
 def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return booleans that are true where the elements are equal. `==` compares the tensors themselves instead."""
     return apply_binary(elementwise.Equal(), lhs, rhs)
 
 
 def greater(input: Tensor, other: Tensor) -> Tensor:
+    """Return booleans that are true where `input` is greater than `other`."""
     return apply_binary(elementwise.Greater(), input, other)
 
 
 def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return booleans that are true where neither element is 0."""
     return apply_binary(_on_booleans(logic.And()), lhs, rhs)
 
 
 def logical_or(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return booleans that are true where either element is not 0."""
     return apply_binary(_on_booleans(logic.Or()), lhs, rhs)
 
 
 def logical_not(t: Tensor) -> Tensor:
+    """Return booleans that are true where the element is 0."""
     return apply(logic.Not(), t=t)
 
 
 def isnan(t: Tensor) -> Tensor:
+    """Return booleans that are true where the element is NaN."""
     return apply(logic.IsNaN(), t=t)
 
 
 def isinf(t: Tensor) -> Tensor:
+    """Return booleans that are true where the element is infinite, of either sign."""
     return apply(logic.IsInf(), t=t)
 
 
 def isfinite(t: Tensor) -> Tensor:
+    """Return booleans that are true where the element is neither NaN nor infinite."""
     return apply(logic.IsFinite(), t=t)
 
 

@@ -35,59 +35,72 @@ __all__ = [
 
 
 def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Sum over `axis`: one axis, several, or by default all. `keepdims` keeps them with length 1."""
     return _reduce(ReduceSum, t, axis, keepdims)
 
 
 def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the mean over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceMean, t, axis, keepdims)
 
 
 def prod(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the product over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceProd, t, axis, keepdims)
 
 
 def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the largest element over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceMax, t, axis, keepdims)
 
 
 def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the smallest element over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceMin, t, axis, keepdims)
 
 
 def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the sum of absolute values over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceL1, t, axis, keepdims)
 
 
 def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the square root of the sum of squares over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceL2, t, axis, keepdims)
 
 
 def sumsquare(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the sum of squares over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceSumSquare, t, axis, keepdims)
 
 
 def logsum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return `log(sum(t))` over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceLogSum, t, axis, keepdims)
 
 
 def logsumexp(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return `log(sum(exp(t)))` over `axis`, by default over all axes."""
     return _reduce(reduction.ReduceLogSumExp, t, axis, keepdims)
 
 
 def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Of two middle elements, the smaller."""
+    """Return the median over `axis`, by default over all axes. Of two middle elements it is the smaller."""
     return apply(lambda x: reduction.median(x, _axes(t, axis), keepdims)[0], t=t)
 
 
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+    """Return the index of the largest element along `dim`."""
     return apply(lambda x: reduction.locate(reduction.ArgMax(handle_negative_axis(t, dim)), x, keepdim), t=t)
 
 
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+    """Return the index of the smallest element along `dim`."""
     return apply(lambda x: reduction.locate(reduction.ArgMin(handle_negative_axis(t, dim)), x, keepdim), t=t)
 
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:
+    """Return the running sums along `dim`. Each includes the element at its own position."""
     return apply(reduction.CumSum(handle_negative_axis(t, dim)), t=t)
 
 

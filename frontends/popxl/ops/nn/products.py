@@ -53,6 +53,7 @@ def matmul_pow2scaled(
 
 
 def multiply(product: Product, **factors: Tensor) -> Tensor:
+    """Add the product of two tensors that are not float8."""
     for name, factor in factors.items():
         if isinstance(factor, Tensor) and factor.dtype._is_float8:
             raise TypeError(f"{name} has type {factor.dtype}, which needs a scale. Use the pow2scaled form of this op.")
@@ -65,6 +66,7 @@ def multiply(product: Product, **factors: Tensor) -> Tensor:
 
 
 def multiply_float8(product: Product, log2_scale: Tensor, **factors: Tensor) -> Tensor:
+    """Add the product of two float8 tensors, times `2**log2_scale`."""
     for name, factor in factors.items():
         if not factor.dtype._is_float8:
             raise TypeError(
@@ -79,6 +81,7 @@ def multiply_float8(product: Product, log2_scale: Tensor, **factors: Tensor) -> 
 
 
 def partials_name(partials_type: dtypes.dtype | str) -> str:
+    """Return "half" or "float", Poplar's name for this type of partial sums."""
     key = partials_type.lower() if isinstance(partials_type, str) else partials_type
     if key not in _PARTIALS:
         raise ValueError(f"Bad partials type {partials_type!r}. Use 'half', 'float', popxl.float16 or popxl.float32.")

@@ -12,6 +12,7 @@ Ints = Sequence[int] | None
 
 
 def sliding(stride: Ints, padding: Ints, dilation: Ints, pad_type: PadType) -> Sliding:
+    """Translate PopXL's window arguments into the simulator's."""
     if pad_type not in get_args(PadType):
         raise ValueError(f"Unknown padding type {pad_type!r}. Use one of {', '.join(get_args(PadType))}.")
     auto_pad = "NOTSET" if pad_type == "not_set" else pad_type.upper()
