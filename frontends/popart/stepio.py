@@ -1,4 +1,4 @@
-"""Where a run's inputs come from and its anchors go: arrays, callbacks, or nowhere."""
+"""Where a run's inputs come from and its anchors go: arrays, callbacks, or made-up values."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
+from ipusim.program import Program
 from ipusim.types import TensorType
 from popart._session.host_arrays import check_writable, in_place, typed
 from popart._session.ports import Port, Ports
@@ -164,15 +165,13 @@ def _first_slice(array: np.ndarray, port: Port) -> np.ndarray:
     return typed(array, port.type.dtype, port.name).reshape(-1)[: port.type.size].reshape(port.type.shape)
 
 
-class SyntheticIO(IStepIO):
-    """No host traffic: every transfer of an input has the same made-up values, and anchors are dropped."""
-
-    def __init__(self, ports: Ports, mode: SyntheticDataMode) -> None:
-        generator = np.random.default_rng(0)
-        self._inputs = {port.stream: _made_up(port.type, mode, generator)[None, None] for port in ports.inputs}
-
-    def _run(self, core: SessionCore, ports: Ports, entry: str) -> None:
-        core.run(self._inputs, {}, entry)
+def synthetic_inputs(program: Program, mode: SyntheticDataMode) -> dict[str, np.ndarray] | None:
+    """Return the made-up values that every transfer of each input stream then has, or None if the mode is Off."""
+    if mode is SyntheticDataMode.Off:
+        return None
+    generator = np.random.default_rng(0)
+    streams = (stream for stream in program.streams.values() if stream.direction == "in")
+    return {stream.name: _made_up(stream.type, mode, generator)[None, None] for stream in streams}
 
 
 def _made_up(type: TensorType, mode: SyntheticDataMode, generator: np.random.Generator) -> np.ndarray:

@@ -55,11 +55,6 @@ def place(graph: Graph, settings: StepSettings) -> Extent:
     _set(nested, stage=None, phase=None)  # They run where their caller does.
     first = Site(ipu=None if placement.mode == "off" else 0, stage=0 if stages else None, phase=0 if phases else None)
     _follow_readers(graph, {node for nodes in ops for node in nodes}, first)
-    if (highest := max((node.site.ipu or 0 for node in walk(graph.nodes)), default=0)) >= placement.ipus:
-        raise popart_exception(
-            f"An op has been assigned to an invalid virtual graph {highest}: each replica has {placement.ipus} IPUs, "
-            f"numbered from 0. Ask for a device with {highest + 1} IPUs for each replica."
-        )
     if placement.pipelining:
         check_pipeline(graph, stages, settings)
     _place_weights(graph)

@@ -73,17 +73,18 @@ class ModelExecutable(CacheClient):
     def __init__(self, source: Source, options: SessionOptions, device: DeviceInfo, distribution: Distribution) -> None:
         super().__init__(options, device, distribution)
         self._source = source
-        self._folded: Collection[str] = ()
+        self.folded: Collection[str] = ()
+        """The initializers whose values have shaped the Program."""
         self._defaults: Mapping[str, Any] = {}
 
     @property
     def identity(self) -> Identity:
-        return self._identify(self._folded)
+        return self._identify(self.folded)
 
     def build(self) -> Build:
         """Take the Program from the cache, or else compile it."""
         for path, executable in self._lookup(self._identify):
-            if build := self._restore(executable, self._source.optimizer):
+            if build := self._restore(executable, self._source.optimizer, initial_values(self._source.proto)):
                 self._note_loaded(path)
                 self.found = path
                 return build
@@ -91,7 +92,7 @@ class ModelExecutable(CacheClient):
 
     def frozen_weights(self, program: Program) -> list[str]:
         """Return the model's float initializers that the Program holds as constants, and whose values are free."""
-        constants = {name: program.constants.get(name) for name in self._initializers if name not in self._folded}
+        constants = {name: program.constants.get(name) for name in self._initializers if name not in self.folded}
         return [name for name, value in constants.items() if value is not None and is_float(value.dtype)]
 
     def model_value(self, name: str) -> np.ndarray | None:
@@ -107,7 +108,8 @@ class ModelExecutable(CacheClient):
         """Look in the cache again. The Program stays, as one found there would be the same."""
         self.found = next((path for path, _ in self._lookup(self._identify)), None)
 
-    def load(self, path: FileName, optimizer: Optimizer | None) -> Build:
+    def load(self, path: FileName, optimizer: Optimizer | None, host: Mapping[str, np.ndarray]) -> Build:
+        """Read a file's Program. Initializers that are variables keep their values in `host`."""
         from poprep.storage.executable_file import read_executable
 
         agree(self.distribution, "loadExecutable")
@@ -123,7 +125,8 @@ class ModelExecutable(CacheClient):
                 f"The executable '{path}' was compiled for another session. These differ: {', '.join(differences)}. "
                 "Create the session as it was then, or compile it with prepareDevice."
             )
-        if not (build := self._restore(executable, optimizer)):
+        own: Any = {name: host[name] if name in host else self.model_value(name) for name in self._initializers}
+        if not (build := self._restore(executable, optimizer, own)):
             raise popart_exception(
                 f"The executable '{path}' lacks initial values that this model does not have either. "
                 "Save it with its variables."
@@ -169,7 +172,7 @@ class ModelExecutable(CacheClient):
     def _compile(self) -> Build:
         self._note_compiling()
         source, ipus = self._source, ipus_per_replica(self.options, self.device)
-        program, host, self._folded = compile_model(
+        program, host, self.folded = compile_model(
             source.proto, source.flow, self.options, source.loss, source.optimizer, source.input_shapes, ipus
         )
         if source.optimizer is None:
@@ -179,11 +182,12 @@ class ModelExecutable(CacheClient):
         self._defaults = {name: host[name].flat[0].item() if host[name].size else 0 for name in plain}
         return Build(program, host)
 
-    def _restore(self, executable: Executable, optimizer: Optimizer | None) -> Build | None:
-        """Join a file's Program with this model's values, or return None if a variable would be left without one."""
+    def _restore(
+        self, executable: Executable, optimizer: Optimizer | None, own: Mapping[str, np.ndarray]
+    ) -> Build | None:
+        """Join a file's Program with the model's `own` values, or return None if a variable would be left without one."""
         assert executable.program and executable.identity
-        program, proto = executable.program, self._source.proto
-        own, saved_state = initial_values(proto), saved_state_names(proto.graph)
+        program, saved_state = executable.program, saved_state_names(self._source.proto.graph)
         roles = {name: variable.role for name, variable in program.variables.items()}
         values: dict[str, Any] = dict(executable.defaults)
         if optimizer:
@@ -200,7 +204,7 @@ class ModelExecutable(CacheClient):
             if value is None or (name in saved_state and value.size != np.prod(shape)):
                 return None
             host[name] = filled(variable, value.reshape(shape) if name in own else value)
-        self._folded, self._defaults = list(executable.identity.folded), executable.defaults
+        self.folded, self._defaults = list(executable.identity.folded), executable.defaults
         constants = {key: own.get(key, data) for key, data in program.constants.items()}
         return Build(replace(program, constants=constants), host, executable.variables.get(SEED_NAME))
 

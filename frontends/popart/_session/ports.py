@@ -12,7 +12,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.types import Shape, TensorType
-from popart._session.host_arrays import host_dtype
+from popart._session.host_arrays import host_dtype, in_32_bits
 from popart.dataflow import DataFlow
 from popart.enums import AnchorReturnTypeId
 from popart.options import SessionOptions
@@ -84,6 +84,7 @@ class Ports:
             if stream.direction == "in":
                 depth = options.bufferingDepthMap.get(name, options.defaultBufferingDepth) if prefetch else 0
                 rows = 1 if stream.broadcast else replicas
+                self.model_inputs.add(name)
                 self.inputs.append(Port("input", name, name, stream.type, batches, micro_batches, rows, depth))
         for name, anchor in flow._anchors.items():
             once = anchor.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum)
@@ -93,9 +94,10 @@ class Ports:
 
     def narrowed(self, port: Port, array: np.ndarray) -> np.ndarray:
         """Convert 64-bit integers to the port's type, with one warning for each input."""
-        if array.dtype != port.type.dtype:
-            self.warn_once(f"Copying (host) tensor {port.name} from {array.dtype} to {port.type.dtype}.")
-        return array.astype(port.type.dtype, copy=False)
+        if array.dtype == port.type.dtype:
+            return array
+        self.warn_once(f"Copying (host) tensor {port.name} from {array.dtype} to {port.type.dtype}.")
+        return in_32_bits(array, port.type.dtype, port.name)
 
     def warn_once(self, message: str) -> None:
         """Log a warning, unless this session has logged it before."""

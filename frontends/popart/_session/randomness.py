@@ -30,7 +30,8 @@ class Randomness:
         tiles = max(device.numIpus // replicas, 1) * device.tilesPerIPU
         self._state_size = replicas * tiles * device.numWorkerContexts * _STATE_WORDS_PER_WORKER
         self._state: np.ndarray | None = None
-        if SEED_NAME in core.host:
+        self.has_seed = SEED_NAME in core.host
+        if self.has_seed:
             words = _words(time.time_ns()) if seed is None else seed
             core.host[SEED_NAME] = np.array(exchange(core.distribution, words.tolist())[0], np.uint32)
 
@@ -46,7 +47,7 @@ class Randomness:
         """Restart the random sequence from a 64-bit seed."""
         if not 0 <= operator.index(seed) < 2**64:
             raise popart_exception(f"A random seed must lie between 0 and 2**64 - 1, but it is {seed}.")
-        if SEED_NAME not in self._core.host:
+        if not self.has_seed:
             _log.warning("Trying to set the random seed, but this session has no random behaviour. Doing nothing.")
             return
         self._core.host[SEED_NAME] = _words(seed)
@@ -54,16 +55,14 @@ class Randomness:
 
     def seed(self) -> int:
         """Return the seed that would resume the sequence from here."""
-        if SEED_NAME not in self._core.host:
+        if not self.has_seed:
             _log.warning("Trying to get the random seed, but this session has no random behaviour. Returning 0.")
             return 0
         low, high = self._read(SEED_NAME).tolist()
         return high << 32 | low
 
     def state(self) -> list[int]:
-        """Return a state of an IPU's size. Only the first two words drive rounding; the others come back as they were
-        set.
-        """
+        """Return a state of an IPU's size. Its first two words drive rounding; the rest are as they were set."""
         words = np.zeros(self._state_size, np.uint32) if self._state is None else self._state
         if ROUNDING_STATE_NAME in self._core.host:
             words[:2] = self._read(ROUNDING_STATE_NAME)

@@ -14,6 +14,7 @@ from ipusim.site import MAIN
 from popart import DeviceInfo
 from popart._session.placement import distribution_for
 from popart._session.profiling import review_program
+from popart.stepio import synthetic_inputs
 from poprep.session import SessionCore, Traits
 from popxl.ir import Ir
 from popxl.session.compilation import compile_ir
@@ -45,6 +46,7 @@ class Session:
         self._weights.is_attached = False
         self._variables = HostVariables(ir, self._weights)
         self._transfers = Transfers(program, ir.num_host_transfers, len(distribution.visible))
+        self._synthetic = synthetic_inputs(program, ir._options.syntheticDataMode)
         self._was_attached_stack: list[bool] = []
         review_program(self, ir._options, self._device, "fromIr")  # Upstream's name for the session behind this one.
 
@@ -109,8 +111,10 @@ class Session:
     ) -> None:
         """Run the main graph once, storing into the caller's arrays."""
         self._check_attached("run")
-        given = self._transfers.view_inputs(inputs or {}, downcast_inputs)
-        targets = self._transfers.view_outputs(outputs or {})
+        given, targets = self._synthetic, {}
+        if given is None:
+            given = self._transfers.view_inputs(inputs or {}, downcast_inputs)
+            targets = self._transfers.view_outputs(outputs or {})
         if not self._weights.is_attached:  # The user attached the device, without `with session:`.
             self.weights_from_host()
         self._core.run(given, targets)
