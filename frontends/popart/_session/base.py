@@ -39,9 +39,9 @@ _log = logging.getLogger("popart.session")
 
 
 class BaseSession:
-    """A subclass sets `_executable`, compiles or loads a Program, and passes it to `_adopt`."""
+    """A subclass compiles or loads a Program, and passes it to `_adopt`. It sets `_executable` if it uses files."""
 
-    _executable: CacheClient
+    _executable: CacheClient | None = None
 
     def __init__(
         self, flow: DataFlow, optimizer: Optimizer | None, device: DeviceInfo, options: SessionOptions | None, name: str
@@ -278,7 +278,7 @@ class BaseSession:
         return {name: self._core.host[name] for name, v in self._core.program.variables.items() if v.role in roles}
 
     def _check_has_reports(self) -> None:
-        if self._executable.deserialized:
+        if self._executable and self._executable.deserialized:
             raise popart_runtime_error(
                 "Unable to get reports when using a cached executable. Turn enableEngineCaching off, or use "
                 "poprep.report(session)."

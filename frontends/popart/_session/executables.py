@@ -185,7 +185,7 @@ class ModelExecutable(CacheClient):
     def _restore(
         self, executable: Executable, optimizer: Optimizer | None, own: Mapping[str, np.ndarray]
     ) -> Build | None:
-        """Join a file's Program with the model's `own` values, or return None if a variable would be left without one."""
+        """Join a file's Program with the model's `own` values. Return None if a variable would have no value."""
         assert executable.program and executable.identity
         program, saved_state = executable.program, saved_state_names(self._source.proto.graph)
         roles = {name: variable.role for name, variable in program.variables.items()}
