@@ -66,8 +66,9 @@ class Rates:
         start = fit.op_cycles / chip.clock_hz
         if transfer:
             extra = fit.link_slowdown - 1
-            cost = {link: least[link] + extra * float(n) / chip.link_rates[link] for link, n in transfer.links.items()}
-            return {**cost, FIXED: fit.transfer_seconds if transfer.category in ("host", "remote") else start}
+            for link, sent in transfer.links.items():
+                least[link] += extra * float(sent) / chip.link_rates[link]
+            return {**least, FIXED: fit.transfer_seconds if transfer.category in ("host", "remote") else start}
         if step.operand is None:
             return {}
         at_peak = sum(least.values())

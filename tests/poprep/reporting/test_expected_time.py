@@ -6,6 +6,7 @@ import pytest
 
 import poprep
 import popxl
+from benchmarks.step_times import ROWS
 from ipusim.cost import CALIBRATION, Calibration
 from ipusim.devices import BOW
 from popxl import ops
@@ -33,6 +34,12 @@ def test_the_lower_bound_is_below_it(settings, ipus):
     assert report.expected_seconds(CALIBRATION) == report.expected_step_seconds == 3 * report.expected_batch_seconds
     for ipu in report.ipus:
         assert sum(ipu["expected_seconds"].values()) == pytest.approx(report.expected_step_seconds)
+
+
+@pytest.mark.parametrize("row", [ROWS[2], ROWS[4], *ROWS[5:]], ids=lambda row: row.name)
+def test_the_constants_still_fit_the_published_times(row):
+    """After a change to the model, fit them again, and rewrite the manual's tables."""
+    assert row.build().expected_batch_seconds == pytest.approx(row.seconds, rel=0.07)
 
 
 def test_a_cube_sends_each_operand_to_the_cube_root_of_the_tiles():

@@ -85,6 +85,17 @@ def test_the_trace_covers_the_run_and_follows_the_pipeline(pipeline, tmp_path):
     assert any(x["name"] == "MatMul: product2" and x["pid"] == 2 for x in spans)
 
 
+def test_the_events_of_a_track_nest_as_trace_viewers_require(pipeline, tmp_path):
+    events = json.loads(pipeline.to_trace(tmp_path / "trace.json").read_text())["traceEvents"]
+    open_ends = {}
+    for x in sorted((x for x in events if x["ph"] == "X"), key=lambda x: (x["ts"], -x["dur"])):
+        start, end = round(1000 * x["ts"]), round(1000 * (x["ts"] + x["dur"]))
+        ends = open_ends.setdefault((x["pid"], x["tid"]), [])
+        ends[:] = [*(later for later in ends if later > start), end]
+        assert end == min(ends), x
+    assert len(open_ends) == 4
+
+
 def test_a_program_with_almost_nothing_in_it(tmp_path):
     report = poprep.report(xl(lambda ir: load((0,)) + 1))
     assert (report.peak_bytes, report.flops, report.collective_bytes) == ([0], [0], 0)
@@ -102,7 +113,7 @@ def test_256_replicas_on_an_offline_device_run_nothing(monkeypatch, tmp_path):
 
 
 def test_bad_arguments(pipeline, tmp_path):
-    with pytest.raises(TypeError, match="PopART or PopXL session, but got str"):
+    with pytest.raises(TypeError, match="PopART or PopXL session.*but got str"):
         poprep.report("model.onnx")
     with pytest.raises(popart.popart_exception, match=r"missing/report\.html.*folder exists"):
         pipeline.to_html(tmp_path / "missing" / "report.html")
