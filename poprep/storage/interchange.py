@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -35,6 +36,16 @@ _LFS_SIGNATURE = b"version https://git-lfs"
 def format_of(path: Path) -> Format:
     """Return the format that a file's suffix stands for. Any suffix but the other formats' is a checkpoint's."""
     return next((name for suffix, name in _FORMATS.items() if path.name.lower().endswith(suffix)), "checkpoint")
+
+
+def suffix_warnings(path: FileName) -> list[str]:
+    """Return a warning if a checkpoint's name would make other programs take it for another format."""
+    if (format := format_of(local_path(path))) == "checkpoint":
+        return []
+    return [
+        f"'{os.fsdecode(path)}' is written as a poprep checkpoint, although its name says {format}. End the name in "
+        ".h5, and make other formats from that file with `poprep convert`."
+    ]
 
 
 def open_tensors(source: FileName | Mapping[str, Any], kind: Kind | None = None) -> Source:
@@ -82,6 +93,8 @@ def write_checkpoint(path: FileName, tensors: Mapping[str, Any], metadata: Any =
     background.join()  # An earlier save of this path must not finish last.
     replicas = tensors.replicas if isinstance(tensors, Source) else None
     checkpoint_file.write_checkpoint(path, map(saved, tensors), EncodedMetadata(metadata), replicas)
+    for message in suffix_warnings(path):
+        background.warn(message)
 
 
 def write_as_checkpoint(path: Path, tensors: Tensors) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,9 +15,10 @@ import safetensors
 import safetensors.numpy
 
 from ipusim.errors import popart_exception
+from ipusim.types import Shape
 from poprep.files import replacing, scratch_for
 from poprep.storage.checkpoint_file import decoded_listing, encoded_listing
-from poprep.storage.container import Stored, damaged, stamp_of
+from poprep.storage.container import Stored, damaged, piece_length, stamp_of
 from poprep.storage.metadata import from_inline, inline
 from poprep.storage.source import Listed, Source, role_by_name
 
@@ -70,12 +72,25 @@ class SafetensorsFile(Source):
         """Return a tensor."""
         file, stored = self._file_of[name], self.listed[name].stored
         with _parsing(file):
-            if not stored.dtype.name.startswith("float8"):
+            if not _is_float8(stored):
                 return self._shards[file].handle.get_tensor(name)
             # The library gives NumPy no float8 tensor by itself, but only the bytes of all in a file.
             if not self._float8 or self._float8[0] != file:
                 self._float8 = file, dict(safetensors.deserialize(file.read_bytes()))
             return np.frombuffer(self._float8[1][name]["data"], stored.dtype).reshape(stored.shape)
+
+    def read_part(self, name: str, start: int, out: np.ndarray, per_replica: bool = False) -> None:
+        """Read a large tensor a piece at a time, so that no rank holds the whole of one that it has a part of."""
+        file, stored = self._file_of[name], self.listed[name].stored
+        if _is_float8(stored) or stored.size <= (limit := piece_length(stored.dtype)):
+            super().read_part(name, start, out)
+            return
+        with _parsing(file):
+            tensor = self._shards[file].handle.get_slice(name)
+            while len(out):
+                piece = np.ravel(tensor[_block_at(start, stored.shape, min(limit, len(out)))])
+                out[: piece.size] = piece
+                start, out = start + piece.size, out[piece.size :]
 
     def close(self) -> None:
         """Close the files."""
@@ -151,6 +166,20 @@ def _header_texts(source: Source) -> dict[str, str]:
     shapes = {name: listed.stored.shape for name, listed in source.listed.items()}
     own = encoded_listing(source.listed, None) | {"shapes": shapes} | inline(metadata)
     return texts | {_OWN_KEY: json.dumps(own, separators=(",", ":"))}
+
+
+def _block_at(start: int, shape: Shape, most: int) -> tuple[slice, ...]:
+    """Return the slices that select the longest run of up to `most` elements from the flat index `start`."""
+    axis, step = 0, math.prod(shape[1:])
+    while start % step or step > most:
+        axis += 1
+        step //= shape[axis]
+    *outer, first = map(int, np.unravel_index(start // step, shape[: axis + 1]))
+    return *(slice(index, index + 1) for index in outer), slice(first, min(shape[axis], first + most // step))
+
+
+def _is_float8(stored: Stored) -> bool:
+    return stored.dtype.name.startswith("float8")
 
 
 def _is_index(path: Path) -> bool:

@@ -23,6 +23,7 @@ from poprep.storage.background import BackgroundSave
 from poprep.storage.checkpoint_file import CheckpointWriter, writing_checkpoint
 from poprep.storage.container import Stored
 from poprep.storage.gathering import CALL, ROOT, Piece, gather, replicas_differ
+from poprep.storage.interchange import suffix_warnings
 from poprep.storage.metadata import EncodedMetadata
 from poprep.storage.source import Listed
 from poprep.storage.target import Target, target_of
@@ -39,7 +40,7 @@ def save_checkpoint(session: Any, path: FileName, metadata: Any = None, *, wait:
         wait: if False, take a snapshot, write it in the background, and return an object with a `wait()` method. An
             error is then raised by `wait()` or by the next save, or else reported at exit with status 1.
     """
-    return save(core_of(session), path, metadata, wait)
+    return save(core_of(session), path, metadata, wait, partial(suffix_warnings, path))
 
 
 def save(
@@ -47,7 +48,7 @@ def save(
     path: FileName,
     metadata: Any,
     wait: bool,
-    before: Callable[[], list[str]] = list,
+    before: Callable[[], list[str]],
     after: Callable[[list[str]], list[str]] = lambda non_finite: [],
 ) -> BackgroundSave | None:
     """Rank 0 calls `before` ahead of writing, and `after` once the file is whole. Both return warnings.

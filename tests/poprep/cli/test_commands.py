@@ -60,6 +60,17 @@ def test_verify_finds_the_damaged_file(cli):
     assert status == 1 and "'bad' is damaged" in text and "good: OK" in text
 
 
+def test_verify_takes_a_managers_folder(cli):
+    os.mkdir("run")
+    assert cli("verify", "run")[0] == 1
+    for step in (1, 2):
+        save(f"run/step-{step}.h5", w=np.ones(3, np.float32))
+    assert cli("verify", "run")[0] == 0
+    damage("run/step-1.h5", "variables/w")
+    status, text = cli("verify", "run")
+    assert status == 1 and "step-1.h5' is damaged" in text and "step-2.h5: OK" in text
+
+
 def test_diff_reports_each_tensor_that_is_beyond_the_tolerances(cli):
     odd = np.array([np.nan, np.inf], np.float32)
     save("a", near=np.float32([1, 100]), odd=odd, nan=odd, shape=odd, old=odd)

@@ -1,8 +1,10 @@
 """Writing checkpoints without a session, and reading the other formats."""
 
 import enum
+import itertools
 import json
 import os
+import tracemalloc
 import weakref
 import zlib
 from collections.abc import Mapping
@@ -17,6 +19,7 @@ import safetensors.numpy
 
 import poprep
 from ipusim.errors import popart_exception
+from poprep.storage.container import pieces
 from poprep.storage.container.checksums import joined_crc32
 from poprep.storage.dtypes import cast, is_finite
 from poprep.storage.interchange import open_tensors, write_checkpoint
@@ -180,3 +183,27 @@ def test_safetensors_shards_are_written_and_read_through_their_index(tmp_path):
     second.unlink()
     with pytest.raises(poprep.DamagedFileError, match=f"names the shard '{second.name}'"):
         open_tensors(index)
+
+
+@pytest.mark.parametrize("piece_bytes", [2, 14, 64])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
+def test_any_part_of_a_safetensors_tensor_can_be_read(tmp_path, monkeypatch, dtype, piece_bytes):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", piece_bytes)
+    whole = np.arange(36).astype(dtype)
+    safetensors.numpy.save_file({"w": whole.reshape(3, 1, 4, 3)}, tmp_path / "w.safetensors")
+    with open_tensors(tmp_path / "w.safetensors") as source:
+        for start, end in itertools.combinations([0, 1, 3, 11, 12, 26, 36], 2):
+            source.read_part("w", start, out := np.zeros(end - start, dtype))
+            assert out.tolist() == whole[start:end].tolist()
+
+
+def test_a_part_of_a_safetensors_tensor_takes_the_memory_of_a_few_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 14)
+    safetensors.numpy.save_file({"w": np.ones((2, 1 << 19), np.float32)}, tmp_path / "w.safetensors")
+    with open_tensors(tmp_path / "w.safetensors") as source:
+        out = np.zeros(1 << 19, np.float32)
+        tracemalloc.start()
+        source.read_part("w", 5, out)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert out.all() and peak < out.nbytes / 8
