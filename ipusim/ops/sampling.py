@@ -14,6 +14,7 @@ from ipusim.ops.arithmetic import Floor, Remainder, Round, clip
 from ipusim.ops.elementwise import Abs, where, widened
 from ipusim.ops.gather import Gather, ScatterSum
 from ipusim.ops.logic import And
+from ipusim.ops.matmul import matmul
 from ipusim.ops.shape import Detach
 from ipusim.ops.slicing import Split
 from ipusim.ops.windows import Sliding, spatial_shape
@@ -24,6 +25,8 @@ MODES = ("nearest", "linear", "cubic")
 PADDINGS = ("zeros", "border", "reflection")
 _CUBIC = -0.75
 """The parameter of Keys's cubic kernel that ONNX and PyTorch use."""
+_Taps = list[tuple[Value, Value]]
+"""Along one axis, the pixels that each point reads, as whole floats, and their weights. All are `[batch, points]`."""
 
 
 def grid_sample(
@@ -49,12 +52,43 @@ def grid_sample(
         _taps(along.reshape((batch, points)), length, mode, padding, align_corners)
         for along, length in zip(coordinates, size)
     ]
-    terms = []
-    for corner in itertools.product(*axes):
-        picked = Gather(2, batch_dims=1, wraps=False)(images, _flat_index([pixel for pixel, _ in corner], size))
-        weight = functools.reduce(operator.mul, [weight for _, weight in corner])
-        terms.append(picked * weight.astype(images.dtype).reshape((batch, 1, points)))
-    return functools.reduce(operator.add, terms).astype(x.dtype).reshape((*x.shape[:2], *grid.shape[1:-1]))
+    return _interpolated(images, size, axes).astype(x.dtype).reshape((*x.shape[:2], *grid.shape[1:-1]))
+
+
+def deformable_conv(
+    x: Value, w: Value, offsets: Value, mask: Value | None, sliding: Sliding, groups: int = 1, offset_groups: int = 1
+) -> Value:
+    """Convolve channels-first images, with each tap moved by its offset, as `torchvision.ops.deform_conv2d` does.
+
+    `offsets` is `[batch, offset_groups * taps * axes, *output]`, in pixels. `mask` scales what each tap reads.
+    """
+    size = spatial_shape(x)
+    window, _ = sliding.over(size, w.shape[2:])
+    (batch, channels), taps, windows = x.shape[:2], math.prod(window.kernel), math.prod(window.positions)
+    check(
+        min(groups, offset_groups) > 0
+        and w.shape[1] * groups == channels
+        and w.shape[0] % groups == channels % offset_groups == 0,
+        f"The filters, {w.type}, do not fit {x.type} in {groups} groups and {offset_groups} groups of offsets.",
+    )
+    for name, given, each in (("offsets", offsets, len(size)), ("mask", mask, 1)):
+        shape = (batch, offset_groups * taps * each, *window.positions)
+        if given is not None:
+            check(given.shape == shape, f"The {name} must have shape {list(shape)}, not {given.type}.")
+    count, points = batch * offset_groups, taps * windows
+    shifts = Split(2, (1,) * len(size)).apply(widened(offsets).reshape((count, taps, len(size), windows)))
+    tap, position = (np.indices(lengths).reshape(len(size), -1) for lengths in (window.kernel, window.positions))
+    axes = []
+    for axis, shift in enumerate(shifts):
+        pixels = tap[axis, :, None] * window.dilations[axis] + position[axis] * window.strides[axis]
+        unmoved = constant((pixels - window.before[axis]).astype(shift.dtype).ravel())
+        axes.append(_linear_taps(shift.reshape((count, points)) + unmoved))
+    read = _interpolated(widened(x).reshape((count, channels // offset_groups, math.prod(size))), size, axes)
+    if mask is not None:
+        read = read * widened(mask).reshape((count, 1, points))
+    filters = widened(w).reshape((groups, w.shape[0] // groups, w.shape[1] * taps))
+    y = matmul(filters, read.reshape((batch, groups, w.shape[1] * taps, windows)))
+    return y.astype(x.dtype).reshape((batch, w.shape[0], *window.positions))
 
 
 def fold_patches(columns: Value, size: Shape, kernel: Shape, sliding: Sliding) -> Value:
@@ -72,9 +106,23 @@ def fold_patches(columns: Value, size: Shape, kernel: Shape, sliding: Sliding) -
     return total.reshape((*leading, *size))
 
 
-def _taps(coordinate: Value, length: int, mode: str, padding: str, align_corners: bool) -> list[tuple[Value, Value]]:
-    """Along one axis, the pixels that each point reads, as whole floats, and their weights."""
+def _interpolated(images: Value, size: Shape, axes: Sequence[_Taps]) -> Value:
+    """Read `[batch, channels, pixels]` at the points that the taps describe, giving `[batch, channels, points]`."""
+    terms = []
+    for corner in itertools.product(*axes):
+        picked = Gather(2, batch_dims=1, wraps=False)(images, _flat_index([pixel for pixel, _ in corner], size))
+        weight = functools.reduce(operator.mul, [weight for _, weight in corner])
+        terms.append(picked * weight.astype(images.dtype).reshape((weight.shape[0], 1, weight.shape[1])))
+    return functools.reduce(operator.add, terms)
 
+
+def _linear_taps(position: Value) -> _Taps:
+    first = Detach()(Floor()(position))
+    fraction = position - first
+    return [(first, 1 - fraction), (first + 1, fraction)]
+
+
+def _taps(coordinate: Value, length: int, mode: str, padding: str, align_corners: bool) -> _Taps:
     def padded(position: Value) -> Value:
         if padding == "reflection" and (span := length - align_corners):
             edge = 0 if align_corners else -0.5
@@ -85,11 +133,9 @@ def _taps(coordinate: Value, length: int, mode: str, padding: str, align_corners
     if mode == "nearest":
         return [(pixel := Round()(padded(position)), pixel * 0 + 1)]
     if mode == "linear":
-        position = padded(position)
+        return _linear_taps(padded(position))
     first = Detach()(Floor()(position))
     t = position - first
-    if mode == "linear":
-        return [(first, 1 - t), (first + 1, t)]
     weights = _far(t + 1), _near(t), _near(1 - t), _far(2 - t)
     return [(padded(first + offset), weight) for offset, weight in enumerate(weights, -1)]
 
@@ -103,7 +149,7 @@ def _far(distance: Value) -> Value:
 
 
 def _flat_index(pixels: Sequence[Value], size: Shape) -> Value:
-    """-1 for a pixel outside the image."""
+    """Return the position of each pixel in the flattened image, or -1 if it lies outside."""
     inside = functools.reduce(And(), [And()(pixel > -1, pixel < length) for pixel, length in zip(pixels, size)])
     strides = [math.prod(size[axis + 1 :]) for axis in range(len(size))]
     offsets = [where(inside, pixel, 0).astype(INT32) * stride for pixel, stride in zip(pixels, strides)]

@@ -6,6 +6,7 @@ import itertools
 from functools import partial
 
 from ipusim.ops.convolution import conv, conv_transpose
+from ipusim.ops.sampling import deformable_conv
 from ipusim.ops.scaled_products import scaled_product
 from ipusim.ops.shape import Transpose
 from ipusim.ops.slicing import sliced
@@ -18,6 +19,7 @@ from poprep.onnx.spelling import shape_text
 
 
 def sliding(node: OnnxNode) -> Sliding:
+    """Read the strides, dilations and padding of a convolution or a pool."""
     strides, dilations, pads = (node.get(name, ()) for name in ("strides", "dilations", "pads"))
     return Sliding(strides, dilations, pads, node.get("auto_pad") or "NOTSET", keeps_last=follows_popart(node))
 
@@ -26,12 +28,7 @@ def sliding(node: OnnxNode) -> Sliding:
 def convolution(
     node: OnnxNode, x: Value, w: Value, bias: Value | None = None, log2_scale: Value | None = None
 ) -> Value:
-    kernel = node.get("kernel_shape") or w.shape[2:]
-    check(
-        kernel == w.shape[2:],
-        f"kernel_shape, {shape_text(kernel)}, does not match inferred shape from weight input '{node.proto.input[1]}', "
-        f"{shape_text(w.shape[2:])}",
-    )
+    _check_kernel_shape(node, w)
     options = {"sliding": sliding(node), "groups": node.get("group", 1)}
     if node.op_type == "Conv":
         product = partial(conv, **options)
@@ -41,6 +38,15 @@ def convolution(
     if log2_scale is None or bias is None:
         return scaled_product(partial(product, bias=bias), x, w, log2_scale)
     return add_bias(node, scaled_product(partial(product, bias=None), x, w, log2_scale), bias)
+
+
+@converts("DeformConv")
+def deformable_convolution(
+    node: OnnxNode, x: Value, w: Value, offsets: Value, bias: Value | None = None, mask: Value | None = None
+) -> Value:
+    _check_kernel_shape(node, w)
+    y = deformable_conv(x, w, offsets, mask, sliding(node), node.get("group", 1), node.get("offset_group", 1))
+    return add_bias(node, y, bias) if bias else y
 
 
 @converts("MultiConv", domain=GRAPHCORE)
@@ -82,3 +88,12 @@ def flip_weights(node: OnnxNode, w: Value) -> Value:
     swapped = Transpose((0, 2, 1, *range(3, w.rank + 1)))(w.reshape((groups, outputs, inputs, *kernel)))
     mirror = dict.fromkeys(range(2, w.rank), slice(None, None, -1))
     return sliced(swapped.reshape((groups * inputs, outputs, *kernel)), mirror)
+
+
+def _check_kernel_shape(node: OnnxNode, w: Value) -> None:
+    kernel = node.get("kernel_shape") or w.shape[2:]
+    check(
+        kernel == w.shape[2:],
+        f"kernel_shape, {shape_text(kernel)}, does not match inferred shape from weight input '{node.proto.input[1]}', "
+        f"{shape_text(w.shape[2:])}",
+    )

@@ -1,7 +1,8 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
+from ipusim.ops.determinant import Determinant
 from ipusim.ops.einsum import einsum
 from ipusim.ops.matmul import MatMul, matmul
 from ipusim.ops.scaled_products import scaled_product
@@ -44,6 +45,11 @@ def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
 @converts("Einsum")
 def einstein_sum(node: OnnxNode, *operands: Value) -> Value:
     return einsum(node["equation"], *operands)
+
+
+@converts("Det")
+def determinant(node: OnnxNode, x: Value) -> Value:
+    return Determinant()(x)
 
 
 def _check_serialisation(node: OnnxNode, a: Value, b: Value) -> None:

@@ -2,11 +2,14 @@ import numpy as np
 
 from ipusim.ops.masked_softmax import MaskedSoftmax
 from ipusim.ops.running_product import CumProd, cumulative_product
-from ipusim.ops.sampling import MODES, PADDINGS, fold_patches, grid_sample
+from ipusim.ops.sampling import MODES, PADDINGS, deformable_conv, fold_patches, grid_sample
 from ipusim.ops.windows import Sliding
 from tests.ipusim.ops.harness import Case, In, onnxruntime_op
 
 WITH_ZEROS = In((2, 4), draw=lambda rng: rng.uniform(1, 2, (2, 4)) * [[1, 0, 1, 1], [0, 1, 0, 1]])
+DEFORMED = onnxruntime_op(
+    "DeformConv", opset=19, strides=(2, 1), dilations=(1, 2), pads=(1, 0, 1, 1), group=2, offset_group=2
+)
 
 
 def sampled(mode, padding, corners, image=(2, 2, 3, 4), grid=(2, 3, 2, 2), reach=2.5):
@@ -29,6 +32,12 @@ CASES = [
         onnxruntime_op("Col2Im", [4, 5], [2, 3], opset=18, strides=(2, 1), dilations=(1, 2), pads=(1, 0, 0, 1)),
         [(2, 12, 4)],
         "fold_patches",
+    ),
+    Case(
+        lambda x, w, offsets, mask: deformable_conv(x, w, offsets, mask, Sliding((2, 1), (1, 2), (1, 0, 1, 1)), 2, 2),
+        lambda x, w, offsets, mask: DEFORMED(x, w, offsets, np.zeros(6, np.float32), mask),
+        [(2, 4, 4, 4), (6, 2, 3, 2), (2, 24, 2, 3), (2, 12, 2, 3)],
+        "deformable_conv",
     ),
     Case(CumProd(1), lambda x: x.cumprod(1), [WITH_ZEROS]),
     Case(

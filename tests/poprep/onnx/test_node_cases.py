@@ -29,7 +29,7 @@ REFUSALS = [
     r", ai\.onnx\.(ml|preview\.training) opset",
     r"  (String\w+|RegexFullMatch|TfIdfVectorizer|ImageDecoder|Optional\w*) \(",
     r"  (Compress|NonMaxSuppression|Unique) \(",  # The shape depends on the data.
-    r"  (BitCast|DeformConv|DequantizePacked|Det|DFT|MelWeightMatrix|STFT) \(",
+    r"  (BitCast|DequantizePacked|MelWeightMatrix) \(",
 ]
 
 
