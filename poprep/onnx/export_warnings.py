@@ -18,6 +18,7 @@ _RESTORE = "To restore that, call prepareNodesForTraining() on popart.GraphTrans
 _EXPORT_AGAIN = "Export with optimize=False."
 _REARRANGEMENT = re.compile(r"(val|t|numpy_t|permute|transpose|view|reshape|_unsafe_view|(un)?squeeze|alias)(_\d+)?")
 """The optimiser names a result after the call that made it, or `val` for a step within a call."""
+_MERGED_BY_TORCHSCRIPT = re.compile(r"onnx::Conv_\d+")
 _LISTED = 4
 
 
@@ -61,6 +62,13 @@ def _of_initializers(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], export
     copies = Counter(parameter for parameters in stored.values() for parameter in parameters)
     if found := _names(node for node in nodes if "FuseBatchNorm" in rules_of(node)):
         yield f"The exporter's optimiser merged batch norms into {found}, with fixed statistics. {_EXPORT_AGAIN}"
+    if found := _names(
+        node for node in nodes if any(map(_MERGED_BY_TORCHSCRIPT.fullmatch, stored.keys() & node.input))
+    ):
+        yield (
+            f"The TorchScript exporter computed new weights for {found}, as it does when it merges batch norms with "
+            "fixed statistics. Export with do_constant_folding=False."
+        )
     if found := _listed(name for name, count in copies.items() if count > 1):
         yield f"The export holds several copies of the tied weights {found}, which will drift apart. {_EXPORT_AGAIN}"
     computed = (

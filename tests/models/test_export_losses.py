@@ -102,3 +102,27 @@ def test_attention_dropout_and_writes_to_buffers_are_reported(optimize, remedy, 
         assert warnings == writes
         kept = run(session, x=x.numpy())["loss"] * 0.75 * 4000
         assert kept == pytest.approx(3000, abs=150) and kept == pytest.approx(round(kept), abs=0.01) and kept != 3000
+
+
+def test_a_parameter_without_requires_grad_learns_until_it_is_frozen(tmp_path):
+    module = nn.Linear(2, 2)
+    module.bias.requires_grad_(False)
+    builder = popart.Builder(export(module, torch.ones(1, 2), tmp_path, optimize=False))
+    assert builder.getTrainableTensorIds() == ["weight", "bias"]
+    builder.freezeInitializers(name for name, x in module.named_parameters() if not x.requires_grad)
+    assert builder.getTrainableTensorIds() == ["weight"]
+
+
+def test_torchscripts_batch_norms_are_reported_and_restored(tmp_path, caplog):
+    torch.manual_seed(0)
+    module, x = (
+        nn.Sequential(nn.Conv1d(1, 1, 2), nn.BatchNorm1d(1), nn.Flatten(0), nn.Linear(4, 1)),
+        torch.rand(2, 1, 3),
+    )
+    assert "do_constant_folding=False" in training(export(module, x, tmp_path, dynamo=False), caplog)[1]
+
+    path = export(module, x, tmp_path, dynamo=False, do_constant_folding=False)
+    assert "prepareNodesForTraining" in training(path, caplog)[1]
+    session, warnings = training(restored(path), caplog)
+    assert not warnings
+    np.testing.assert_allclose(run(session, x=x.numpy())["loss"], module.train()(x).detach(), rtol=1e-4)
