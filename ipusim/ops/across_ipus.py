@@ -14,7 +14,7 @@ from poprep_collectives import Operator
 
 
 class AcrossIpus(Op, abstract=True):
-    """By default, inputs and outputs are each dealt out to `ipus` in turn."""
+    """By default, input i and output i are on `ipus[i % len(ipus)]`."""
 
     ipus: tuple[int, ...]
 
@@ -26,7 +26,7 @@ class AcrossIpus(Op, abstract=True):
 
 
 class IpuAllReduce(AcrossIpus):
-    """A direction that is switched off passes each value on as it is."""
+    """Reduce one value from each IPU. The forward or the backward pass may be switched off, and is then a copy."""
 
     operator: Operator = Operator.ADD
     forward: bool = True

@@ -1,4 +1,4 @@
-"""Activation functions. The common ones have a gradient op of their own, which makes a single temporary."""
+"""Activation functions. The common ones have a gradient op of their own, which allocates only its result."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Relu(Elementwise):
     exact = True
 
     def compute(self, x: np.ndarray) -> np.ndarray:
-        # Against one number, clip has a vector loop and maximum has none.
+        # With a scalar bound, NumPy vectorises `clip` but not `maximum`.
         return x.clip(0, np.inf) if x.dtype.kind == "f" else np.maximum(x, x.dtype.type(0))
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
@@ -134,26 +134,32 @@ class Softsign(Activation):
 
 
 def prelu(x: Value, slope: Value) -> Value:
+    """`x` where it is positive, and `slope * x` elsewhere."""
     return Relu()(x) + slope * Minimum()(x, x.lift(0))
 
 
 def thresholded_relu(x: Value, threshold: float) -> Value:
+    """`x` where it exceeds the threshold, and 0 elsewhere."""
     return where(x > threshold, x, 0)
 
 
 def shrink(x: Value, threshold: float, bias: float) -> Value:
+    """Move `x` towards 0 by `bias`, and give 0 within the threshold."""
     return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0))
 
 
 def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    """`alpha * x + beta`, clipped to [0, 1]."""
     return clip(widened(x) * alpha + beta, 0, 1).astype(x.dtype)
 
 
 def hard_swish(x: Value) -> Value:
+    """`x * clip(x / 6 + 1 / 2, 0, 1)`."""
     return x * hard_sigmoid(x, 1 / 6, 0.5)
 
 
 def mish(x: Value) -> Value:
+    """`x * tanh(softplus(x))`."""
     return x * Tanh()(Softplus()(x))
 
 

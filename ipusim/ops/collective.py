@@ -54,7 +54,7 @@ class AllGather(Collective):
         return x.with_shape((self.grouping.size, *x.shape))
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
-        # PopART takes every member to hold the same gradient, so it keeps its own part and sums nothing.
+        # PopART assumes that all members have the same gradient, so each takes its own slice, with no reduction.
         return ReduceScatter(self.grouping, Operator.LOCAL)(dy).reshape(x.shape)
 
 

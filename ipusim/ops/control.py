@@ -52,6 +52,7 @@ class If(Op):
 
 
 def subgraphs(op: Op) -> list[Graph]:
+    """Return the graphs among an op's attributes, in the order of its fields."""
     return [value for value in vars(op).values() if isinstance(value, Graph)]
 
 

@@ -33,7 +33,7 @@ class _Convolution(Windowed, abstract=True):
         check(w.shape[:-1] == expected, f"Expected filters whose shape starts with {list(expected)}.")
 
     def _compiles(self, images: Shape, filters: Shape, dtype: np.dtype) -> bool:
-        """From one replica's shapes."""
+        """Tell whether the compiled kernel handles operands that have these shapes on one replica."""
         products = images[0] * math.prod(self.window.positions) * math.prod(filters)
         is_depthwise = unfolding.is_depthwise(self.groups, filters[-2] * self.groups, filters[-1])
         return repays_compiling(dtype, products) and math.prod(images) > 0 and not is_depthwise

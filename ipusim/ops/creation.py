@@ -1,4 +1,4 @@
-"""Ops that make a value out of nothing."""
+"""Ops that have no inputs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ipusim.types import UINT32, TensorType, check
 
 
 class Full(Op):
-    """One number everywhere. A 16-bit one keeps float32 precision, so a rule's 1e-8 or 1/n is not lost."""
+    """A tensor filled with one number. It is not rounded to 16 bits, so an optimizer's 1e-8 or 1/n is not lost."""
 
     type: TensorType
     value: float

@@ -21,7 +21,7 @@ FLOAT_FORMATS: tuple[FloatFormat, ...] = get_args(FloatFormat)
 """In the order of Poplar's enum."""
 
 _EFFECT = "debugging"
-"""One for all these ops, so that what is printed before an abort does appear."""
+"""Shared by all these ops, which keeps them in order: what is printed before an abort does appear."""
 
 
 class Printing(Op, abstract=True):

@@ -50,11 +50,13 @@ class ScaledCast(Elementwise):
 
 
 def scale_to_float8(x: Value, log2_scale: Value, dtype: np.dtype) -> Value:
+    """Multiply a float by `2**log2_scale`, and round it to float8."""
     check(is_float(x.dtype) and dtype in FLOAT8S, f"Expected a cast from a float to float8, not {x.dtype} to {dtype}.")
     return ScaledCast(dtype)(x, Log2Scale()(log2_scale))
 
 
 def scale_from_float8(x: Value, log2_scale: Value, dtype: np.dtype) -> Value:
+    """Widen float8 to `dtype`, and multiply it by `2**log2_scale`."""
     check(x.dtype in FLOAT8S and is_float(dtype), f"Expected a cast from float8 to a float, not {x.dtype} to {dtype}.")
     return ScaledCast(dtype)(x, Log2Scale()(log2_scale))
 

@@ -102,7 +102,7 @@ def _exact_erf(x: np.ndarray) -> np.ndarray:
 
 
 def _tanh_of_odd(coefficients: Sequence[float], x: np.ndarray, square: np.ndarray) -> np.ndarray:
-    """Horner's rule in one new array."""
+    """Return the tanh of an odd polynomial of `x`, by Horner's rule, allocating only the result."""
     result = square * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:
         result += coefficient

@@ -15,7 +15,7 @@ from ipusim.value import Value, constant, full
 
 
 class LinearIndex(Op):
-    """Turn coordinates, along the last axis, into indices of the flattened `shape`. Out of range stays so."""
+    """Turn coordinates, along the last axis, into indices of the flattened `shape`. A bad one gives a bad index."""
 
     shape: Shape
     exact = True
@@ -126,7 +126,7 @@ def scatter_reduce(
         data = corner(data, indices.shape)
     if initial is None:
         initial = full((*data.shape[:axis], size, *data.shape[axis + 1 :]), data.dtype, int(reduction == "mul"))
-        if reduction in ("max", "min"):  # The zeros must not compete with the data.
+        if reduction in ("max", "min"):  # The initial zeros must not count as candidates.
             loser = full(data.shape, data.dtype, _limits(data.dtype)[reduction == "min"])
             initial = _scatter_segments(initial, indices, loser, axis, "none")
     return _scatter_segments(initial, indices, data, axis, reduction)

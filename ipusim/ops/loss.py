@@ -22,7 +22,7 @@ _SMALLEST_HALF = 6.104e-5
 
 
 class NegativeLogLikelihood(Composite):
-    """The loss of each label. As in PopART, the value and the gradient floor a probability at different levels."""
+    """The loss of each label. As in PopART, the value and the gradient have different lower limits on a probability."""
 
     def expand(self, probabilities: Value, labels: Value) -> Value:
         return -Log()(_floored_likelihood(probabilities, labels, 1e-7))

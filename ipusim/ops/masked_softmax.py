@@ -24,7 +24,10 @@ class MaskedSoftmax(Composite):
 
 
 def expect_empty_lines(selected: Tensor) -> None:
-    """If a softmax made this tensor, make it a `MaskedSoftmax`. Exporters select from one to replace its NaN lines."""
+    """If a `Softmax` produced this tensor, replace that op with `MaskedSoftmax`.
+
+    Exporters follow a softmax with a `Where` that replaces lines of NaN. Those lines must not spoil the gradient.
+    """
     node = selected.producer
     while node and isinstance(node.op, Identity | Cast):
         node = node.inputs[0].producer

@@ -87,7 +87,7 @@ class NormalizeGrad(Op):
         shared = tuple(axis for axis, length in enumerate(scale.shape[1:]) if length == 1)
         dscale, dbias = _sum_of_products(dy, whitened, shared), _sum(dy, shared)
         dx = dy * scale
-        if shared == self.axes:  # As in batch norm: the scale is constant over each sum, which is known already.
+        if shared == self.axes:  # Batch norm: the sums are those just taken for the scale and the bias.
             along, offset = dscale * scale, dbias * scale
         else:
             along, offset = _sum_of_products(dx, whitened, self.axes), _sum(dx, self.axes)
@@ -154,6 +154,7 @@ def batch_norm(x: Value, scale: Value, bias: Value, epsilon: float) -> tuple[Val
 
 
 def batch_norm_inference(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float) -> Value:
+    """Normalise each channel of `[batch, channels, ...]` by the given mean and variance."""
     check_float(x.type)
     _channels(x, scale=scale, bias=bias, mean=mean, variance=variance)
     pixels = widened(channels_last(x))

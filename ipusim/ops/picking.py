@@ -29,7 +29,7 @@ class PickClass(Op):
     def run(self, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
         labels = with_rows(labels, max(len(x), len(labels)))
         positions, valid = class_positions(labels, x.shape[-1])
-        # Positions past a single shared row wrap round to it.
+        # If all replicas share one row, wrapping maps every position into that row.
         return masked(x.reshape(-1).take(positions if len(x) == len(labels) else positions % x.size), valid)
 
     def grad(self, dy: Value, x: Value, labels: Value, y: Value) -> tuple[Value, None]:
@@ -57,7 +57,7 @@ class PlaceClass(Op):
 
 
 def class_positions(labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """For kernels: each label's place in the flattened tensor, and whether it is in range. Class 0 stands in if not."""
+    """Return each label's position in the flattened tensor, and whether it is in range. If not, class 0 is used."""
     valid = (labels >= 0) & (labels < classes)
     starts = np.arange(labels.size).reshape(labels.shape) * classes
     return starts + (labels * valid).astype(np.intp), valid

@@ -68,7 +68,7 @@ class MaxPoolPositions(Windowed):
 
 class AveragePool(_Pool):
     counted_padding: Shape | None = None
-    """None averages the pixels alone. Otherwise the padding in front counts as zeros, and so does this much behind."""
+    """How much padding behind each axis counts in the average, along with all in front. With None, none counts."""
 
     def run(self, x: np.ndarray) -> np.ndarray:
         total = _fold_taps(np.add, self.window, self.window.pad(x))
@@ -91,6 +91,7 @@ class AveragePoolGrad(_PoolGrad):
 
 
 def max_pool(x: Value, kernel: Sequence[int], sliding: Sliding, ceil_mode: bool = False) -> Value:
+    """The largest pixel of each window. `ceil_mode` keeps a last window that overhangs the image."""
     window, _ = sliding.over(spatial_shape(x), kernel, ceil_mode)
     return channels_first(MaxPool(window)(channels_last(x)))
 
@@ -108,16 +109,19 @@ def max_pool_indices(
 def average_pool(
     x: Value, kernel: Sequence[int], sliding: Sliding, ceil_mode: bool = False, count_padding: bool = False
 ) -> Value:
+    """The mean of each window. With `count_padding`, the padding counts as zeros."""
     window, after = sliding.over(spatial_shape(x), kernel, ceil_mode)
     return channels_first(AveragePool(window, after if count_padding else None)(channels_last(x)))
 
 
 def sum_pool(x: Value, kernel: Sequence[int], sliding: Sliding, ceil_mode: bool = False) -> Value:
+    """The sum of each window."""
     window, _ = sliding.over(spatial_shape(x), kernel, ceil_mode)
     return channels_first(AveragePool(window, window.extent)(channels_last(x))) * math.prod(window.kernel)
 
 
 def global_average_pool(x: Value) -> Value:
+    """The mean of each channel. The spatial axes are kept, with length 1."""
     rank = len(spatial_shape(x))
     return ReduceMean(tuple(range(1, rank + 1)))(channels_last(x)).reshape((*x.shape[:2], *(1,) * rank))
 

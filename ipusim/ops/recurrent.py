@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple
 
 import numpy as np
-import scipy  # It loads `special` at first use, which spares every rank's start.
+import scipy  # `scipy.special` is slow to import, and this loads it only at first use.
 
 from ipusim.op import Op
 from ipusim.types import TensorType, check, check_float, check_same_dtype
@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], Callable[..., np.ndarray
     "Sigmoid": (lambda x, a, b: scipy.special.expit(x), lambda x, y, a, b: y * (1 - y)),
     "Softplus": (lambda x, a, b: np.logaddexp(x, 0), lambda x, y, a, b: scipy.special.expit(x)),
     "Softsign": (lambda x, a, b: x / (1 + np.abs(x)), lambda x, y, a, b: (1 - np.abs(y)) ** 2),
-    # Near saturation the slope hangs on the last bit of y, which NumPy's float32 tanh often gets wrong.
+    # Near saturation the slope depends on the last bit of y, which NumPy's float32 tanh often gets wrong.
     "Tanh": (lambda x, a, b: np.tanh(x, dtype=np.float64).astype(x.dtype), lambda x, y, a, b: 1 - y * y),
     "ThresholdedRelu": (lambda x, a, b: np.where(x > a, x, 0), lambda x, y, a, b: x > a),
 }
@@ -131,7 +131,7 @@ class Recurrence(_Recurrent):
 
     The inputs are the sequence after its input weights and biases, `[time, batch, gates * hidden]`; the recurrent
     weights, `[hidden, gates * hidden]`; `extra`, which is a GRU's last recurrent bias or an LSTM's three peepholes;
-    the initial state; and each sequence's length, beyond which its state stands still.
+    the initial state; and each sequence's length, beyond which its state does not change.
     """
 
     def infer(

@@ -102,7 +102,7 @@ class Interpolation:
             return entries
         if name == "align_corners":
             return entries * (source - 1) / (length - 1)
-        # Rounded as PyTorch and onnxruntime round them, whose weights are then ours to the last bit.
+        # Round positions as PyTorch and onnxruntime do, so that the weights match theirs bit for bit.
         centres = ((entries + 0.5) * source / stretch.length).astype(FLOAT32).astype(np.float64)
         if name == "half_pixel_symmetric" and stretch.count:
             centres += source / 2 * (1 - stretch.count / stretch.length)

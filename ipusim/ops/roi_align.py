@@ -21,7 +21,7 @@ _MOST_SAMPLES = 2**16
 
 
 class _Taps(NamedTuple):
-    """Both are `[cells, 2 * samples]`: each sample lies between two pixels."""
+    """Pixels and their weights, each `[cells, 2 * samples]`, because a sample lies between two pixels."""
 
     pixels: np.ndarray
     weights: np.ndarray

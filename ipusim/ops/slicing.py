@@ -106,6 +106,7 @@ class Split(Composite):
 
 
 def whole_spans(shape: Shape) -> Spans:
+    """The spans that take every element."""
     return tuple((0, length, 1) for length in shape)
 
 
@@ -115,6 +116,7 @@ def spans_of(shape: Shape, slices: Mapping[int, slice]) -> Spans:
 
 
 def sliced(x: Value, slices: Mapping[int, slice]) -> Value:
+    """Apply a Python slice to each of the given axes."""
     spans = spans_of(x.shape, slices)
     return x if spans == whole_spans(x.shape) else Slice(spans)(x)
 

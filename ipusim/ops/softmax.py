@@ -28,7 +28,7 @@ class AlongAxis(Op, abstract=True):
 
     axis: int
     formula: ClassVar[Any] = None
-    """The same as `compute` up to rounding, for `compiled.formulas.for_each_line`."""
+    """The same as `compute` up to rounding, for `kernels.for_each_line`."""
 
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
         check_float(x)
@@ -61,7 +61,7 @@ class AlongAxis(Op, abstract=True):
         return self._has_compiled_lines(x.shape, x.dtype)
 
     def _has_compiled_lines(self, shape: Shape, dtype: np.dtype) -> bool:
-        """A subclass may compute something else than the formula that it inherits."""
+        """Only a class that defines `formula` itself qualifies: an inherited one may not match its `compute`."""
         return "formula" in vars(type(self)) and self.axis == len(shape) - 1 and suits_lines(shape, dtype, shape[-1])
 
 
@@ -117,6 +117,6 @@ class LogSoftmaxGrad(AlongAxis):
 
 def _peak(x: np.ndarray, axis: int) -> np.ndarray:
     if axis == x.ndim - 1 and x.shape[axis] <= _SHORT_AXIS:
-        # NumPy pays a call for each line of a last axis. A maximum is exact, so the order of comparisons is free.
+        # NumPy reduces a short last axis slowly, line by line. A maximum is exact, so any order gives the same bits.
         return np.ascontiguousarray(np.moveaxis(x, axis, 0)).max(0, initial=-np.inf)[..., None]
     return x.max(axis, keepdims=True, initial=-np.inf)

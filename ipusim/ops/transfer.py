@@ -10,7 +10,7 @@ from ipusim.value import Value
 
 
 class StreamOp(Op, abstract=True):
-    """Lowering gives each a last input and output: the stream's cursor before and after. The engine runs them."""
+    """A transfer through a host stream. Lowering adds the stream's cursor as its last input and last output."""
 
     stream: str
     type: TensorType
@@ -32,7 +32,7 @@ class HostStore(StreamOp):
 
 
 class RemoteOp(Op, abstract=True):
-    """The first input is the entry, which may differ between replicas. The engine runs them."""
+    """A transfer to or from a remote buffer. The first input is the entry's index, which may differ by replica."""
 
     buffer: int
     exact = True

@@ -24,7 +24,7 @@ class Window(NamedTuple):
     """Each field has one entry per spatial axis. Tap k of window p reads `p * stride + k * dilation - before`."""
 
     size: Shape
-    """Of the image that the window slides over."""
+    """The spatial shape of the image that the window slides over."""
     positions: Shape
     kernel: Shape
     strides: Shape
@@ -147,6 +147,7 @@ def in_space(slices: Iterable[slice]) -> tuple:
 
 
 def per_axis(name: str, values: Sequence[int], rank: int) -> Shape:
+    """Check a setting that has one positive number for each spatial axis. An empty one means all 1."""
     values = tuple(map(int, values)) or (1,) * rank
     check(len(values) == rank, f"Length of {name} vector {len(values)} != number of spatial dimensions {rank}")
     check(min(values) > 0, f"Every entry of the {name} must be at least 1, but they are {list(values)}.")
@@ -154,6 +155,7 @@ def per_axis(name: str, values: Sequence[int], rank: int) -> Shape:
 
 
 def per_side(pads: Sequence[int], rank: int) -> Shape:
+    """Check padding that has two numbers for each spatial axis. An empty one means none."""
     pads = tuple(map(int, pads)) or (0,) * 2 * rank
     check(
         len(pads) == 2 * rank,
@@ -164,21 +166,24 @@ def per_side(pads: Sequence[int], rank: int) -> Shape:
 
 
 def check_output_size(size: Sequence[int]) -> None:
+    """Refuse a negative output length, in PopART's words."""
     listed = " ".join(map(str, size))
     check(min(size) >= 0, f"Window parameter values combine to give invalid spatial output shape: [{listed}]")
 
 
 def spatial_shape(x: Value) -> Shape:
-    """Of a channels-first tensor."""
+    """Return the lengths of the spatial axes of a channels-first tensor."""
     check(x.rank > 2, f"Expected a tensor [batch, channels, *space] with at least one spatial axis, but got {x.type}.")
     return x.shape[2:]
 
 
 def channels_last(x: Value) -> Value:
+    """Transpose `[batch, channels, *space]` to `[batch, *space, channels]`."""
     return Transpose((0, *range(2, x.rank), 1))(x) if x.rank > 2 else x
 
 
 def channels_first(x: Value) -> Value:
+    """Transpose `[batch, *space, channels]` to `[batch, channels, *space]`."""
     return Transpose((0, x.rank - 1, *range(1, x.rank - 1)))(x) if x.rank > 2 else x
 
 

@@ -33,6 +33,8 @@ from poprep.training.seeds import Seeds
 
 @dataclass(frozen=True)
 class ImportSettings:
+    """What the session's kind and options change in the way a model is read."""
+
     replicas: int = 1
     training: bool = False
     constant_weights: bool = False
@@ -55,7 +57,7 @@ class _Scope:
     parent: _Scope | None = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
-    """Those of the calling node, which its callee's ops inherit."""
+    """The calling node's notes, which the ops of its callee inherit."""
     counter: Tensor | None = None
 
     def chain(self) -> Iterator[_Scope]:
@@ -65,6 +67,8 @@ class _Scope:
 
 
 class Importer:
+    """Converts ONNX nodes one at a time, and keeps track of their names, scopes and known values."""
+
     def __init__(self, settings: ImportSettings, opsets: Mapping[str, int]) -> None:
         self.settings = settings
         self.ir = Ir(settings.replicas)
@@ -83,12 +87,12 @@ class Importer:
 
     @property
     def graph(self) -> Graph:
-        """Where ops go at present."""
+        """The Graph that ops are being added to."""
         return self._scope.graph
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """Those of the top-level graph, by their ONNX names."""
+        """The tensors of the top-level graph, by their ONNX names."""
         return self._top.tensors
 
     def bind(self, name: str, tensor: Tensor) -> None:
@@ -240,7 +244,10 @@ def _run(converter: Converter, node: OnnxNode) -> tuple[Tensor | None, ...]:
 
 
 def _check_form(node: OnnxNode) -> None:
-    """Refuse a node whose inputs or attribute types are not its schema's. Some work, so only a failure is checked."""
+    """Refuse a node whose inputs or attribute types break its schema.
+
+    Some such nodes convert and run, so this is called only after a converter has failed.
+    """
     if (schema := node.schema) is None:
         return
     count, fewest = len(node.inputs), schema.min_input

@@ -21,7 +21,7 @@ _NEED_REPLICAS = {"ReplicatedReduceScatter", "ReplicatedAllGather"}
 
 
 class TypeInference:
-    """Converts each node on a scratch Graph. Where that fails, ONNX's own inference has a try.
+    """Converts each node on a scratch Graph. Where that fails, ONNX's own shape inference is used.
 
     Names are unique across a model and its subgraphs, so one scope serves them all.
     """
@@ -45,7 +45,7 @@ class TypeInference:
             self._importer.bind(name, graph.add_input(name, static.with_dtype(device_dtype(static.dtype))))
 
     def declare_initializer(self, tensor: onnx.TensorProto, shape: Sequence[int]) -> None:
-        """`shape` is that on one replica."""
+        """Add an initializer that has `shape` on each replica."""
         small = list(shape) == list(tensor.dims) and np.prod(shape) <= _SMALL
         type = onnx.helper.make_tensor_type_proto(tensor.data_type, shape)
         self.declare(tensor.name, type, to_array(tensor) if small else None)

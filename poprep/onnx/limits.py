@@ -9,6 +9,7 @@ LAST_POPART_OPSET = 11
 
 
 def follows_popart(node: OnnxNode) -> bool:
+    """Tell whether the node's opset is one that PopART imports, so that PopART's reading of it holds."""
     return node.proto.domain != GRAPHCORE and node.opset <= LAST_POPART_OPSET
 
 

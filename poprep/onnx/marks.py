@@ -56,7 +56,7 @@ GROUP_KINDS: tuple[GroupKind, ...] = ("All", "Consecutive", "Orthogonal", "Ungro
 
 @dataclass(frozen=True)
 class Sharing:
-    """Which replicas act together, said before their number is known. `stride` is for Consecutive only."""
+    """How replicas are grouped, stated before the number of replicas is known. `stride` is for Consecutive only."""
 
     kind: GroupKind = "All"
     size: int = 0
@@ -90,6 +90,7 @@ def metadata(model: onnx.ModelProto, prefix: str) -> dict[str, str]:
 
 
 def sharings(model: onnx.ModelProto) -> dict[str, Sharing]:
+    """Return the replica groups of each initializer that was given `VariableSettings`."""
     return {name: Sharing(**json.loads(text)) for name, text in metadata(model, SHARING_KEY).items()}
 
 

@@ -36,6 +36,7 @@ _NEWEST_READ = min(29, OPSETS[-1])
 
 
 def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
+    """Build the Graph of one micro-batch. Raise popart_exception for a model that cannot be run."""
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
     source, importer = proto.graph, Importer(settings, opsets_of(proto))
@@ -89,6 +90,7 @@ def initial_values(proto: onnx.ModelProto) -> dict[str, np.ndarray]:
 
 
 def opsets_of(proto: onnx.ModelProto) -> dict[str, int]:
+    """Return the version of each domain. The default domain is spelled `ai.onnx`."""
     return {entry.domain or ONNX: entry.version for entry in proto.opset_import}
 
 

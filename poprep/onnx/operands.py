@@ -16,11 +16,13 @@ def integers(node: OnnxNode, x: Value | None, attribute: str = "") -> Shape:
 
 
 def scalar(node: OnnxNode, x: Value) -> Any:
+    """Return the value of a constant input that has one element, as a Python number."""
     check(x.type.size == 1, f"{node.op_type} expected a single number, but got {x.type}.")
     return node.static(x).item()
 
 
 def distinct_axes(axes: Iterable[int], rank: int) -> Shape:
+    """Make the axes non-negative, and refuse one that is out of range or repeated."""
     result = tuple(normalise_axis(axis, rank) for axis in axes)
     check(len(set(result)) == len(result), f"The axes {list(result)} name an axis more than once.")
     return result

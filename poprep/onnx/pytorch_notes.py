@@ -27,7 +27,7 @@ class TorchCall:
     keywords: str = ""
 
     def argument(self, position: int, name: str) -> str | None:
-        """None if it has its default. Positions hold only if no list comes earlier."""
+        """Return the argument's text, or None if it was left out. `position` is wrong if a list precedes it."""
         if position < len(self.arguments):
             return self.arguments[position]
         found = re.search(rf"\b{name}: ([^,]+)", self.keywords)
@@ -40,7 +40,7 @@ class TorchCall:
 
 
 def call_of(node: onnx.NodeProto) -> TorchCall:
-    """The call is empty if the node has no such note."""
+    """Return the PyTorch call that the node came from, or an empty one if the exporter did not record it."""
     found = _CALL.search(_notes(node).get(_FX_NODE, ""))
     return TorchCall(found[1], tuple(found[2].split(", ")), found[3]) if found else TorchCall()
 

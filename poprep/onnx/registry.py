@@ -44,6 +44,8 @@ def converts(*op_types: str, domain: str = ONNX) -> Callable[[C], C]:
 
 @dataclass
 class OnnxNode:
+    """A converter's view of one node: its attributes, its opset, and the import that it is part of."""
+
     proto: onnx.NodeProto
     opset: int
     attributes: dict[str, Any]
@@ -116,6 +118,7 @@ def add_note(error: Exception, note: str) -> None:
 
 
 def normalise_axis(axis: int, rank: int) -> int:
+    """Make an axis non-negative, and refuse one that is out of range."""
     check(rank, f"Axis {axis} is out of range: a scalar has no axes.")
     check(-rank <= axis < rank, f"Axis {axis} is out of range: a tensor of rank {rank} has axes {-rank} to {rank - 1}.")
     return int(axis) % rank

@@ -14,18 +14,22 @@ from poprep.onnx.registry import ONNX, OnnxNode
 
 
 def type_name(dtype: np.dtype) -> str:
+    """Such as `FLOAT`."""
     return onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def shape_text(shape: Shape) -> str:
+    """Such as `[2 3]`."""
     return f"[{' '.join(map(str, shape))}]"
 
 
 def type_text(type: TensorType) -> str:
+    """Such as `FLOAT   [2 3]`."""
     return f"{type_name(type.dtype):8}{shape_text(type.shape)}"
 
 
 def tensor_id(x: Value) -> str:
+    """The tensor's name in the model."""
     return cast(Tensor, x).id
 
 

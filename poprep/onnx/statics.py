@@ -17,11 +17,15 @@ _CHEAP = 4096
 
 
 class NotStatic(Exception):
+    """A value depends on `tensor`, which is known only when the model runs."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
 
 class Statics:
+    """Evaluates tensors at import, and remembers the results and the initializers that they came from."""
+
     def __init__(self) -> None:
         self.outer: dict[Tensor, Tensor] = {}
         """For each input that a subgraph captures, the tensor of the enclosing graph."""

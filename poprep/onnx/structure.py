@@ -14,6 +14,7 @@ Nodes = Iterable[onnx.NodeProto]
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The graphs among the node's attributes."""
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
@@ -26,6 +27,7 @@ def all_nodes(nodes: Nodes) -> Iterator[onnx.NodeProto]:
 
 
 def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The graph, and its subgraphs at any depth."""
     return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
 
 
@@ -36,6 +38,7 @@ def all_tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:
+    """The graph's inputs, initializers and node outputs."""
     return {x.name for x in (*graph.input, *graph.initializer)} | {name for n in graph.node for name in n.output}
 
 
@@ -55,6 +58,7 @@ def remove_named(entries: Any, names: Collection[str]) -> None:
 
 
 def describe(node: onnx.NodeProto) -> str:
+    """Identify a node in a message: by its name, or else by its outputs."""
     if node.name:
         return f"{node.op_type} (node '{node.name}')"
     return f"{node.op_type} (the node that makes {', '.join(map(repr, node.output)) or 'nothing'})"

@@ -27,12 +27,14 @@ _SENTINEL = 2**62
 
 
 def host_dtype(element_type: int) -> np.dtype:
+    """Return the NumPy type for a number of `onnx.TensorProto.DataType`."""
     if not element_type or element_type not in onnx.TensorProto.DataType.values():
         raise popart_exception(f"{element_type} is not the number of an ONNX element type: see onnx.TensorProto.")
     return onnx.helper.tensor_dtype_to_np_dtype(element_type)
 
 
 def element_type(dtype: np.dtype) -> int:
+    """Return the number of `onnx.TensorProto.DataType` for a NumPy type."""
     try:
         return onnx.helper.np_dtype_to_tensor_dtype(_FLOAT8_FIELDS.get(dtype.names, dtype.newbyteorder("=")))
     except (KeyError, ValueError):
@@ -40,7 +42,7 @@ def element_type(dtype: np.dtype) -> int:
 
 
 def device_dtype(dtype: np.dtype) -> np.dtype:
-    """An IPU has no 64-bit integers."""
+    """Return the type in which `dtype` is computed. An IPU has no 64-bit integers, so those become 32-bit."""
     return _NARROWED.get(dtype, dtype)
 
 
@@ -101,6 +103,7 @@ def set_data(tensor: onnx.TensorProto, array: np.ndarray) -> None:
 
 
 def from_array(array: np.ndarray, name: str = "") -> onnx.TensorProto:
+    """Return a tensor that holds the array as raw data. PopXL's structured float8 types are accepted too."""
     dtype = host_dtype(element_type(array.dtype))
     return onnx.numpy_helper.from_array(array.view(dtype) if array.dtype.names else array.astype(dtype), name)
 
@@ -128,11 +131,12 @@ def as_popart_saves(array: np.ndarray, name: str) -> onnx.TensorProto:
 
 
 def type_proto(type: TensorType) -> onnx.TypeProto:
+    """Return ONNX's form of a type."""
     return onnx.helper.make_tensor_type_proto(element_type(type.dtype), type.shape)
 
 
 def static_type(proto: onnx.TypeProto) -> TensorType | None:
-    """None unless the element type and every length are known."""
+    """Return the declared type, or None unless the element type and every length are known."""
     declared = proto.tensor_type
     if not declared.elem_type or not declared.HasField("shape"):
         return None
@@ -141,7 +145,7 @@ def static_type(proto: onnx.TypeProto) -> TensorType | None:
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:
-    """Strings are decoded, lists are tuples and tensors are arrays."""
+    """Return the attribute as a Python value: strings are decoded, lists are tuples and tensors are arrays."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, list):

@@ -22,7 +22,7 @@ class Field(NamedTuple):
 
     number: int
     whole: memoryview
-    """With its key."""
+    """The field's bytes, including its key."""
     content: memoryview | None
     """A nested message, a string or packed numbers. None for a single number."""
 

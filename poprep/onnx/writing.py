@@ -120,7 +120,7 @@ class _Writer:
         self._moved: dict[str, bytes] = {}
 
     def size(self) -> int:
-        """Of the serialised graph."""
+        """Return the number of bytes in the serialised graph."""
         return sum(map(len, self._graph()))
 
     def size_if_it_fits(self) -> int | None:

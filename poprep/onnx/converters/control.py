@@ -43,7 +43,7 @@ def conditional(node: OnnxNode, condition: Value) -> Sequence[Value]:
         # A Builder's branch may declare what it takes from its parent as inputs of the same names.
         return importer.inline(branch, [importer.lookup(declared.name) for declared in branch.input])
 
-    # Exporters choose between shapes this way, so the other branch may not even convert.
+    # Exporters use a constant condition to choose between shapes, so the branch not taken may be invalid.
     if (known := _constant_condition(node, condition)) is not None:
         return inline(node["then_branch" if known.item() else "else_branch"])
     branches: list[Graph] = []
@@ -194,7 +194,7 @@ def _trip_count(node: OnnxNode, limit: Value | None) -> int | None:
 
 
 def _constant_condition(node: OnnxNode, condition: Value) -> np.ndarray | None:
-    """Frozen initializers count as constants, but a Builder cannot know yet which will be."""
+    """Return the condition's value, if constant. Frozen initializers count only in a session, when that is settled."""
     if node.shapes_only:
         return node.importer.statics.known(condition)
     try:

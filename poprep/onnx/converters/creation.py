@@ -64,7 +64,7 @@ def eye_like(node: OnnxNode, x: Value) -> Value:
 
 @converts("NonZero")
 def non_zero(node: OnnxNode, x: Value) -> Value:
-    """Only of constants, since the result's shape depends on the values. Opsets without Range count this way."""
+    """Only of constants, since the shape depends on the values. Before opset 11, exporters write ranges with it."""
     return constant(np.array(np.nonzero(np.atleast_1d(node.static(x))), INT32))
 
 

@@ -132,7 +132,7 @@ def _move_towards(node: OnnxNode, running: Value, batch: Value) -> Value:
 
 
 def _variable_behind(node: OnnxNode, value: Value) -> Tensor | None:
-    """Exporters detach running statistics, and still expect updates."""
+    """Find the variable behind copies and reshapes: exporters detach running statistics, but expect them to move."""
     tensor = node.importer.statics.origin(value)
     if tensor.producer and isinstance(tensor.producer.op, Identity | Reshape):
         return _variable_behind(node, tensor.producer.inputs[0])

@@ -39,7 +39,7 @@ def quantise(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) 
 
 @converts("DequantizeLinear")
 def dequantise(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    """As in PyTorch's fake quantisation, the gradient skips the rounding, stops at the clip, and misses the scale."""
+    """As in PyTorch's fake quantisation, the gradient ignores rounding, is 0 where clipped, and skips the scale."""
     dtype = _named_dtype(node, "output_dtype", scale.dtype)
     levels = x.astype(FLOAT32) - _spread(node, zero.astype(FLOAT32), x) if zero else x.astype(FLOAT32)
     if steps := node.importer.unrounded.get(node.importer.statics.origin(x)):
@@ -97,7 +97,7 @@ def _clipped(levels: Value, dtype: np.dtype) -> Value:
 
 
 def _centred(x: Value, zero: Value | None) -> Value:
-    """In float64, whose sums of such products are exact."""
+    """Subtract the zero point. The result is float64, in which sums of products of small integers are exact."""
     return x.astype(np.float64) - zero.astype(np.float64) if zero else x.astype(np.float64)
 
 

@@ -83,7 +83,7 @@ def _position(items: list[Value], index: int) -> int:
 
 
 def _sequence(node: OnnxNode, items: Iterable[Value]) -> Value:
-    """An empty constant stands for the sequence in its scope."""
+    """Record a sequence, and return the empty constant that represents it in the graph."""
     handle = constant(np.empty(0, INT32))
     node.importer.sequences[handle] = list(items)
     return handle

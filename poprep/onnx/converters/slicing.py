@@ -89,7 +89,7 @@ def triangle(node: OnnxNode, x: Value, k: Value | None = None) -> Value:
 
 @converts("DynamicSlice", domain=GRAPHCORE)
 def dynamic_slice(node: OnnxNode, x: Value, index: Value, like: Value | None = None) -> Value:
-    """A third input lends the result its shape, which may lack the sliced axis of length 1."""
+    """The optional third input gives the result's shape, which may lack the sliced axis of length 1."""
     part = DynamicSlice(*_window(node, x))(x, index)
     return part.reshape(like.shape) if like else part
 
