@@ -18,6 +18,8 @@ from poprep.reporting.wording import ACTIVITY_NAMES, KIND_NAMES, printable
 _MARGIN, _WIDTH = 20, 1100
 _SHOWN_IPUS = 2
 _LETTER_WIDTH = 6
+_STANDING_ALONE = {"Step time": "Step, lower bound"}
+"""Names for the headlines that would mislead without their captions."""
 
 
 def poster(figures: Figures, estimate: Estimate) -> str:
@@ -28,7 +30,7 @@ def poster(figures: Figures, estimate: Estimate) -> str:
     pitch = (_WIDTH + 8) / len(headlines)
     for index, (name, value, _) in enumerate(headlines):
         x = index * pitch
-        shapes += [box(x, 54, pitch - 8, 56, rx=8, class_="lane"), label(x + 12, 74, name)]
+        shapes += [box(x, 54, pitch - 8, 56, rx=8, class_="lane"), label(x + 12, 74, _STANDING_ALONE.get(name, name))]
         shapes.append(label(x + 12, 98, value, style="title"))
     memory, peaks = estimate.memory, figures["peak_bytes"]
     shown = sorted(sorted(range(len(peaks)), key=lambda ipu: -peaks[ipu])[:_SHOWN_IPUS])

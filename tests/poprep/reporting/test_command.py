@@ -156,5 +156,5 @@ def test_the_picture_is_well_formed_and_keeps_names_as_text():
     assert ElementTree.parse("a.svg").getroot().tag == "{http://www.w3.org/2000/svg}svg"
     text = poprep.report(mlp(name=name)).to_svg("b.svg").read_text()
     texts = list(ElementTree.fromstring(text).itertext())
-    assert {"</svg>&\\x1b on bow-pod64", "Expected step", "Memory of IPU 0"} <= set(texts)
+    assert {"</svg>&\\x1b on bow-pod64", "Expected step", "Step, lower bound", "Memory of IPU 0"} <= set(texts)
     assert "var(" not in text

@@ -113,7 +113,7 @@ def test_256_replicas_on_an_offline_device_run_nothing(monkeypatch, tmp_path):
 
 
 def test_bad_arguments(pipeline, tmp_path):
-    with pytest.raises(TypeError, match="PopART or PopXL session.*but got str"):
+    with pytest.raises(TypeError, match=r"PopART or PopXL session.*but got str"):
         poprep.report("model.onnx")
     with pytest.raises(popart.popart_exception, match=r"missing/report\.html.*folder exists"):
         pipeline.to_html(tmp_path / "missing" / "report.html")
