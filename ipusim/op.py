@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 from typing_extensions import dataclass_transform
 
+from ipusim.emitter import OPS, current_emitter, emitting
 from ipusim.errors import popart_exception, popart_internal_exception
 from ipusim.types import TensorType
-
-if TYPE_CHECKING:
-    from ipusim.value import Value
-
-OPS: dict[str, type[Op]] = {}
-"""Every op class by name. An executable file stores an op as its name and attributes."""
+from ipusim.value import Value
 
 
 @dataclass_transform(frozen_default=True)
@@ -116,18 +110,8 @@ class Composite(Op, abstract=True):
             return [value.type for value in as_tuple(self.expand(*map(tracer.placeholder, inputs)))]
 
 
-class Emitter(Protocol):
-    """Something being built out of ops: a Graph, or a region of a Program."""
-
-    def emit(self, op: Op, inputs: Sequence[Any]) -> tuple[Value, ...]: ...
-
-    def constant(self, data: np.ndarray) -> Value: ...
-
-
 class _TypeTracer:
     def placeholder(self, type: TensorType) -> Value:
-        from ipusim.value import Value
-
         return Value(type)
 
     def emit(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
@@ -135,23 +119,6 @@ class _TypeTracer:
 
     def constant(self, data: np.ndarray) -> Value:
         return self.placeholder(TensorType(data.shape, data.dtype))
-
-
-_emitter: ContextVar[Emitter] = ContextVar("emitter")
-
-
-def current_emitter() -> Emitter:
-    return _emitter.get()
-
-
-@contextmanager
-def emitting(emitter: Any) -> Iterator[Any]:
-    """Send the ops that are called inside the block to `emitter`."""
-    token = _emitter.set(emitter)
-    try:
-        yield emitter
-    finally:
-        _emitter.reset(token)
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

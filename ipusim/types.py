@@ -55,7 +55,10 @@ HALVES = tuple(dtype for dtype, format in FORMATS.items() if not format.storage_
 
 @dataclass(frozen=True, init=False)
 class TensorType:
-    """`meta_shape` is the shape of the whole tensor if this one is a shard of it, and otherwise empty."""
+    """The shape and the dtype of a tensor on one replica.
+
+    `meta_shape` is the shape of the whole tensor if this one is a shard of it, and otherwise empty.
+    """
 
     shape: Shape
     dtype: np.dtype
@@ -70,20 +73,25 @@ class TensorType:
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that one replica needs to hold the tensor."""
         return self.size * self.dtype.itemsize
 
     def with_shape(self, shape: Iterable[int]) -> TensorType:
+        """Return a type with this dtype and another shape. It has no `meta_shape`."""
         return TensorType(shape, self.dtype)
 
     def with_dtype(self, dtype: DTypeLike) -> TensorType:
+        """Return a type with this shape and `meta_shape`, and another dtype."""
         return TensorType(self.shape, dtype, self.meta_shape)
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim.op import OPS, current_emitter
+from ipusim.emitter import OPS, current_emitter
 from ipusim.types import Shape, TensorType
 
 
