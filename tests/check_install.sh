@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs poprep outside the checkout, from a built wheel and from a git URL, and trains with each launcher.
+# It also checks a user's script with mypy, which then sees only what the wheel ships.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -8,7 +9,7 @@ cd "$work"
 unset PYTHONPATH
 "${PYTHON:-python3}" -m venv venv
 export PATH=$work/venv/bin:$PATH
-cp "$checkout/examples/train_digits.py" .
+cp "$checkout/examples/train_digits.py" "$checkout/tests/user_script.py" .
 
 train() {
     python -c 'import poprep, sys; assert poprep.__file__.startswith(sys.prefix), poprep.__file__'
@@ -17,7 +18,9 @@ train() {
 }
 
 pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
-pip install --quiet "$(echo dist/poprep-*.whl)[examples]"
+pip install --quiet --no-compile "$(echo dist/poprep-*.whl)[examples]" mypy
+mypy --strict user_script.py
+python user_script.py
 train | tee results
 pip uninstall --quiet --yes poprep
 pip install --quiet "git+file://$checkout"
