@@ -12,6 +12,7 @@ MOVED_MODULES = {
     "ipusim.ops.layer_norm_lines": "ipusim.kernels.layer_norm_lines",
     "ipusim.ops.unfolding": "ipusim.kernels.unfolding",
     "ipusim.ops.winograd": "ipusim.kernels.winograd",
+    "ipusim.passes.reduced_products": "ipusim.passes.deferral",
     "popart.builder.settings": "popart.builder.tensor_settings",
     "popart.caching": "popart._session.caching",
     "popart.checkpoint": "popart._session.model_file",

@@ -7,16 +7,17 @@ import os
 import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ipusim.errors import popart_exception
-from poprep_collectives.launcher import current_launch
+from poprep_collectives.host import core_share
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,6 +28,8 @@ MAX_THREADS = 1024
 class _Status(threading.local):
     threads = 0
     """The size of the pool while this thread runs a task of it, and otherwise 0."""
+    stops: tuple[threading.Event, ...] = ()
+    """One for each `map_shares` that this thread's task is part of. It is set once nobody waits for the result."""
 
 
 _status = _Status()
@@ -34,6 +37,9 @@ _working: set[object] = set()
 """A token for each thread that has been given a task."""
 _invitations: dict[object, Callable[[], None]] = {}
 """Joint work in progress, once for each further thread that it can use."""
+_idle: list[SimpleQueue[Callable[[], None]]] = []
+"""The inboxes of the pool's threads that have no task."""
+os.register_at_fork(after_in_child=_idle.clear)  # A forked child has none of them.
 
 
 def thread_count() -> int:
@@ -59,16 +65,25 @@ def map_shares(work: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
     shares = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
     threads, tokens = _status.threads or thread_count(), [object() for _ in shares]
     _working.update(tokens[1:] if _status.threads else tokens)  # Before any starts, or the first would see idle ones.
+    stops = (*_status.stops, stop := threading.Event())
+    tasks = [partial(_as_task, work, share, token, threads, stops) for share, token in zip(shares, tokens)]
+    futures: list[Future[R]] = []
     try:
-        executor = _executor(os.getpid(), MAX_THREADS if _status.threads else threads - 1)
-        futures = [executor.submit(_as_task, work, shares[i], tokens[i], threads) for i in range(1, count)]
-        try:
-            first = _as_task(work, shares[0], tokens[0], threads)
-        finally:
-            wait(futures)
+        for task in tasks[1:]:
+            futures.append(_start(task))
+        return [tasks[0](), *(future.result() for future in futures)]
+    except BaseException:  # Such as Ctrl-C, which only the main thread sees.
+        stop.set()
+        wait(futures)
+        raise
     finally:
         _working.difference_update(tokens)
-    return [first, *(future.result() for future in futures)]
+
+
+def check_cancelled() -> None:
+    """End this thread's task if its caller has failed or been interrupted. Whatever can run for long calls this."""
+    if any(stop.is_set() for stop in _status.stops):
+        raise CancelledError
 
 
 def run_jointly(work: Callable[[], None], threads: int) -> None:
@@ -92,31 +107,82 @@ def run_jointly(work: Callable[[], None], threads: int) -> None:
 def kernel_environment() -> Iterator[None]:
     """Run kernels with one BLAS thread, since its results depend on their number, and without NumPy's warnings."""
     _keep_freed_memory()
-    with _blas().limit(limits=1), np.errstate(all="ignore"):
+    with _one_blas_thread, np.errstate(all="ignore"):
         yield
 
 
-def _as_task(work: Callable[[Sequence[T]], R], share: Sequence[T], token: object, threads: int) -> R:
-    outer, _status.threads = _status.threads, threads
+class _BlasLimit:
+    """The limit belongs to the process, so it holds from the start of the first run to the end of the last."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._runs = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._runs:
+                self._limit = _blas().limit(limits=1)
+            self._runs += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._runs -= 1
+            if not self._runs:
+                self._limit.restore_original_limits()
+
+
+_one_blas_thread = _BlasLimit()
+
+
+def _as_task(
+    work: Callable[[Sequence[T]], R],
+    share: Sequence[T],
+    token: object,
+    threads: int,
+    stops: tuple[threading.Event, ...],
+) -> R:
+    outer = _status.threads, _status.stops
+    _status.threads, _status.stops = threads, stops
     try:
         with np.errstate(all="ignore"):  # Threads do not inherit it.
             result = work(share)
         with suppress(KeyError):
-            while not outer:
+            while not outer[0]:
                 _invitations.popitem()[1]()
         return result
     finally:
-        _status.threads = outer
+        _status.threads, _status.stops = outer
         _working.discard(token)
 
 
-@cache
-def _executor(pid: int, workers: int) -> ThreadPoolExecutor:
-    """One per process: a forked child inherits the object, but not its threads.
+def _start(task: Callable[[], R]) -> Future[R]:
+    """Give a task to an idle thread, or a new one. `ThreadPoolExecutor` takes none once the main thread has ended."""
+    future: Future[R] = Future()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        try:
+            threading.Thread(target=_serve, args=(inbox,), name="poprep", daemon=True).start()
+        except RuntimeError:  # From Python 3.12, no thread can start in an exit handler.
+            future.set_result(task())
+            return future
 
-    Outermost tasks have their own, of no more threads than they need, since malloc keeps a heap for each thread.
-    """
-    return ThreadPoolExecutor(workers, thread_name_prefix="poprep")
+    def run() -> None:
+        try:
+            finish = partial(future.set_result, task())
+        except BaseException as error:
+            finish = partial(future.set_exception, error)  # type: ignore[assignment]
+        _idle.append(inbox)  # Before the caller goes on, or it would start another thread, and malloc another heap.
+        finish()
+
+    inbox.put(run)
+    return future
+
+
+def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        inbox.get()()
 
 
 @cache
@@ -127,14 +193,10 @@ def _blas() -> Any:
 @cache
 def _keep_freed_memory() -> None:
     """By default glibc returns large freed arrays to the kernel, and each temporary then pays for page faults."""
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and os.environ.get("POPREP_TUNE_MALLOC", "").strip() != "0":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for parameter, megabytes in ((mmap_threshold, 32), (trim_threshold, 256), (top_pad, 64)):
             ctypes.CDLL(None).mallopt(parameter, megabytes << 20)
 
 
-@cache
-def _share_of_cores() -> int:
-    cores = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return max(1, min(allowed, cores // current_launch().local_size))
+_share_of_cores = cache(core_share)

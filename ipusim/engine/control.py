@@ -9,6 +9,7 @@ from ipusim.engine.rows import Rows
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.errors import popart_runtime_error
 from ipusim.ops.collective import Collective
+from ipusim.pool import check_cancelled
 from ipusim.program import Branch, Instruction, Region, Repeat
 
 
@@ -20,6 +21,7 @@ def repeat(instruction: Instruction, op: Repeat) -> Performer:
         carried, fixed = arguments[:carried_count], arguments[carried_count:]
         arguments.clear()
         for _ in range(op.count):
+            check_cancelled()
             going = agreement.decide(carried[0], team, runtime) if op.conditional else None
             if going is None or going.all():
                 carried += fixed

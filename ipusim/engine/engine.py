@@ -87,7 +87,7 @@ class Engine:
         if key not in stage.plans:
             if len(stage.plans) >= _PLANS_PER_STAGE:  # Data-dependent branches can make new teams without end.
                 stage.plans.clear()
-            stage.plans[key] = plan_blocks(stage, values, team, runtime, stager.unit_of)
+            stage.plans[key] = plan_blocks(stage, values, team, runtime, stager)
         return stage.plans[key]
 
     @staticmethod

@@ -7,13 +7,14 @@ from functools import lru_cache
 
 import numpy as np
 
+from ipusim.engine.deferred import Deferred
 from ipusim.engine.invoking import finisher
 from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.team import Runtime, Team
 from ipusim.formats import carrier
 from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
-from ipusim.passes.reduced_products import ReducedProduct
 from ipusim.program import Instruction
+from ipusim.types import FLOAT32, Shape
 from poprep_collectives import Grouping, Layout, Operator, distributed
 from poprep_collectives.buckets import Part, bucketed
 from poprep_collectives.reduction import Reduction
@@ -27,13 +28,21 @@ def reduces(op: object) -> bool:
 
 
 def communicates(op: object) -> bool:
-    return reduces(op) or isinstance(op, AllGather | ReducedProduct)
+    return reduces(op) or isinstance(op, AllGather)
 
 
 def start_reduction(instruction: Instruction) -> Reduction:
     op = instruction.op
     assert isinstance(op, AllReduce | ReduceScatter)
     return Reduction(op.grouping, op.operator, carrier(instruction.inputs[0].dtype))
+
+
+def add_to(reduction: Reduction, value: Rows, replicas: np.ndarray, scratch: bool = False) -> None:
+    """Fold in the value of `replicas`. `scratch` allows it to be overwritten."""
+    if isinstance(value, Deferred) and _sums_terms(reduction, value):
+        value.add_to(reduction, replicas)
+    else:
+        reduction.add(replicas, value.data, value.sharing.row_of, scratch)
 
 
 def run_collectives(
@@ -43,14 +52,13 @@ def run_collectives(
     results: dict[Instruction, Rows] = {}
     exchanged: dict[Instruction, Rows | Reduction] = {}
     for instruction, operand in zip(instructions, operands):
-        op = instruction.op
-        assert isinstance(op, Collective)
+        op = _op_of(instruction)
         if isinstance(operand, Rows) and _runs_locally(op, runtime.layout):
-            results[instruction] = _within_rank(op, operand, team)
+            results[instruction] = _within_rank(op, operand, instruction.inputs[0].shape, team)
         else:
             exchanged[instruction] = operand
     for instruction, data in _exchange(exchanged, team, runtime).items():
-        op = _plain(instruction.op)
+        op = _op_of(instruction)
         sharing = team.distinct if isinstance(op, ReduceScatter) else _by_group(op.grouping, team.key)
         results[instruction] = Rows(data.reshape(len(data), *instruction.outputs[0].shape), sharing)
     for instruction, rows in results.items():
@@ -68,27 +76,29 @@ def gather(value: Rows, grouping: Grouping, team: Team, runtime: Runtime, label:
 
 def result_sharing(op: Collective, operand: Sharing, team: Team) -> Sharing:
     """The sharing of the result, for a collective whose groups lie within the team."""
-    op = _plain(op)
     sharing = _equal_groups(op.grouping, team.key, operand)[0] if communicates(op) else operand
     return sharing.join(_by_position(op.grouping, team.key)) if isinstance(op, ReduceScatter) else sharing
 
 
-def _plain(op: object) -> Collective:
-    assert isinstance(op, Collective)
-    return op.collective if isinstance(op, ReducedProduct) else op
+def _op_of(instruction: Instruction) -> Collective:
+    assert isinstance(instruction.op, Collective)
+    return instruction.op
 
 
 def _runs_locally(op: Collective, layout: Layout) -> bool:
-    if isinstance(op, ReducedProduct):
-        return False
     # One large group is better served by a `Reduction`, which copies nothing and knows equal members.
     return not communicates(op) or (op.grouping.count > 1 and layout.keeps_local(op.grouping))
 
 
-def _within_rank(op: Collective, operand: Rows, team: Team) -> Rows:
+def _within_rank(op: Collective, operand: Rows, shape: Shape, team: Team) -> Rows:
     if communicates(op):
         sharing, members = _equal_groups(op.grouping, team.key, operand.sharing)
-        if isinstance(op, AllReduce | ReduceScatter):
+        if isinstance(op, AllReduce | ReduceScatter) and _sums_terms(op, operand):
+            add_to(reduction := Reduction(op.grouping, op.operator, FLOAT32), operand, team.replicas)
+            trees = map(reduction.trees.pop, op.grouping.group_of[team.replicas[sharing.first]].tolist())
+            totals = [op.operator.finish(tree.root(), tree.size, FLOAT32) for tree in trees]
+            operand = Rows(np.stack(totals) if len(totals) > 1 else totals[0][None], sharing).reshaped(shape)
+        elif isinstance(op, AllReduce | ReduceScatter):
             operand = Rows(reduce_groups(operand.data, members, op.operator), sharing)
         else:
             operand = Rows(operand.data[members], sharing)
@@ -106,19 +116,19 @@ def _exchange(
     alone: dict[Instruction, distributed.Exchange] = {}
     parts: dict[Instruction, Part] = {}
     for instruction, operand in operands.items():
-        op = _plain(instruction.op)
+        op = _op_of(instruction)
         if isinstance(op, AllGather):
             assert isinstance(operand, Rows)
             rows, row_of = operand.data, operand.sharing.row_of
             alone[instruction] = distributed.all_gather(rows, row_of, op.grouping, replicas, layout)
         elif isinstance(op, ReduceScatter):
-            reduction, elements = _folded(instruction, operand, team, runtime)
+            reduction, elements = _folded(instruction, operand, team)
             alone[instruction] = distributed.reduce_scatter(reduction, replicas, elements, layout)
         else:
-            parts[instruction] = _folded(instruction, operand, team, runtime)
+            parts[instruction] = _folded(instruction, operand, team)
     buckets = bucketed(parts, layout)
     joined = [distributed.all_reduce(bucket.reduction, replicas, bucket.elements, layout) for bucket in buckets]
-    label = " and ".join(dict.fromkeys(_plain(instruction.op).name for instruction in operands))
+    label = " and ".join(dict.fromkeys(_op_of(instruction).name for instruction in operands))
     finished = distributed.run_together([*alone.values(), *joined], runtime.transport, label)
     results = dict(zip(alone, finished))
     for bucket, totals in zip(buckets, finished[len(alone) :]):
@@ -126,16 +136,15 @@ def _exchange(
     return results
 
 
-def _folded(instruction: Instruction, operand: Rows | Reduction, team: Team, runtime: Runtime) -> Part:
-    op, elements = instruction.op, instruction.inputs[0].type.size
-    if isinstance(operand, Reduction):
-        return Part(operand, elements)
-    if isinstance(op, ReducedProduct):
-        reduction = op.fold(operand.per_replica(), team.replicas, runtime.program.numerics.overflow)
-        return Part(reduction, op.product_type.size)
-    reduction = start_reduction(instruction)
-    reduction.add(team.replicas, operand.data, operand.sharing.row_of)
-    return Part(reduction, elements)
+def _folded(instruction: Instruction, operand: Rows | Reduction, team: Team) -> Part:
+    if isinstance(operand, Rows):
+        add_to(reduction := start_reduction(instruction), operand, team.replicas)
+        operand = reduction
+    return Part(operand, instruction.inputs[0].type.size)
+
+
+def _sums_terms(reduction: AllReduce | ReduceScatter | Reduction, value: Rows) -> bool:
+    return isinstance(value, Deferred) and reduction.operator in (Operator.ADD, Operator.MEAN)
 
 
 @lru_cache(maxsize=8192)

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from ipusim import kernels
-from ipusim.engine.exchange import start_reduction
-from ipusim.engine.rows import Rows, is_exclusive
+from ipusim.engine.deferred import Deferred
+from ipusim.engine.exchange import add_to, start_reduction
+from ipusim.engine.rows import Rows, Sharing, is_exclusive
 from ipusim.engine.runs import is_compiled, join_runs
 from ipusim.engine.sequence import Step
 from ipusim.engine.team import Runtime, Team
@@ -31,6 +34,8 @@ class _Folds(threading.local):
     """The partial sums of the thread that is running blocks."""
 
     reductions: Folded
+    deferred: list[tuple[Instruction, Team, Deferred]]
+    """What is folded later, for many blocks at once."""
 
 
 _folds = _Folds()
@@ -44,13 +49,27 @@ class _BlockSum(Op, abstract=True):
 
 
 @contextmanager
-def folding() -> Iterator[Folded]:
-    """Collect what this thread's steps fold."""
-    _folds.reductions = {}
+def folding() -> Iterator[tuple[Folded, list[tuple[Instruction, Team, Deferred]]]]:
+    """Collect what this thread's steps fold, and the formulas that they leave for `fold_deferred`."""
+    _folds.reductions, _folds.deferred = {}, []
     try:
-        yield _folds.reductions
+        yield _folds.reductions, _folds.deferred
     finally:
-        del _folds.reductions
+        del _folds.reductions, _folds.deferred
+
+
+def fold_deferred(deferred: list[tuple[Instruction, Team, Deferred]], folded: Folded) -> None:
+    """Fold each collective's formulas in one pass over its result. This empties the list, to free them on the way."""
+    blocks: dict[Instruction, list[tuple[np.ndarray, Rows]]] = {}
+    while deferred:
+        instruction, team, value = deferred.pop()
+        blocks.setdefault(instruction, []).append((team.replicas, value))
+    while blocks:
+        instruction, parts = blocks.popitem()
+        replicas = np.sort(np.concatenate([own for own, _ in parts]))
+        parts = [(np.searchsorted(replicas, own), value) for own, value in parts]
+        reduction = folded.setdefault(instruction, start_reduction(instruction))
+        add_to(reduction, Deferred.joined(parts, Sharing.distinct(len(replicas))), replicas)
 
 
 def with_folds(steps: list[Step], folds: list[Instruction]) -> list[Step]:
@@ -59,7 +78,7 @@ def with_folds(steps: list[Step], folds: list[Instruction]) -> list[Step]:
 
 
 def joined_with_folds(
-    steps: list[Step], folds: list[Instruction], teams: Sequence[Team], keep: frozenset[Slot]
+    steps: list[Step], folds: list[Instruction], teams: Sequence[Team], keep: frozenset[Slot], deferred: set[Slot]
 ) -> list[Step]:
     """Return the steps, joined into runs, with those that fold each of `folds` on each of the teams."""
     makers = {x: step for step in steps for x in step.outputs}
@@ -67,7 +86,7 @@ def joined_with_folds(
     for instruction in folds:
         (x,) = instruction.inputs
         is_large = suits_lines(x.shape, x.dtype, x.type.size)
-        if (is_large or is_compiled(makers[x])) and _sums_nodes(instruction, teams):
+        if x not in deferred and (is_large or is_compiled(makers[x])) and _sums_nodes(instruction, teams):
             total = Slot(TensorType(x.shape, FLOAT32))
             summing = Instruction(_BlockSum(), (x,), (total,), instruction.site)
             sums.append(Step(summing, _sum_block, (x,), (total,)))
@@ -118,7 +137,10 @@ def _add_node(instruction: Instruction, total: Slot) -> Step:
 def _add_rows(instruction: Instruction) -> Step:
     def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         scratch = is_exclusive(arguments, 0)
-        _reduction(instruction).add(team.replicas, arguments[0].data, arguments[0].sharing.row_of, scratch)
+        if isinstance(value := arguments[0], Deferred):
+            _folds.deferred.append((instruction, team, value))
+        else:
+            add_to(_reduction(instruction), value, team.replicas, scratch)
         return []
 
     return Step(instruction, perform, instruction.inputs, ())

@@ -40,7 +40,7 @@ def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
 
 def is_compiled(step: Step) -> bool:
     results = (carrier(x.dtype) == FLOAT32 and 0 < x.type.size <= _LARGEST_RESULT for x in step.outputs)
-    return all(results) and step.instruction.op.is_compiled(*(x.type for x in step.inputs))
+    return not step.defers and all(results) and step.instruction.op.is_compiled(*(x.type for x in step.inputs))
 
 
 def _parts(steps: Sequence[Step]) -> Iterator[list[Step]]:

@@ -17,6 +17,7 @@ from ipusim.engine.sequence import Step, make_step, with_lifetimes
 from ipusim.garbage import collector_paused
 from ipusim.op import Op
 from ipusim.ops.collective import Collective
+from ipusim.passes.deferral import deferred_slots
 from ipusim.program import Instruction, Program, Region, Slot
 from poprep_collectives import Grouping, Layout
 
@@ -52,6 +53,7 @@ class Stager:
         self.observed = observed
         self.small_groupings, self.unit_of = _block_units(program, layout)
         """`unit_of` labels the replicas that must stay in one block, because a small group joins them."""
+        self.deferred = set() if observed else deferred_slots(entry.region for entry in program.entries.values())
         self._stages: dict[Region, list[Stage]] = {}
 
     def stages(self, region: Region) -> list[Stage]:
@@ -76,7 +78,9 @@ class Stager:
             blocking = [inner.op for inner in instruction.walk() if self._needs_everyone(inner.op)]
             effects = {inner.effect for inner in blocking if not isinstance(inner, Collective)}
             # In a block, a partial write would first have to copy its part of the whole target.
-            is_barrier = bool(blocking) or (op.writes_part and instruction.inputs[op.overwrites or 0] in parameters)
+            patches_state = op.writes_part and instruction.inputs[op.overwrites or 0] in parameters
+            defers = not self.deferred.isdisjoint(instruction.outputs)
+            is_barrier = bool(blocking) or (patches_state and not defers)
             level = max([0, *(ready[x] for x in instruction.inputs), *(last_use_of.get(e, 0) for e in effects)])
             last_use_of.update(dict.fromkeys(effects, level))
             ready.update(dict.fromkeys(instruction.outputs, level + is_barrier))
@@ -85,7 +89,7 @@ class Stager:
                 stages[level].collectives.append(instruction)
             else:
                 (stages[level].barriers if is_barrier else stages[level].stretch).append(
-                    make_step(instruction, self.program)
+                    make_step(instruction, self.program, defers)
                 )
         _mark_lifetimes(stages, region.results, self.observed)
         return stages

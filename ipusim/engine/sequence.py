@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.engine import control, host, remote
+from ipusim.engine.deferring import deferring
 from ipusim.engine.exchange import run_collectives
 from ipusim.engine.invoking import kernel
 from ipusim.engine.rows import Rows
@@ -30,10 +31,13 @@ class Step(NamedTuple):
     dying: tuple[Slot, ...] = ()
     """Inputs that nothing reads later. They are dropped first, so that the op can overwrite them."""
     unused: tuple[Slot, ...] = ()
+    defers: bool = False
+    """A result may be a formula of terms."""
 
 
-def make_step(instruction: Instruction, program: Program) -> Step:
-    return Step(instruction, _performer(instruction, program), instruction.inputs, instruction.outputs)
+def make_step(instruction: Instruction, program: Program, defers: bool = False) -> Step:
+    perform = _performer(instruction, program, defers)
+    return Step(instruction, perform, instruction.inputs, instruction.outputs, defers=defers)
 
 
 def with_lifetimes(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
@@ -50,7 +54,7 @@ def with_lifetimes(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
 
 def run_steps(steps: Sequence[Step], values: Values, team: Team, runtime: Runtime) -> None:
     observer = runtime.observer
-    for instruction, perform, inputs, outputs, dying, unused in steps:
+    for instruction, perform, inputs, outputs, dying, unused, _ in steps:
         arguments = [values[slot] for slot in inputs]
         for slot in dying:
             del values[slot]
@@ -63,7 +67,7 @@ def run_steps(steps: Sequence[Step], values: Values, team: Team, runtime: Runtim
             del values[slot]
 
 
-def _performer(instruction: Instruction, program: Program) -> Performer:
+def _performer(instruction: Instruction, program: Program, defers: bool) -> Performer:
     match op := instruction.op:
         case Literal():
             constant = program.constants[op.key]
@@ -87,4 +91,4 @@ def _performer(instruction: Instruction, program: Program) -> Performer:
             return control.repeat(instruction, op)
         case Branch():
             return control.branch(instruction, op)
-    return kernel(instruction, program.numerics)
+    return (deferring if defers else kernel)(instruction, program.numerics)

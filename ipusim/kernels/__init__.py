@@ -20,11 +20,15 @@ if TYPE_CHECKING:
     from ipusim.kernels.products import multiply
     from ipusim.kernels.rounding import rounded
     from ipusim.kernels.routines import Routine
+    from ipusim.kernels.sparse_sums import sparse_sum
+    from ipusim.kernels.term_tables import is_exact, write_each, write_sum
     from ipusim.kernels.thin_products import outer_products, sum_of_outer_products
 
 FEWEST_ELEMENTS = 1 << 14
 """Compile a formula only for tensors at least this large on one replica: compiling takes tens of milliseconds."""
 SHORTEST_LINE = 16
+DEPTH = 256
+"""A product adds its terms in runs of this many: enough to repay storing a tile, and few enough to round well."""
 THREADED_ELEMENTS = 1 << 18
 """Wake other threads only for a formula over at least this many elements, all rows together."""
 
@@ -46,10 +50,14 @@ _COMPILED = {
     "assign": "formulas",
     "evaluate": "formulas",
     "for_each_line": "formulas",
+    "is_exact": "term_tables",
     "multiply": "products",
     "narrowed": "packing",
     "outer_products": "thin_products",
     "rounded": "rounding",
+    "sparse_sum": "sparse_sums",
     "sum_of_outer_products": "thin_products",
     "widened": "packing",
+    "write_each": "term_tables",
+    "write_sum": "term_tables",
 }

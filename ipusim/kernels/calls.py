@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,11 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ipusim.kernels.jit import FLOATS, OBJECT, SIZE, SIZES, WORD, Function, compiled_once
+from ipusim.kernels.jit import CACHE_LINE, FLOATS, OBJECT, SIZE, SIZES, WORD, Function, compiled_once
 from ipusim.pool import free_threads, run_jointly
 
 KERNEL = (SIZES, FLOATS.as_pointer())
-"""The parameters of every kernel: the fields of a call, and the address of each operand."""
+"""The parameters of every kernel: the fields of a call, and the address of each operand.
+
+Address -1 is that of the thread's own `SCRATCH_FLOATS`, which would be too many for a small stack.
+"""
+SCRATCH_FLOATS = 160 << 10
 
 Place = tuple[int, int]
 """An index into the arrays that a table is run on, and an offset in floats."""
@@ -27,7 +32,7 @@ class Call:
 
     def __init__(self, kernel: Any, *fields: int | np.ndarray) -> None:
         """An array among the fields becomes the address of a table of int64."""
-        self._kernel, self.address = kernel, _address_of(kernel)
+        self._kernel, self.address = kernel, address_of(kernel)
         self._tables = [np.ascontiguousarray(x, np.int64) if isinstance(x, np.ndarray) else x for x in fields]
         self.fields = np.array([x.ctypes.data if isinstance(x, np.ndarray) else x for x in self._tables], np.int64)
 
@@ -48,7 +53,22 @@ class Table:
         self._run = partial(_table_runner(), self._entries, len(entries), max(map(len, self._places), default=0))
 
     def run(self, arrays: tuple[np.ndarray, ...]) -> None:
-        run_jointly(partial(self._run, arrays, np.zeros(2, np.int64)), self._threads)
+        progress = np.zeros(2, np.int64)
+        run_jointly(lambda: self._run(arrays, progress, _scratch.floats), self._threads)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.floats = aligned_floats(SCRATCH_FLOATS)
+
+
+def aligned_floats(count: int) -> np.ndarray:
+    """Return new memory that starts a cache line."""
+    memory = np.empty(count + CACHE_LINE, np.float32)
+    return memory[-memory.ctypes.data // memory.itemsize % CACHE_LINE :][:count]
+
+
+_scratch = _Scratch()
 
 
 class _Entry(NamedTuple):
@@ -111,11 +131,13 @@ def _table_runner() -> Any:
 
     It finds the arrays' data itself, since asking Python for an address takes longer than a small kernel.
     """
-    code = Function(OBJECT, SIZE, SIZE, OBJECT, OBJECT)
-    table, count, most_operands, arrays, progress = code.arguments
+    code = Function(OBJECT, SIZE, SIZE, OBJECT, OBJECT, OBJECT)
+    table, count, most_operands, arrays, progress, scratch = code.arguments
     entries, claimed = (code.bitcast(_data_of(code, x), SIZES) for x in (table, progress))
-    finished, addresses = code.gep(claimed, [SIZE(1)]), code.alloca(FLOATS, most_operands)
-    arrays = code.bitcast(code.gep(arrays, [SIZE(tuple.__basicsize__)]), OBJECT.as_pointer())
+    finished, addresses = code.gep(claimed, [SIZE(1)]), code.alloca(FLOATS, code.add(most_operands, SIZE(1)))
+    code.store(_data_of(code, scratch), addresses)
+    addresses = code.gep(addresses, [SIZE(1)])
+    arrays = code.bitcast(code.gep(arrays, [SIZE(_offset_of(id(_scratch), (_scratch,)))]), OBJECT.as_pointer())
     with code.while_below(lambda: code.atomic_rmw("add", claimed, SIZE(1), "seq_cst"), count) as index:
         row = code.gep(entries, [code.mul(index, SIZE(len(_Entry._fields)))])
         entry = _Entry(*(code.item(row, SIZE(i)) for i in range(len(_Entry._fields))))
@@ -132,15 +154,23 @@ def _table_runner() -> Any:
 
 def _await(code: Function, counter: Any, target: Any) -> None:
     """Waits are shorter than waking a thread. Yielding keeps them harmless when there are more threads than cores."""
-    sched_yield = SIZE(_address_of(ctypes.CDLL(None).sched_yield))
+    sched_yield = SIZE(address_of(ctypes.CDLL(None).sched_yield))
     with code.while_below(lambda: code.load_atomic(counter, "acquire", 8), target):
         code.call(code.inttoptr(sched_yield, ir.FunctionType(WORD, []).as_pointer()), [])
 
 
-def _address_of(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _data_of(code: Function, array: Any) -> Any:
-    """NumPy's `PyArray_DATA`: its ABI puts the pointer right after the header of a Python object."""
-    return code.load(code.bitcast(code.gep(array, [SIZE(object.__basicsize__)]), FLOATS.as_pointer()))
+    """NumPy's `PyArray_DATA`."""
+    sample = np.empty(1)[:0]  # Its size then counts only the object itself.
+    return code.load(code.bitcast(code.gep(array, [SIZE(_offset_of(sample.ctypes.data, sample))]), FLOATS.as_pointer()))
+
+
+def _offset_of(pointer: int, holder: object) -> int:
+    """Find where an object keeps a pointer. Layouts differ between builds of Python, so none is assumed."""
+    word = ctypes.sizeof(ctypes.c_void_p)
+    words = list((ctypes.c_size_t * (holder.__sizeof__() // word)).from_address(id(holder)))
+    return words.index(pointer) * word

@@ -13,6 +13,7 @@ from ipusim.kernels.axes import Axis, merged, offsets, steps_of
 from ipusim.kernels.calls import KERNEL, Call, Shares, threads_for
 from ipusim.kernels.jit import SIZE, compiled_once
 from ipusim.kernels.lanes import Lanes, LineFunction, Operand
+from ipusim.kernels.terms import unchanged
 from ipusim.types import Shape
 
 
@@ -34,11 +35,7 @@ def for_each_line(formula: Callable[..., None], outputs: Sequence[np.ndarray], i
 
 def assign(target: np.ndarray, source: np.ndarray | float) -> None:
     """`target[...] = source`, as a kernel, so that a routine can record it."""
-    evaluate(_unchanged, np.asarray(source, np.float32), out=target)
-
-
-def _unchanged(x: Lanes) -> Lanes:
-    return x
+    evaluate(unchanged, np.asarray(source, np.float32), out=target)
 
 
 def _run(formula: Any, outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarray], elementwise: bool) -> None:

@@ -128,6 +128,10 @@ class Lanes:
         """NaNs are passed over."""
         return self._reduce(lambda a, b: self.code.select(self.code.fcmp_ordered(">", b, a), b, a), -math.inf)
 
+    def vector_at(self, index: Any) -> Any:
+        """Emit one whole vector of the value. Its operands say what `index` means."""
+        return self._at(_Place(index, _LANES))
+
     def _times_plus(self, factor: Lanes | float, term: Lanes | float) -> Lanes:
         return self._apply(self.code.multiply_add, self, factor, term)
 

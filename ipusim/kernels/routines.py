@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ipusim.kernels.calls import Place, Recorded, Table, recording
+from ipusim.kernels.calls import Place, Recorded, Table, aligned_floats, recording
 from ipusim.kernels.jit import CACHE_LINE
 from ipusim.types import Shape
 
@@ -47,9 +47,8 @@ class Routine:
 
     def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         arguments = [np.ascontiguousarray(x, np.float32) for x in arguments]  # Kernels trust the recorded strides.
-        scratch = np.empty(self._scratch + CACHE_LINE, np.float32)
-        aligned = scratch[-scratch.ctypes.data // scratch.itemsize % CACHE_LINE :]
-        arrays = (*arguments, *[np.empty(size, np.float32) for size in self._sizes], *self._constants, aligned)
+        results = [np.empty(size, np.float32) for size in self._sizes]
+        arrays = (*arguments, *results, *self._constants, aligned_floats(self._scratch))
         self._table.run(arrays)
         return [arrays[index].reshape(shape) for index, shape in self._results]
 

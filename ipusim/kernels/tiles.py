@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ipusim.kernels.calls import KERNEL
+from ipusim.kernels import DEPTH
+from ipusim.kernels.calls import KERNEL, SCRATCH_FLOATS
 from ipusim.kernels.jit import CACHE_LINE, FLOAT, SIZE, SIZES, Function, compiled_once, vector_lanes
 
 LANES = vector_lanes()
-DEPTH = 256
-"""Long enough to repay storing a tile. Short enough for a panel to stay in cache, and for a sum to round well."""
 BAND = 480
 """The rows that use a panel of `b` once it is packed. Their part of `a` stays in the second-level cache."""
 _STRIPE = 128  # The columns that are packed at once. Shorter reads of a large `b` would each wait for memory.
@@ -87,8 +86,9 @@ class _Product(Function):
         self.tile = tile
         self.extent = Extent(*(self.item(self.arguments[0], SIZE(i)) for i in range(len(Extent._fields))))
         self.operands = [self.item(self.arguments[1], SIZE(i)) for i in range(3)]
-        self._panels = self.scratch(_PITCH * _STRIPE)
-        self._packed_rows = self.scratch(_PITCH * BAND) if tile.adjacent_rows else None
+        assert _PITCH * (_STRIPE + BAND) <= SCRATCH_FLOATS
+        self._panels = self.item(self.arguments[1], SIZE(-1))
+        self._packed_rows = self.gep(self._panels, [SIZE(_PITCH * _STRIPE)])
 
     def panel(self, stripe: Span, column: Any) -> Any:
         """The packed part of `b` for the tiles that start at `column`, as `[terms, width]`."""

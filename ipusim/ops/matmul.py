@@ -17,8 +17,6 @@ from ipusim.ops.shape import unbroadcast
 from ipusim.types import Shape, TensorType, broadcast_shape, check, check_same_dtype
 from ipusim.value import Value
 
-# With so short an inner axis, a product is bound by memory rather than by arithmetic.
-_THIN = 16
 _LARGE_OUTER_PRODUCT = 1 << 15
 _FEWEST_COLUMNS = 4  # The compiled kernel runs its vectors along the columns.
 
@@ -42,11 +40,16 @@ class MatMul(Op):
         return _kernel_for(a.shape[1:], b.shape[1:], a.dtype)(a, b)
 
     def is_compiled(self, a: TensorType, b: TensorType) -> bool:
-        shapes = (
-            (*x.shape[:-2], x.shape[-1], x.shape[-2]) if swapped else x.shape
-            for x, swapped in ((a, self.transpose_a), (b, self.transpose_b))
-        )
-        return _kernel_for(*shapes, carrier(a.dtype)) is _in_tiles
+        return _kernel_for(*self._oriented_shapes(a, b), carrier(a.dtype)) is _in_tiles
+
+    def is_thin(self, a: TensorType, b: TensorType) -> bool:
+        """Tell whether this is one compiled product whose factors are far smaller than it."""
+        (*a_batch, m, k), (*b_batch, _, n) = self._oriented_shapes(a, b)
+        return math.prod(a_batch + b_batch) == 1 and is_outer_product(m, k, n) and self.is_compiled(a, b)
+
+    def _oriented_shapes(self, a: TensorType, b: TensorType) -> list[Shape]:
+        pairs = (a.shape, self.transpose_a), (b.shape, self.transpose_b)
+        return [(*shape[:-2], shape[-1], shape[-2]) if swapped else shape for shape, swapped in pairs]
 
     def oriented(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return a.mT if self.transpose_a else a, b.mT if self.transpose_b else b
@@ -63,14 +66,14 @@ class MatMul(Op):
 
 def is_outer_product(m: int, k: int, n: int) -> bool:
     """Tell whether the result is large, and far larger than its factors, as a small batch's weight gradient is."""
-    return 0 < k <= _THIN and m * n > max(_LARGE_OUTER_PRODUCT, 4 * k * (m + n))
+    return k > 0 and m * n > max(_LARGE_OUTER_PRODUCT, 2 * k * (m + n))
 
 
 @lru_cache(maxsize=1024)
 def _kernel_for(a: Shape, b: Shape, dtype: np.dtype) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """The kernels round differently, so the choice rests on the shapes of one replica."""
-    if dtype == np.float32 and len(a) == len(b) == 2 and is_outer_product(*a, b[-1]):
-        return kernels.outer_products
+    if dtype == np.float32 and is_outer_product(*a[-2:], b[-1]):
+        return _in_tiles
     products = math.prod(broadcast_shape(a[:-2], b[:-2])) * a[-2] * a[-1] * b[-1]
     return _in_tiles if b[-1] >= _FEWEST_COLUMNS and repays_compiling(dtype, products) else _with_blas
 

@@ -11,7 +11,6 @@ from ipusim.passes.hoisting import hoist_invariants
 from ipusim.passes.keyed_noise import key_noise
 from ipusim.passes.permuted_products import fuse_permuted_products
 from ipusim.passes.prune import prune
-from ipusim.passes.reduced_products import fuse_reduced_products
 from ipusim.passes.rewriting import Pass, everywhere
 from ipusim.passes.simplify import simplify
 from ipusim.program import Program
@@ -23,11 +22,7 @@ def optimise(program: Program, fuse: bool = True) -> Program:
     overflow = program.numerics.overflow
     pipeline: list[Pass] = [prune, partial(key_noise, overflow=overflow), simplify, prune, hoist_invariants]
     if fuse:
-        pipeline += [
-            fuse_reduced_products,
-            fuse_permuted_products,
-            partial(fuse_elementwise, overflow=overflow),
-        ]
+        pipeline += [fuse_permuted_products, partial(fuse_elementwise, overflow=overflow)]
     entries = dict(program.entries)
     for rewrite in pipeline:
         entries = {name: replace(entry, region=everywhere(rewrite, entry.region)) for name, entry in entries.items()}

@@ -12,7 +12,8 @@ import numpy as np
 from ipusim import kernels
 from ipusim.formats import Overflow, round_to
 from ipusim.op import Op
-from ipusim.ops.elementwise import Elementwise, aligned, formula_of
+from ipusim.ops.elementwise import Add, Cast, Elementwise, Mul, Neg, Sub, aligned, formula_of
+from ipusim.ops.random import RoundWithKeys
 from ipusim.pool import map_shares
 from ipusim.types import FLOAT32, Shape, TensorType
 
@@ -91,12 +92,21 @@ class CompiledChain(Chain):
         return True
 
     def _fill(self, result: np.ndarray, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
-        return kernels.evaluate(self._formula, *aligned(inputs), out=result)
+        return kernels.evaluate(self.formula, *aligned(inputs), out=result)
 
     @cached_property
-    def _formula(self) -> Callable[..., Any]:
+    def formula(self) -> Callable[..., Any]:
         steps = tuple((formula_of(link.op), link.operands, link.rounds_to) for link in self.links)
         return _composed(steps, self.overflow)
+
+    @cached_property
+    def rounds(self) -> bool:
+        return any(link.rounds_to is not None or isinstance(link.op, RoundWithKeys) for link in self.links)
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Tell whether a value that is not finite, anywhere in the chain, is sure to make the result so."""
+        return all(isinstance(link.op, Add | Sub | Mul | Neg | Cast | RoundWithKeys) for link in self.links)
 
 
 @cache
