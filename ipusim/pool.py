@@ -172,7 +172,7 @@ def _start(task: Callable[[], R]) -> Future[R]:
         try:
             finish = partial(future.set_result, task())
         except BaseException as error:
-            finish = partial(future.set_exception, error)  # type: ignore[assignment]
+            finish = partial(future.set_exception, error)
         _idle.append(inbox)  # Before the caller goes on, or it would start another thread, and malloc another heap.
         finish()
 

@@ -157,12 +157,15 @@ def scatter_step() -> Any:
 def table_runner() -> Any:
     """Run a table on the tiles of some rows and columns, given the factors of those as `packing` leaves them."""
     code = Function(SIZES, SIZE, SIZE, FLOATS, FLOATS, FLOATS, SIZE, SIZE, SIZE, SIZE, SIZE)
-    table, steps, fields, slots, left, right, depth, *bounds = code.arguments
-    rows, columns, end = bounds[:2], bounds[2:], code.mul(steps, fields)
-    with code.pieces(*columns, SIZE(WIDTH)) as (column, _), code.pieces(*rows, SIZE(HEIGHT)) as (top, _):
+    table, steps, fields, slots, left, right, depth, first_row, last_row, first_column, last_column = code.arguments
+    end = code.mul(steps, fields)
+    with (
+        code.pieces(first_column, last_column, SIZE(WIDTH)) as (column, _),
+        code.pieces(first_row, last_row, SIZE(HEIGHT)) as (top, _),
+    ):
         panels = [
             code.gep(x, [code.mul(code.sub(at, first), depth)])
-            for x, at, first in ((left, top, rows[0]), (right, column, columns[0]))
+            for x, at, first in ((left, top, first_row), (right, column, first_column))
         ]
         with code.pieces(SIZE(0), end, fields) as (start, _):
             step = code.gep(table, [start])

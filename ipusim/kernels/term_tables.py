@@ -154,7 +154,8 @@ class _Table:
             own, function = own[rows] if len(own) else rows, None
             has_product = any(operand.kind == "product" for operand, _ in found.values())
             if isinstance(term, Formula) and [type(x.term) for x in term.operands] == [Product] and not has_product:
-                function, term, own = term.function, term.operands[0].term, term.operands[0].rows[own]
+                function, (term, inner_rows) = term.function, term.operands[0]
+                own = inner_rows[own]
             if isinstance(term, Product) and not has_product:  # The registers hold one.
                 found[index] = Operand("product", function), self._product(term, own)
             elif isinstance(term, Dense) and term.data.shape[1:] != self.shape:

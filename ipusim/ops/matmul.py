@@ -72,7 +72,7 @@ def is_outer_product(m: int, k: int, n: int) -> bool:
 @lru_cache(maxsize=1024)
 def _kernel_for(a: Shape, b: Shape, dtype: np.dtype) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """The kernels round differently, so the choice rests on the shapes of one replica."""
-    if dtype == np.float32 and is_outer_product(*a[-2:], b[-1]):
+    if dtype == np.float32 and is_outer_product(a[-2], a[-1], b[-1]):
         return _in_tiles
     products = math.prod(broadcast_shape(a[:-2], b[:-2])) * a[-2] * a[-1] * b[-1]
     return _in_tiles if b[-1] >= _FEWEST_COLUMNS and repays_compiling(dtype, products) else _with_blas
