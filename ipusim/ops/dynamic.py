@@ -1,6 +1,7 @@
 """Slices of a fixed size, at positions known only when the program runs.
 
-The index holds a start for each of `axes`. A slice that runs past the end of an axis continues at its beginning.
+The index holds a start for each of `axes`. A slice that runs past the end of an axis continues at its beginning, and
+one that starts past the end starts at 0, as in PopLibs. Llama's KV cache relies on that for its batch axis.
 """
 
 from __future__ import annotations
@@ -151,7 +152,7 @@ def _windows(shape: Shape, index: np.ndarray, axes: Shape, sizes: Sequence[int])
         if len(index) > 1:
             spans[0] = row, row + 1
         for axis, start, size in zip(axes, starts, sizes):
-            spans[axis + 1] = start, start + size
+            spans[axis + 1] = (start, start + size) if start < shape[axis + 1] else (0, size)
         if all(start >= 0 and stop <= length for (start, stop), length in zip(spans, shape)):
             yield tuple(slice(*span) for span in spans)
         else:

@@ -25,6 +25,12 @@ RESULTS = {
         lambda t: ops.dynamic_update(t, floats(2), t[:1], [0], [1], False),
         X[[0, 1, 0]],
     ),
+    "a slice that ends past the end": (lambda t: ops.dynamic_slice(t, ints([2]), [0], [2], False), X[[2, 0]]),
+    "a slice that starts past the end": (lambda t: ops.dynamic_slice(t, ints([4]), [0], [2], False), X[:2]),
+    "an update of a whole axis, which starts past its end": (
+        lambda t: ops.dynamic_update_(t, ints([[4], [1]]), t[:, 3:], [0, 1], [3, 1], True),
+        X[:, [0, 3, 2, 3]],
+    ),
     "a copy from another shape": (lambda t: var_updates.copy_var_update_(t, t.T), X.T.reshape(3, 4)),
     "one element added to a scalar": (lambda t: ops.add_(t[1, 1], floats([2])), 7),
     "flat rows for a sparse update": (
