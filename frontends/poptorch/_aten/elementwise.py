@@ -1,0 +1,236 @@
+"""Ops that treat each element on its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ipusim.ops import activation, arithmetic, elementwise, gelu, logic, trigonometry
+from ipusim.ops.arithmetic import Ceil, Floor, Fmod, Remainder, Round, power
+from ipusim.ops.elementwise import Abs, Equal, Exp, Log, Maximum, Minimum, Sqrt, Where, where, widened
+from ipusim.ops.logic import Not
+from ipusim.types import BOOL, INT32, is_float
+from ipusim.value import Value
+from poptorch._aten.registry import Call, as_value, converts
+from poptorch._tensors import device_dtype
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "abs": Abs(),
+    "acos": trigonometry.Acos(),
+    "acosh": trigonometry.Acosh(),
+    "asin": trigonometry.Asin(),
+    "asinh": trigonometry.Asinh(),
+    "atan": trigonometry.Atan(),
+    "atanh": trigonometry.Atanh(),
+    "cos": trigonometry.Cos(),
+    "cosh": trigonometry.Cosh(),
+    "erf": gelu.Erf(),
+    "erfc": lambda x: 1 - gelu.Erf()(widened(x)),
+    "exp": Exp(),
+    "exp2": lambda x: x.lift(2) ** x,
+    "expm1": arithmetic.Expm1(),
+    "hardsigmoid": lambda x: activation.hard_sigmoid(x, 1 / 6, 0.5),
+    "hardswish": activation.hard_swish,
+    "log": Log(),
+    "log10": lambda x: Log()(widened(x)) / math.log(10),
+    "log1p": arithmetic.Log1p(),
+    "log2": arithmetic.Log2(),
+    "log_sigmoid_forward": lambda x: -activation.Softplus()(-x),
+    "mish": activation.mish,
+    "neg": elementwise.Neg(),
+    "reciprocal": arithmetic.Reciprocal(),
+    "relu": lambda x: activation.Relu()(x) if is_float(x.dtype) else Maximum()(x, x.lift(0)),
+    "rsqrt": lambda x: arithmetic.Reciprocal()(Sqrt()(widened(x))),
+    "sgn": elementwise.Sign(),
+    "sigmoid": activation.Sigmoid(),
+    "sign": elementwise.Sign(),
+    "silu": activation.Swish(),
+    "sin": trigonometry.Sin(),
+    "sinh": trigonometry.Sinh(),
+    "sqrt": Sqrt(),
+    "tan": trigonometry.Tan(),
+    "tanh": activation.Tanh(),
+}
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "atan2": trigonometry.Atan2(),
+    "bitwise_left_shift": logic.ShiftLeft(),
+    "bitwise_right_shift": logic.ShiftRight(),
+    "__lshift__": logic.ShiftLeft(),
+    "__rshift__": logic.ShiftRight(),
+    "bitwise_and": logic.BitwiseAnd(),
+    "bitwise_or": logic.BitwiseOr(),
+    "bitwise_xor": logic.BitwiseXor(),
+    "fmax": lambda a, b: where(logic.Or()(a > b, logic.IsNaN()(b)), a, b) if is_float(a.dtype) else Maximum()(a, b),
+    "fmin": lambda a, b: where(logic.Or()(a < b, logic.IsNaN()(b)), a, b) if is_float(a.dtype) else Minimum()(a, b),
+    "fmod": Fmod(),
+    "hypot": lambda a, b: Sqrt()(widened(a) * widened(a) + widened(b) * widened(b)),
+    "maximum": Maximum(),
+    "minimum": Minimum(),
+    "mul": elementwise.Mul(),
+    "remainder": Remainder(),
+}
+_COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
+    "eq": Equal(),
+    "ge": logic.GreaterOrEqual(),
+    "gt": elementwise.Greater(),
+    "le": logic.LessOrEqual(),
+    "lt": elementwise.Less(),
+    "ne": lambda a, b: Not()(Equal()(a, b)),
+}
+_LOGICAL = {"and": logic.And(), "or": logic.Or(), "xor": logic.Xor()}
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "ceil": Ceil(),
+    "floor": Floor(),
+    "round": Round(),
+    "trunc": lambda x: where(x < 0, Ceil()(x), Floor()(x)),
+}
+
+
+def _number(c: Call, x: Any) -> Value:
+    """Return an operand in the result's type. Arithmetic on booleans is done in integers."""
+    return c.cast(x).astype(INT32) if c.dtype == BOOL else c.cast(x)
+
+
+@converts(" ".join(_UNARY))
+def _unary(c: Call, x: Value) -> Value:
+    return _UNARY[c.name](_number(c, x))
+
+
+@converts(" ".join(_BINARY))
+def _binary(c: Call, a: Any, b: Any) -> Value:
+    if c.dtype == BOOL and (logical := _LOGICAL.get(c.name.removeprefix("bitwise_"))):
+        return logical(c.cast(a), c.cast(b))
+    return _BINARY[c.name](_number(c, a), _number(c, b))
+
+
+@converts(" ".join(_COMPARISONS))
+def _compare(c: Call, a: Any, b: Any) -> Value:
+    dtype = device_dtype(torch.result_type(*c.args))
+    dtype = dtype if is_float(dtype) else INT32
+    return _COMPARISONS[c.name](as_value(a, dtype), as_value(b, dtype))
+
+
+@converts("logical_and logical_or logical_xor")
+def _logical(c: Call, a: Value, b: Value) -> Value:
+    return _LOGICAL[c.name.removeprefix("logical_")](a.astype(BOOL), b.astype(BOOL))
+
+
+@converts("logical_not bitwise_not")
+def _not(c: Call, x: Value) -> Value:
+    return Not()(x.astype(BOOL)) if c.dtype == BOOL else logic.BitwiseNot()(x)
+
+
+@converts("isnan isinf")
+def _classify(c: Call, x: Value) -> Value:
+    if not is_float(x.dtype):
+        return c.cast(False)
+    return (logic.IsNaN() if c.name == "isnan" else logic.IsInf())(x)
+
+
+@converts("signbit")
+def _signbit(c: Call, x: Value) -> Value:
+    return logic.Or()(x < 0, 1 / widened(x) < 0) if is_float(x.dtype) else x.astype(INT32) < 0
+
+
+@converts(" ".join(_ROUNDINGS))
+def _round(c: Call, x: Value, decimals: int = 0) -> Value:
+    if not is_float(x.dtype):
+        return x
+    return Round()(widened(x) * 10.0**decimals) / 10.0**decimals if decimals else _ROUNDINGS[c.name](x)
+
+
+@converts("add sub rsub")
+def _add(c: Call, a: Any, b: Any, alpha: float = 1) -> Value:
+    a, b = (_number(c, x) for x in ((b, a) if c.name == "rsub" else (a, b)))
+    b = b if alpha == 1 else b * alpha
+    return a + b if c.name == "add" else a - b
+
+
+@converts("div")
+def _divide(c: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+    a, b = _number(c, a), _number(c, b)
+    if rounding_mode == "floor":  # Taking the remainder off first keeps 1 // 0.1 at 9, as in Python.
+        quotient = (widened(a) - Remainder()(widened(a), widened(b))) / widened(b)
+        return where(Equal()(b, b.lift(0)), widened(a / b), Round()(quotient)) if is_float(a.dtype) else quotient
+    return _ROUNDINGS["trunc"](a / b) if rounding_mode and is_float(a.dtype) else a / b
+
+
+@converts("floor_divide")
+def _floor_divide(c: Call, a: Any, b: Any) -> Value:
+    return _divide(c, a, b, "floor")
+
+
+@converts("pow")
+def _power(c: Call, x: Any, exponent: Any) -> Value:
+    return power(_number(c, x), exponent)
+
+
+@converts("clamp clamp_min hardtanh")
+def _clamp(c: Call, x: Value, low: Any = None, high: Any = None) -> Value:
+    """As in PyTorch, an element on a bound gets the gradient of a clamp, but not that of a hardtanh."""
+    if c.name == "hardtanh":
+        return arithmetic.clip(x, -1 if low is None else low, 1 if high is None else high)
+    x = _number(c, x)
+    for bound, beyond in ((low, elementwise.Less()), (high, elementwise.Greater())):
+        if bound is not None:
+            x = Where()(beyond(x, _number(c, bound)), _number(c, bound), x)
+    return x
+
+
+@converts("clamp_max")
+def _clamp_max(c: Call, x: Value, high: Any) -> Value:
+    return _clamp(c, x, None, high)
+
+
+@converts("where.self")
+def _where(c: Call, condition: Value, a: Value, b: Value) -> Value:
+    return Where()(condition.astype(BOOL), c.cast(a), c.cast(b))
+
+
+@converts("masked_fill")
+def _masked_fill(c: Call, x: Value, mask: Value, value: Any) -> Value:
+    return Where()(mask.astype(BOOL), c.cast(value), x)
+
+
+@converts("gelu")
+def _gelu(c: Call, x: Value, approximate: str = "none") -> Value:
+    return (gelu.Gelu() if approximate == "tanh" else gelu.GeluErf())(x)
+
+
+@converts("leaky_relu")
+def _leaky_relu(c: Call, x: Value, slope: float = 0.01) -> Value:
+    return activation.LeakyRelu(float(slope))(x)
+
+
+@converts("elu")
+def _elu(c: Call, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return activation.Elu(float(alpha), float(scale), 1 / input_scale)(x)
+
+
+@converts("celu")
+def _celu(c: Call, x: Value, alpha: float = 1) -> Value:
+    return activation.Elu(float(alpha), 1.0, float(alpha))(x)
+
+
+@converts("softplus")
+def _softplus(c: Call, x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    return where(x * beta > threshold, x, activation.Softplus()(x * beta) / beta)
+
+
+@converts("clone _to_copy _unsafe_view lift_fresh_copy alias_copy")
+def _copy(c: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
+    return x
+
+
+@converts("copy fill")
+def _fill(c: Call, x: Value, source: Any, non_blocking: bool = False) -> Value:
+    source = c.cast(source)
+    return source.reshape(source.shape[max(source.rank - x.rank, 0) :])
+
+
+@converts("zero")
+def _zero(c: Call, x: Value) -> Value:
+    return c.cast(0)

@@ -1,0 +1,192 @@
+"""Reading and writing at indices that are tensors. An index out of range reads zeros and writes nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ipusim.ops.arithmetic import Remainder
+from ipusim.ops.elementwise import Equal, Maximum, where, widened
+from ipusim.ops.gather import Gather, Scatter
+from ipusim.ops.indexing import LinearIndex, gather_elements, scatter_elements
+from ipusim.ops.logic import And, Not
+from ipusim.ops.padding import pad
+from ipusim.ops.reduction import CumSum
+from ipusim.ops.shape import Detach, Transpose, broadcast_to
+from ipusim.ops.slicing import Concat, UpdateSlice, corner, spans_of
+from ipusim.ops.sorting import Bucketize
+from ipusim.types import BOOL, INT32, Shape, broadcast_shape, is_float
+from ipusim.value import Value, constant, full
+from poptorch._aten.registry import Call, Unsupported, axis_of, converts, with_axis
+
+_REDUCTIONS = {
+    **dict.fromkeys(("add", "sum", "mean"), "add"),
+    **dict.fromkeys(("multiply", "prod"), "mul"),
+    "amax": "max",
+    "amin": "min",
+    None: "none",
+}
+
+
+class _Addressed(NamedTuple):
+    """A tensor whose indexed axes have been merged into one, and the indices along that axis."""
+
+    table: Value
+    axis: int
+    indices: Value
+    order: Shape
+    """How the axes were permuted to bring the indexed ones together."""
+
+
+def _address(x: Value, given: Sequence[Value | None]) -> _Addressed:
+    """As in NumPy, indexed axes that are not neighbours move to the front."""
+    indices = {axis: index.astype(INT32) for axis, index in enumerate(given) if index is not None}
+    axes, order = list(indices), tuple(range(x.rank))
+    first = axes[0]
+    if axes[-1] - first >= len(axes):
+        first, order = 0, (*axes, *(axis for axis in order if axis not in axes))
+        x = Transpose(order)(x)
+    if len(axes) == 1:
+        return _Addressed(x, first, indices[axes[0]], order)
+    shape, lengths = broadcast_shape(*(index.shape for index in indices.values())), x.shape[first : first + len(axes)]
+    columns = [broadcast_to(index, shape).reshape((*shape, 1)) for index in indices.values()]
+    table = x.reshape((*x.shape[:first], math.prod(lengths), *x.shape[first + len(axes) :]))
+    return _Addressed(table, first, LinearIndex(lengths)(Concat(len(shape))(*columns)), order)
+
+
+@converts("index _unsafe_index")
+def _index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    table, axis, merged, _ = _address(x, indices)
+    return Gather(axis)(table, merged)
+
+
+@converts("index_put _unsafe_index_put _index_put_impl")
+def _index_put(
+    c: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False, unsafe: bool = False
+) -> Value:
+    values = c.cast(values)
+    if any(index is not None and index.dtype in (BOOL, np.uint8) for index in indices):
+        return _put_under_mask(x, indices, values, accumulate)
+    table, axis, merged, order = _address(x, indices)
+    shape = (*table.shape[:axis], *merged.shape, *table.shape[axis + 1 :])
+    updates = broadcast_to(values.reshape(values.shape[max(values.rank - len(shape), 0) :]), shape)
+    y = Scatter(axis, "add" if accumulate else "none")(table, merged, updates).reshape(x.shape[i] for i in order)
+    return y if order == tuple(range(x.rank)) else Transpose(tuple(np.argsort(order).tolist()))(y)
+
+
+def _put_under_mask(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
+    (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    trailing = x.rank - axis - mask.rank
+    if others or (axis and math.prod(values.shape[: values.rank - trailing]) > 1):
+        raise Unsupported("with a mask that is computed on the device, beside other indices,")
+    if values.rank > trailing and values.shape[-trailing - 1] > 1:  # One row of values for each place that is set.
+        places = CumSum(0, exclusive=True)(mask.astype(INT32).reshape((mask.type.size,))).reshape(mask.shape)
+        values = Gather(0)(values.reshape(values.shape[-trailing - 1 :]), places)
+    else:
+        values = values.reshape(values.shape[max(values.rank - trailing, 0) :])
+    return where(mask.astype(BOOL).reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
+
+
+@converts("masked_scatter")
+def _masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
+    mask = broadcast_to(mask.astype(BOOL), c.shape)
+    places = CumSum(0, exclusive=True)(mask.astype(INT32).reshape((mask.type.size,))).reshape(c.shape)
+    return where(mask, Gather(0)(source.reshape((source.type.size,)), places), x)
+
+
+@converts("index_select")
+def _index_select(c: Call, x: Value, dim: int, indices: Value) -> Value:
+    return Gather(axis_of(x, dim))(with_axis(x), with_axis(indices))
+
+
+@converts("embedding")
+def _embedding(
+    c: Call, table: Value, indices: Value, padding: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Value:
+    y = Gather(0)(table, indices)
+    if not c.recorder.training:
+        return y
+    if scale_grad_by_freq:
+        raise Unsupported("with scale_grad_by_freq")
+    if padding < 0:
+        return y
+    return where(Equal()(indices, indices.lift(padding)).reshape((*indices.shape, 1)), Detach()(y), y)
+
+
+@converts("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    c: Call,
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Value | None = None,
+    include_last_offset: bool = False,
+    padding: int = -1,
+) -> Value:
+    rows = _embedding(c, table, indices, -1, scale_grad_by_freq)
+    rows = rows if weights is None else rows * c.cast(weights).reshape((*weights.shape, 1))
+    bags = Bucketize(right=True)(constant(np.arange(indices.type.size, dtype=INT32)), offsets) - 1
+    bags = where(Equal()(indices, indices.lift(padding)), c.shape[0], bags)
+    return _reduce_at(c, full(c.shape, c.dtype, 0), 0, bags, rows, ("sum", "mean", "amax")[mode], False)
+
+
+@converts("gather")
+def _gather(c: Call, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Value:
+    return gather_elements(with_axis(x), with_axis(indices), axis_of(x, dim))
+
+
+@converts("scatter scatter_add scatter_reduce index_reduce")
+def _reduce_at(
+    c: Call, x: Value, dim: int, indices: Value, source: Any, reduce: str | None = None, include_self: bool = True
+) -> Value:
+    """Combine the source into `x`: element by element, or with a vector of indices for whole slices."""
+    x, axis, indices = with_axis(x), axis_of(x, dim), with_axis(indices)
+    reduce = "sum" if c.name.endswith("_add") else reduce
+    by_element, source = c.name.startswith("scatter"), with_axis(c.cast(source))
+    if by_element:
+        source = corner(source, indices.shape) if isinstance(c.args[3], torch.Tensor) else source
+        source = broadcast_to(source, indices.shape)
+
+    def combine(target: Value, updates: Value, reduction: str) -> Value:
+        if by_element:
+            return scatter_elements(target, indices, updates, axis, reduction)
+        return Scatter(axis, reduction)(target, indices, updates)
+
+    reduction = _REDUCTIONS[reduce]
+    if not include_self:
+        x = combine(x, full(source.shape, x.dtype, _neutral(reduction, x.dtype)), "none")
+    y = combine(x, source, reduction)
+    if reduce != "mean":
+        return y
+    counts = combine(full(x.shape, INT32, int(include_self)), full(source.shape, INT32, 1), "add")
+    counts = Maximum()(counts, counts.lift(1)).astype(y.dtype)
+    return y / counts if is_float(y.dtype) else (y - Remainder()(y, counts)) / counts
+
+
+def _neutral(reduction: str, dtype: np.dtype) -> float:
+    low, high = (-math.inf, math.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {"add": 0, "mul": 1, "max": low, "min": high}[reduction]
+
+
+@converts("index_add index_copy")
+def _index_add(c: Call, x: Value, dim: int, indices: Value, source: Value, alpha: float = 1) -> Value:
+    return _reduce_at(c, x, dim, indices, source if alpha == 1 else source * alpha)
+
+
+@converts("slice_scatter")
+def _slice_scatter(
+    c: Call, x: Value, source: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Value:
+    return UpdateSlice(spans_of(x.shape, {axis_of(x, dim): slice(start, end, step)}))(x, c.cast(source))
+
+
+@converts("repeat_interleave.Tensor")
+def _repeated_positions(c: Call, repeats: Value, output_size: int | None = None) -> Value:
+    return Bucketize(right=True)(constant(np.arange(c.shape[0], dtype=INT32)), CumSum(0)(repeats.astype(INT32)))

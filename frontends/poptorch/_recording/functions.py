@@ -1,0 +1,259 @@
+"""Calls of torch's Python functions that mean more than the ATen ops beneath them, or that fake tensors refuse."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from poptorch._aten import counting, losses, products, recurrent
+from poptorch._recording.dispatch import needs_data
+from poptorch._recording.memory import Alias
+from poptorch._recording.recorder import Recorder
+
+Tensor = torch.Tensor
+Replacement = Callable[..., Any]
+"""Takes the Recorder, the function that was called, and its arguments."""
+
+_LOSSES = set(
+    str.split("""
+    binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy ctc_loss gaussian_nll_loss
+    hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss
+    multilabel_soft_margin_loss nll_loss poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
+    triplet_margin_with_distance_loss
+    """)
+)
+_NEED_INT64 = _LOSSES | {"one_hot", "take", "take_along_dim", "embedding_bag"}
+_IPU, _CPU = torch.device("ipu", 0), torch.device("cpu")
+_REPLACEMENTS: dict[Any, Replacement] = {}
+
+
+class FunctionCatcher(TorchFunctionMode):
+    """While it is active, losses are noted, the device "ipu" exists, and some functions are replaced."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if func == Tensor.device.__get__:
+            # PyTorch's own code would look for an IPU backend.
+            return _CPU if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.") else _IPU
+        if "device" in kwargs:
+            kwargs["device"] = _on_host(kwargs["device"])
+        if name == "to":
+            args = tuple(map(_on_host, args))
+        if name in _NEED_INT64:
+            args, kwargs = tuple(map(_as_int64, args)), {key: _as_int64(x) for key, x in kwargs.items()}
+        if func in _REPLACEMENTS:
+            result = _REPLACEMENTS[func](self.recorder, func, *args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if name in _LOSSES:
+            self.recorder.losses.append(self.recorder.value(result, "Loss"))
+        return result
+
+
+def _replaces(*functions: Any) -> Callable[[Replacement], Replacement]:
+    def register(replacement: Replacement) -> Replacement:
+        _REPLACEMENTS.update(dict.fromkeys(functions, replacement))
+        return replacement
+
+    return register
+
+
+def _on_host(device: Any) -> Any:
+    return _CPU if isinstance(device, str | torch.device) and str(device).startswith("ipu") else device
+
+
+def _as_int64(x: Any) -> Any:
+    return x.long() if isinstance(x, Tensor) and x.dtype == torch.int32 else x
+
+
+@_replaces(Tensor.tolist, Tensor.numpy, Tensor.__array__)
+def _data(recorder: Recorder, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not recorder.is_constant(x):
+        raise needs_data(recorder)
+    return func(x, *args, **kwargs)
+
+
+@_replaces(Tensor.__repr__, Tensor.__format__)
+def _text(recorder: Recorder, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> str:
+    if recorder.is_constant(x):
+        return func(x, *args, **kwargs)
+    return f"tensor(..., device='ipu:0', size={tuple(x.shape)}, dtype={x.dtype})"
+
+
+@_replaces(Tensor.ipu)
+def _moved(recorder: Recorder, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x
+
+
+@_replaces(Tensor.detach_, torch.detach_)
+def _detach_in_place(recorder: Recorder, func: Any, x: Tensor) -> Tensor:
+    old = recorder.alias(x)
+    recorder.add(Alias(x, old.memory, old, lambda value: value, detached=True))
+    return func(x)
+
+
+@_replaces(Tensor.data.__set__)
+def _set_data(recorder: Recorder, func: Any, x: Tensor, new: Tensor) -> None:
+    if x.shape != new.shape:
+        raise recorder.error(f"The model sets the data of a tensor of shape {list(x.shape)} to {list(new.shape)}.")
+    x.detach().copy_(new.detach())
+
+
+@_replaces(Tensor.register_hook)
+def _register_hook(recorder: Recorder, func: Any, x: Tensor, hook: Any) -> Any:
+    if recorder.training:
+        recorder.warn_once(f"The gradient hook that is registered {recorder.describe_caller()} is never run.")
+    return func(torch.zeros((), requires_grad=True), hook)
+
+
+@_replaces(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+def _backward(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> None:
+    raise recorder.error(
+        "`forward` cannot compute gradients. A trainingModel differentiates its loss; read gradients with anchorTensor."
+    )
+
+
+@_replaces(functional.linear)
+def _linear(recorder: Recorder, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    dtype = input.dtype if input.is_floating_point() else weight.dtype
+    return func(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+@_replaces(functional.dropout)
+def _dropout(
+    recorder: Recorder, func: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    if not (training and 0 < p < 1):
+        return func(input, p, training, inplace)
+    dropped = torch.native_dropout(input, p, True)[0]
+    return input.copy_(dropped) if inplace else dropped
+
+
+@_replaces(functional.scaled_dot_product_attention)
+def _attention(
+    recorder: Recorder,
+    func: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As in PyTorch, a query that may attend to nothing gets zeros. The mask alone tells which those are."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    if is_causal:
+        causal = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        scores = torch.where(causal, scores, -math.inf)
+    attends = None
+    if attn_mask is not None:
+        allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
+        attends = (allowed & causal if is_causal else allowed).any(-1, keepdim=True)
+        if recorder.is_constant(attends) and attends.all():
+            attends = None
+        if attn_mask.dtype == torch.bool:
+            scores = torch.where(allowed if attends is None else allowed | ~attends, scores, -math.inf)
+        else:
+            scores = scores + (attn_mask if attends is None else torch.where(attends, attn_mask, 0)).to(scores.dtype)
+    result = _dropout(recorder, functional.dropout, scores.softmax(-1), dropout_p) @ value
+    return result if attends is None else torch.where(attends, result, 0)
+
+
+@_replaces(functional.ctc_loss)
+def _ctc_loss(
+    recorder: Recorder,
+    func: Any,
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    lengths = [torch.as_tensor(x).reshape(-1) for x in (input_lengths, target_lengths)]
+    if unbatched := log_probs.dim() == 2:
+        log_probs, targets = log_probs[:, None], targets.reshape(1, -1)
+    if targets.dim() == 1:  # One target after another. What lies beyond a target's length is not read.
+        starts = lengths[1].cumsum(0) - lengths[1]
+        targets = targets[(starts[:, None] + torch.arange(len(targets))).clamp(max=len(targets) - 1)]
+    build = partial(losses.ctc_loss, blank=blank, reduction=reduction, zero_infinity=zero_infinity)
+    result = recorder.emit("CtcLoss", build, log_probs, targets, *lengths)
+    return result.reshape(()) if unbatched else result
+
+
+@_replaces(torch.bincount, Tensor.bincount)
+def _bincount(recorder: Recorder, func: Any, input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if recorder.is_constant(input) and input.numel():
+        minlength = max(minlength, int(input.max()) + 1)
+    if minlength < 1:
+        raise recorder.error(
+            "Bincount `minlength` must be specified and must be a constant. On the IPU MK2 platform the minimum length "
+            "is also the maximum length: larger values are not counted."
+        )
+    return recorder.emit("Bincount", partial(counting.bincount, length=minlength), input, weights)
+
+
+@_replaces(torch.histc, Tensor.histc)
+def _histc(recorder: Recorder, func: Any, input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    x = input.float().flatten()
+    low, high = (x.min(), x.max()) if min == max else (torch.tensor(float(min)), torch.tensor(float(max)))
+    low, high = low - (low == high).float(), high + (low == high).float()
+    bin = ((x - low) * bins / (high - low)).long().clamp(max=bins - 1)
+    counted = torch.where((x >= low) & (x <= high), bin, bins)
+    return recorder.emit("Histc", partial(counting.bincount, length=bins), counted, None).to(input.dtype)
+
+
+@_replaces(torch._grouped_mm)
+def _grouped_mm(
+    recorder: Recorder,
+    func: Any,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    if (input.dim(), mat2.dim()) == (3, 3) and bias is None:
+        return (input @ mat2).to(out_dtype or input.dtype)
+    if (input.dim(), mat2.dim()) != (2, 3) or offs is None or bias is not None:
+        return func(input, mat2, offs, bias, out_dtype)
+    return recorder.emit("GroupedMm", products.grouped_matmul, input, mat2, offs).to(out_dtype or input.dtype)
+
+
+@_replaces(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+def _recurrent(recorder: Recorder, func: Any, x: Tensor, *args: Any) -> Any:
+    """One op for each layer and direction. PyTorch unrolls packed sequences and LSTMs with projections."""
+    if isinstance(args[2], tuple | list):
+        return func(x, *args)
+    first, parameters, has_biases, layers, dropout, training, bidirectional, batch_first = args
+    directions, per_cell = 1 + bidirectional, 4 if has_biases else 2
+    if len(parameters) != layers * directions * per_cell:
+        return func(x, *args)
+    states = torch.stack(list(first), 1) if func is torch.lstm else first[:, None]
+    x, finals = x.transpose(0, 1) if batch_first else x, []
+    for layer in range(layers):
+        x, sequences = _dropout(recorder, functional.dropout, x, dropout, training and layer > 0), []
+        for cell in range(layer * directions, (layer + 1) * directions):
+            build = partial(recurrent.layer, func.__name__, cell % directions == 1)
+            own = parameters[cell * per_cell : (cell + 1) * per_cell]
+            sequence, final = recorder.emit(func.__name__.upper(), build, x, states[cell], *own)
+            sequences.append(sequence)
+            finals.append(final)
+        x = torch.cat(sequences, 2)
+    return x.transpose(0, 1) if batch_first else x, *torch.stack(finals).unbind(1)

@@ -1,0 +1,108 @@
+"""What each torch tensor holds while a model is recorded.
+
+Graph values never change, but tensors are written to, also through views. So tensors that share memory share one
+`Memory`, whose value is replaced at each write. A view is a function of that value, applied again when it is stale.
+
+A memory that depends on no input, weight or random number is a constant. It is a real tensor, on which PyTorch runs
+ops at once, until the first write of something that only the device knows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from ipusim.graph import Graph, Tensor
+from ipusim.op import Composite
+from ipusim.ops.gather import Gather, Scatter
+from ipusim.ops.shape import BroadcastTo, broadcast_to
+from ipusim.ops.slicing import Split, UpdateSlice, spans_of
+from ipusim.value import Value, constant, full
+from poptorch._tensors import to_array, within_int32
+from poptorch.poptorch_core import Error
+
+
+class UnseenWrite(Composite):
+    """The second input, whose gradient goes to the first: PyTorch does not differentiate a write under `no_grad`."""
+
+    def expand(self, old: Value, new: Value) -> Value:
+        return new
+
+    def grad(self, dy: Value, old: Value, new: Value, y: Value) -> tuple[Value, None]:
+        return dy, None
+
+
+@dataclass(eq=False)
+class Memory:
+    """The elements of one tensor and of all its views."""
+
+    tensor: torch.Tensor
+    graph: Graph
+    """Where it was made: the micro-batch, or the body of a loop or a branch."""
+    value: Value | None = None
+    """None while `tensor` really holds the data."""
+    writes: int = 0
+
+
+@dataclass(eq=False)
+class Alias:
+    """One tensor's way of seeing a Memory."""
+
+    tensor: torch.Tensor
+    memory: Memory
+    parent: Alias | None = None
+    view: Callable[[Any], Any] | None = None
+    """From the parent's value to this one's."""
+    detached: bool = False
+    _key: Hashable = None
+    _value: Any = None
+
+    def read(self, place: Hashable) -> Any:
+        """Return the present value. Each `place`, a block or a subgraph, derives its own views."""
+        if self._key != (key := (self.memory.writes, place)):
+            if self.memory.value is None:
+                self._value = constant_of(self.tensor)
+            elif self.parent and self.view:
+                self._value = self.view(self.parent.read(place))
+            else:
+                self._value = self.memory.value
+            self._key = key
+        return self._value
+
+    def write(self, new: Value, place: Hashable) -> None:
+        """Give these elements of the memory a new value, by undoing each step from the memory to this view."""
+        memory = self.memory
+        if self.parent:
+            if memory.value is None:
+                memory.value, memory.writes = constant_of(memory.tensor), memory.writes + 1
+            part = self.read(place)
+            while part is not memory.value:
+                new, part = _written_back(new, part)
+        memory.value, memory.writes = new, memory.writes + 1
+
+
+def constant_of(tensor: torch.Tensor) -> Value:
+    """Return a Graph value with a real tensor's present data. What is only repeated is stored once."""
+    distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    array = to_array(within_int32(distinct), "a constant in the model")
+    if array.size and (array.reshape(-1, 1).view("u1") == array.reshape(-1)[:1].view("u1")).all():
+        return full(tensor.shape, array.dtype, distinct.flatten()[0].item() if tensor.is_floating_point() else array.flat[0])
+    return broadcast_to(constant(array.copy()), tuple(tensor.shape))
+
+
+def _written_back(new: Value, part: Tensor) -> tuple[Value, Tensor]:
+    """Given a new value of `part`, return the new and the old value of what it was taken from."""
+    assert part.producer
+    op, (whole, *others) = part.producer.op, part.producer.inputs
+    if isinstance(op, Split):
+        start = sum(op.lengths[: cast(int, part.index_in(part.producer.outputs))])
+        spans = spans_of(whole.shape, {op.axis: slice(start, start + part.shape[op.axis])})
+        return UpdateSlice(spans)(whole, new), whole
+    if isinstance(op, Gather):
+        return Scatter(op.axis)(whole, others[0], new), whole
+    if isinstance(op, BroadcastTo):
+        raise Error("The model writes to an expanded tensor, whose elements share memory. Clone it first.")
+    return cast(Value, op.write_back(new, whole)), whole

@@ -1,0 +1,268 @@
+"""Recording one call of a module: its weights and inputs go in, and a forward Model comes out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from ipusim.garbage import collector_paused
+from ipusim.graph import Tensor
+from ipusim.ops.shape import Assign, Detach, Identity, reduce_sum
+from ipusim.ops.transfer import HostLoad
+from ipusim.site import Site
+from ipusim.state import Stream
+from ipusim.types import TensorType
+from poprep.training.editing import downstream
+from poprep.training.model import Model
+from poptorch._arguments import Arguments
+from poptorch._recording.dispatch import Dispatcher
+from poptorch._recording.functions import FunctionCatcher
+from poptorch._recording.memory import Memory
+from poptorch._recording.recorder import Recorder, active
+from poptorch._strategies import Layout, ShardedExecution
+from poptorch._tensors import device_dtype
+from poptorch._torch_internals import FakeTensor
+from poptorch._trees import rebuild, tensors_of
+from poptorch._weights import Weight
+from poptorch.options import Options
+from poptorch.poptorch_core import Error, _as_errors
+
+
+@dataclass
+class Recording:
+    """A recorded `forward`. Tensors are given by their names in `model`."""
+
+    model: Model
+    layout: Layout
+    loss: str | None
+    inputs: dict[str, str]
+    """By their paths among the arguments."""
+    written_inputs: dict[str, str]
+    """The last value of each input that `forward` writes to, by its path."""
+    result: Any
+    """What `forward` returned, with placeholders for its tensors."""
+    outputs: list[str | torch.Tensor]
+    """For each of those tensors its name or, if it is a constant, its value."""
+
+
+@collector_paused()
+def record(
+    module: torch.nn.Module, weights: Sequence[Weight], arguments: Arguments, options: Options, training: bool
+) -> Recording:
+    """Run the module once on one micro-batch without data. What its `forward` raises passes through."""
+    recorder = Recorder(options._total_replicas, training, options._strategy._placer())
+    recorder.names_modules = options._names_modules
+    if training:
+        _warn_of_hooks(recorder, module)
+    with torch.inference_mode(False), torch.enable_grad(), _standing_in(module, weights) as tensors:
+        with _as_errors():
+            variables = {weight.name: _add_weight(recorder, weight, tensors[weight.name]) for weight in weights}
+            inputs = {path: _add_input(recorder, *type) for path, type in arguments.micro_batch(options).items()}
+        loaded = {path: cast(Tensor, recorder.value(x)) for path, x in inputs.items()}
+        args, kwargs = arguments.call_with(inputs)
+        try:
+            with _recording(recorder, module):
+                result = module(*args, **kwargs)
+        finally:
+            if recorder.unsupported:
+                lines = ["The model uses ops that are not supported:", *recorder.unsupported]
+                raise Error("\n  ".join(lines) + "\nWrite them with other ops, or as a poprep.CustomOp.")
+        _check_not_rebound(weights, tensors)
+        outputs = [x.detach().clone() if recorder.is_constant(x) else _output(recorder, x) for x in tensors_of(result)]
+        written = {path: _output(recorder, x).id for path, x in inputs.items() if recorder.alias(x).memory.writes}
+        _check_overlap(recorder, options, list(loaded.values()), outputs)
+        loss = _final_loss(recorder, outputs) if training else None
+        for weight in weights:
+            _store_writes(recorder, weight, *variables[weight.name], options)
+    graph = recorder.graph
+    named = {x.id: x for x in (*recorder.ir.variables(), *graph.tensors.values())}
+    return Recording(
+        Model(recorder.ir, graph, named, recorder.seeds),
+        recorder.placer.finish(recorder.ir),
+        loss,
+        {path: x.id for path, x in loaded.items()},
+        written,
+        rebuild(result, (torch.empty(0) for _ in itertools.count())),
+        [y.id if isinstance(y, Tensor) else y for y in outputs],
+    )
+
+
+@contextmanager
+def _standing_in(module: torch.nn.Module, weights: Sequence[Weight]) -> Iterator[dict[str, torch.Tensor]]:
+    """Give each weight one replica's shape and blank memory. The objects stay, so every reference to one counts."""
+    tensors = {weight.name: weight.tensor for weight in weights}
+    data = {name: x.data for name, x in tensors.items()}
+    attributes = [(vars(part), dict(vars(part))) for part in module.modules()]
+    tables = [(table, dict(table)) for part in module.modules() for table in (part._parameters, part._buffers)]
+    try:
+        for weight in weights:
+            weight.tensor.data = torch.empty(weight.variable.type.shape, dtype=weight.tensor.dtype)
+        yield tensors
+    finally:
+        for name, x in tensors.items():
+            x.data = data[name]
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+        for table, before in attributes:  # What `forward` kept of its results has no data.
+            for key in [key for key, x in table.items() if x is not before.get(key) and _holds_fakes(x)]:
+                del table[key]
+                table.update({key: before[key]} if key in before else {})
+
+
+def _holds_fakes(x: Any) -> bool:
+    return any(isinstance(tensor, FakeTensor) for tensor in tensors_of(x))
+
+
+@contextmanager
+def _recording(recorder: Recorder, module: torch.nn.Module) -> Iterator[None]:
+    names = {id(part): name for name, part in module.named_modules()}
+
+    def enter(part: torch.nn.Module, args: Any) -> None:
+        recorder.modules.append(names.get(id(part), recorder.modules[-1] if recorder.modules else ""))
+
+    def leave(part: torch.nn.Module, args: Any, result: Any) -> None:
+        del recorder.modules[-1:]
+
+    distribution = torch.distributions.Distribution
+    with ExitStack() as stack:
+        stack.callback(active.reset, active.set(recorder))
+        stack.enter_context(register_module_forward_pre_hook(enter))
+        stack.enter_context(register_module_forward_hook(leave, always_call=True))
+        # Checks of arguments need data, and a CPU's fused kernels hide the ops that they stand for.
+        stack.callback(distribution.set_default_validate_args, distribution._validate_args)
+        distribution.set_default_validate_args(False)
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        setattr(torch.backends.mkldnn, "enabled", False)  # noqa: B010
+        with FunctionCatcher(recorder), Dispatcher(recorder):
+            yield
+
+
+def _add_weight(recorder: Recorder, weight: Weight, tensor: torch.Tensor) -> tuple[Tensor, Memory]:
+    """A frozen weight is a variable too, so that the host can replace it. No gradient reaches it, so it stays."""
+    variable = recorder.ir.main.add_variable(weight.variable, weight.initial)
+    with recorder.graph.building(Site()):
+        value = variable if weight.is_trained or not recorder.training else Detach()(variable)
+    return variable, recorder.bind(tensor, value).memory
+
+
+def _add_input(recorder: Recorder, shape: Sequence[int], dtype: torch.dtype, broadcast: bool) -> torch.Tensor:
+    count, type = len(recorder.ir.streams), TensorType(shape, device_dtype(dtype))
+    name = recorder.ir.unique_name(f"input/{count}" if count else "input")
+    recorder.ir.streams[name] = Stream(name, type, "in", broadcast)
+    (value,) = recorder.graph.add(HostLoad(name, type), [], Site(), names=[name]).outputs
+    return recorder.new_tensor(value, torch.float32 if dtype == torch.float64 else dtype)
+
+
+def _output(recorder: Recorder, tensor: torch.Tensor) -> Tensor:
+    """An anchor on a variable would show it after the update, so a weight that is returned is copied."""
+    value = cast(Tensor, recorder.value(tensor))
+    if value.producer and "onnx" in value.producer.notes:
+        return value
+    readers = [node.site for node in value.consumers if "onnx" in node.notes]
+    with recorder.building("Output", readers[0] if readers else recorder.placer.last_site):
+        return cast(Tensor, Identity()(value))
+
+
+def _final_loss(recorder: Recorder, outputs: Sequence[Any]) -> str:
+    """Return the name of the one loss that feeds no other."""
+    graph, marked = recorder.graph, list(dict.fromkeys(cast(list[Tensor], recorder.losses)))
+    reached = {loss: downstream(graph, [loss]) - {loss} for loss in marked}
+    finals = [loss for loss in marked if reached[loss].isdisjoint(marked)]
+    remedy = "Pass the value to minimise through poptorch.identity_loss."
+    if not finals:
+        raise Error(f"Couldn't find a loss in graph! `forward` must compute one when training. {remedy}")
+    sites = [loss.producer.site if loss.producer else recorder.placer.last_site for loss in finals]
+    if len(finals) > 1:
+        lines = ", ".join(site.source for site in sites)
+        raise Error(f"Multiple independent losses found in graph, at {lines}. Add them up. {remedy}")
+    if any(y in reached[finals[0]] and _is_arithmetic(y, finals[0]) for y in outputs if isinstance(y, Tensor)):
+        recorder.warn_once(
+            f"The model minimises the loss at {sites[0].source}, not the value that it computes from that loss and "
+            f"returns. {remedy}"
+        )
+    with recorder.building("Loss", sites[0]):
+        loss = cast(Tensor, Identity()(reduce_sum(finals[0]) if finals[0].rank else finals[0]))
+    graph.rename(loss, "loss")
+    return loss.id
+
+
+def _is_arithmetic(y: Tensor, loss: Tensor) -> bool:
+    """Tell whether `y` is more than the loss in another shape or type, or detached."""
+    while y is not loss and y.producer and y.producer.op.name in ("Cast", "Detach", "Identity", "Reshape"):
+        y = y.producer.inputs[0]
+    return y is not loss
+
+
+def _store_writes(recorder: Recorder, weight: Weight, variable: Tensor, memory: Memory, options: Options) -> None:
+    """Keep what `forward` wrote to a weight. Its readers, and the backward pass, get the value from before."""
+    if not memory.writes:
+        return
+    may_drift = memory in recorder.own_statistics or weight.is_statistic or not weight.tensor.is_floating_point()
+    if options.broadcast_buffers and options._input_groups * options.Distributed.numProcesses > 1 and not may_drift:
+        raise Error(
+            "PopTorch does not support broadcasting buffers. If your model is able to tolerate buffers becoming out of "
+            "sync between replicas, you can disable buffer broadcasting using poptorch.Options.broadcastBuffers(False). "
+            f"The model writes to '{weight.name}'.",
+            location=recorder.write_sites[memory].source,
+        )
+    graph, readers = recorder.graph, list(dict.fromkeys(variable.consumers))
+    copy = graph.add(Identity(), [variable], Site())
+    for node in readers:
+        for index in [i for i, x in enumerate(node.inputs) if x is variable]:
+            node.connect(index, copy.outputs[0])
+    new = copy.outputs[0] if memory.value is variable else cast(Tensor, memory.value)
+    with recorder.building("Assign", recorder.write_sites[memory]):
+        graph.add(Assign(), [variable, cast(Tensor, recorder.detached(new))], writes=0).after.append(copy)
+
+
+def _check_not_rebound(weights: Sequence[Weight], tensors: Mapping[str, torch.Tensor]) -> None:
+    for weight in weights:
+        if (now := weight.table.get(weight.key)) is not tensors[weight.name]:
+            change = "removed from the model" if now is None else "set to another tensor"
+            raise Error(
+                f"{weight.kind} {weight.name} is {change} when calling the forward method. To change it, write to it "
+                "in place, for example with copy_."
+            )
+
+
+def _check_overlap(recorder: Recorder, options: Options, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> None:
+    marked = {kind: cast(list[Tensor], values) for kind, values in recorder.overlapped.items()}
+    sources = [x.producer.inputs[0] for x in marked["input"] if x.producer]
+    for source in sources:
+        if source not in inputs:
+            raise Error("poptorch.set_overlap_for_input applied on a node which is not a tensor input to the model.")
+        if len(source.consumers) > 1:
+            raise Error(
+                "poptorch.set_overlap_for_input must be the only op applied to an input. This is not the case for "
+                f"input {source.id} to the model."
+            )
+    if any(y.consumers or not any(y is output for output in outputs) for y in marked["output"]):
+        raise Error("poptorch.set_overlap_for_output applied on a node which is not a tensor output to the model.")
+    if not any(marked.values()):
+        return
+    if options._strategy._pipelines and not isinstance(options._strategy, ShardedExecution):
+        raise Error(
+            "Overlapped IO is not supported with poptorch.PipelinedExecution. If you are using only one IPU, please "
+            "switch to poptorch.ShardedExecution."
+        )
+    if not options._io_tiles:
+        raise Error(
+            "No IO tiles allocated. You must allocate at least 32 IO tiles using "
+            "poptorch.Options().TensorLocations.numIOTiles."
+        )
+
+
+def _warn_of_hooks(recorder: Recorder, module: torch.nn.Module) -> None:
+    hooked = [name for name, part in module.named_modules() if part._backward_hooks or part._backward_pre_hooks]
+    hooked += [name for name, x in module.named_parameters() if x._backward_hooks or x._post_accumulate_grad_hooks]
+    if hooked:
+        recorder.warn_once(f"The backward hooks of {hooked} are never run. Read gradients with Options.anchorTensor.")

@@ -1,0 +1,208 @@
+"""The state of one recording, and how ops enter its Graph."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any, cast
+
+import torch
+
+from ipusim.graph import Graph, Ir, Node, Tensor
+from ipusim.op import as_tuple
+from ipusim.ops.random import DeriveSeed
+from ipusim.ops.shape import Detach
+from ipusim.site import Site
+from ipusim.types import INT32, is_float
+from ipusim.value import Value
+from poprep.training.seeds import Seeds
+from poptorch._logging import logger
+from poptorch._recording.memory import Alias, Memory, UnseenWrite
+from poptorch._strategies import Placer
+from poptorch._tensors import torch_dtype
+from poptorch._torch_internals import FakeTensor, FakeTensorMode, fake_tensor, in_autograd_function, unrecorded
+from poptorch.poptorch_core import Error, _as_errors
+
+_NOT_THE_MODEL = ("torch", "poptorch", "contextlib")
+
+active: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+"""The recording that is under way."""
+
+
+@dataclass
+class UserOp:
+    """One call in `forward`, as placement and error messages see it. Its nodes share the object."""
+
+    op_type: str
+    input: list[str] = field(default_factory=list)
+    output: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Scope:
+    """A Graph under construction: the micro-batch, or the body of a loop or a branch."""
+
+    graph: Graph
+    iteration: Value | None = None
+    outer_values: dict[Memory, Value | None] = field(default_factory=dict)
+    """What each memory of an enclosing scope held before this one wrote to it."""
+
+
+class Recorder:
+    """Holds the Graph, and what each tensor that `forward` has touched stands for."""
+
+    def __init__(self, replicas: int, training: bool, placer: Placer) -> None:
+        self.ir = Ir(replicas)
+        self.training = training
+        self.placer = placer
+        self.scopes = [Scope(self.ir.add_graph("micro_batch"))]
+        self.seeds = Seeds(self.graph)
+        self.fake_mode = FakeTensorMode(allow_fallback_kernels=False)
+        self.modules: list[str] = []
+        """The names of the modules that are running, outermost first."""
+        self.name_scopes: list[str] = []
+        self.names_modules = True
+        self.losses: list[Value] = []
+        self.unsupported: dict[str, None] = {}
+        self.write_sites: dict[Memory, Site] = {}
+        self.own_statistics: set[Memory] = set()
+        """Batch norms' running statistics, which are meant to differ between replicas."""
+        self.overlapped: dict[str, list[Value]] = {"input": [], "output": []}
+        self.convolutions: int | None = None
+        """How many the open MultiConv holds."""
+        self._aliases: dict[int, Alias] = {}
+        self._warned: set[str] = set()
+
+    @property
+    def graph(self) -> Graph:
+        """Where ops go at present."""
+        return self.scopes[-1].graph
+
+    @property
+    def stops_gradients(self) -> bool:
+        """Grad mode is off inside an `autograd.Function` too, but its ops are differentiated."""
+        return self.training and not torch.is_grad_enabled() and not in_autograd_function()
+
+    def alias(self, tensor: torch.Tensor) -> Alias:
+        """Return what the tensor stands for. A real one that is seen for the first time is a constant."""
+        if id(tensor) not in self._aliases:
+            if isinstance(tensor, FakeTensor):
+                raise self.error(
+                    "The model uses a tensor that an earlier compilation left behind, and which has no data. Do not "
+                    "keep results of `forward` from one call for the next, except in a buffer."
+                )
+            self.add(Alias(tensor, Memory(tensor, self.scopes[0].graph)))
+        return self._aliases[id(tensor)]
+
+    def add(self, alias: Alias, tensor: torch.Tensor | None = None) -> Alias:
+        """Let `tensor`, by default the alias's own, stand for it. The alias keeps it alive, so its id stays its own."""
+        self._aliases[id(alias.tensor if tensor is None else tensor)] = alias
+        return alias
+
+    def bind(self, tensor: torch.Tensor, value: Value | None) -> Alias:
+        """Give the tensor a memory of its own, with this value, or with None its own data."""
+        return self.add(Alias(tensor, Memory(tensor, self.graph, value)))
+
+    def new_tensor(self, value: Value, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Return a tensor that holds `value`. Integers show as int64, which PyTorch's ops accept everywhere."""
+        dtype = dtype or (torch.int64 if value.dtype == INT32 else torch_dtype(value.dtype))
+        with unrecorded():
+            return self.bind(fake_tensor(self.fake_mode, value.shape, dtype), value).tensor
+
+    def is_constant(self, tensor: torch.Tensor) -> bool:
+        """Tell whether the tensor really holds its data."""
+        return self.alias(tensor).memory.value is None
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        """Return the tensor's present value. Call it within `building`."""
+        alias = self.alias(tensor)
+        value = alias.read(self._place)
+        return self.detached(value) if alias.detached else value
+
+    def write(self, tensor: torch.Tensor, new: Value) -> None:
+        """Replace the tensor's value, for all its aliases. Call it within `building`."""
+        alias, scope = self.alias(tensor), self.scopes[-1]
+        memory = alias.memory
+        if memory.graph is not scope.graph:
+            scope.outer_values.setdefault(memory, memory.value)
+        if self.training and is_float(new.dtype) and (alias.detached or self.stops_gradients):
+            new = UnseenWrite()(alias.read(self._place), Detach()(new))
+        alias.write(new, self._place)
+        self.write_sites[memory] = self.graph.site
+
+    def detached(self, value: Value) -> Value:
+        """Return the value, with no gradient flowing through it."""
+        return Detach()(value) if self.training and is_float(value.dtype) else value
+
+    def seed(self) -> Value:
+        """Return a seed that differs between ops, replicas, micro-batches and the iterations of loops."""
+        with self.scopes[0].graph.building(self.graph.site):
+            seed = self.seeds.derive()
+        iterations = [scope.iteration for scope in self.scopes if scope.iteration]
+        return DeriveSeed(0)(seed, *iterations) if iterations else seed
+
+    @contextmanager
+    def building(self, op_type: str, site: Site | None = None, **notes: Any) -> Iterator[None]:
+        """Add the ops that are called inside the block to the Graph, as one op of the user's."""
+        graph, start, source = self.graph, next(self.ir.serials), model_source()
+        scope = [*(self.modules[-1:] if self.names_modules else ()), *self.name_scopes]
+        name = "/".join(filter(None, [*scope, op_type]))
+        site = replace(site or self.placer.site(source), name=name, source=source)
+        with _as_errors(source), graph.building(site):
+            yield
+        added = list(itertools.takewhile(lambda node: node.serial > start, reversed(graph.nodes)))
+        _mark([node for node in reversed(added) if node.site is site], UserOp(op_type), notes)
+
+    def emit(self, op_type: str, build: Callable[..., Any], *tensors: torch.Tensor | None, **notes: Any) -> Any:
+        """Record `build(*values)`, and return a tensor for its result, or a list for a sequence of results."""
+        with unrecorded(), self.building(op_type, **notes):
+            results = build(*(None if x is None else self.read(x) for x in tensors))
+            values = [self.detached(y) if self.stops_gradients else y for y in as_tuple(results)]
+        outputs = [self.new_tensor(y) for y in values]
+        return outputs[0] if isinstance(results, Value) else outputs
+
+    def value(self, tensor: torch.Tensor, op_type: str = "Identity") -> Value:
+        """Return the tensor's present value, from outside `building`."""
+        with unrecorded(), self.building(op_type, self.placer.last_site):
+            return self.read(tensor)
+
+    def describe_caller(self) -> str:
+        """Name the running module and the model's line, for a message."""
+        module = f"in module '{self.modules[-1]}' " if self.modules and self.modules[-1] else ""
+        return f"{module}at {model_source()}"
+
+    def error(self, message: str) -> Error:
+        """Return an Error that points at the model's line."""
+        return Error(message, location=model_source())
+
+    def warn_once(self, message: str) -> None:
+        """Log a warning, unless this recording has logged it before."""
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
+    @property
+    def _place(self) -> tuple[Graph, int | None, int | None, int | None]:
+        site = self.graph.site
+        return self.graph, site.ipu, site.stage, site.phase
+
+
+def model_source() -> str:
+    """Return `file:line` of the innermost caller outside PyTorch and this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_MODEL:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def _mark(nodes: Sequence[Node], op: UserOp, notes: Any) -> None:
+    inside = set(nodes)
+    op.input = [x.id for node in nodes for x in node.inputs if x.producer not in inside]
+    op.output = [y.id for node in nodes[-1:] for y in cast(list[Tensor], node.outputs)]
+    for node in nodes:
+        node.notes.update(notes, onnx=op)
