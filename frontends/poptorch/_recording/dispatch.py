@@ -118,7 +118,7 @@ class Dispatcher(DispatchMode):
     def _record(self, op: Any, args: Arguments, kwargs: Keywords, targets: Sequence[torch.Tensor]) -> Any:
         recorder, converter = self.recorder, converter_for(op)
         if torch.Tag.data_dependent_output in op.tags:
-            raise needs_data(recorder)
+            return op(*_mapped(args, recorder.known), **kwargs)
         if recorder.training and in_autograd_function():
             _warn_of_custom_backward(recorder)
         with recorder.fake_mode:
@@ -216,14 +216,6 @@ class Dispatcher(DispatchMode):
 
     def _twin(self, x: torch.Tensor) -> torch.Tensor:
         return x if isinstance(x, FakeTensor) else fake_tensor(self.recorder.fake_mode, x.shape, x.dtype, x.stride())
-
-
-def needs_data(recorder: Recorder) -> Exception:
-    """Return the error for Python code that asks for a value which only the device will know."""
-    return recorder.error(
-        f"The model needs a tensor's value in Python, {recorder.describe_caller()}, but `forward` runs only once and "
-        "without data. Use torch.where, poptorch.cond or poptorch.dynamic_slice, or pass the value as a plain argument."
-    )
 
 
 def _fitted(value: Value | None, tensor: torch.Tensor) -> Value:

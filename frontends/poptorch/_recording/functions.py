@@ -13,7 +13,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from poptorch._aten import counting, losses, products, recurrent
-from poptorch._recording.dispatch import needs_data
 from poptorch._recording.memory import Alias
 from poptorch._recording.recorder import Recorder
 
@@ -79,9 +78,7 @@ def _as_int64(x: Any) -> Any:
 
 @_replaces(Tensor.tolist, Tensor.numpy, Tensor.__array__)
 def _data(recorder: Recorder, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not recorder.is_constant(x):
-        raise needs_data(recorder)
-    return func(x, *args, **kwargs)
+    return func(recorder.known(x), *args, **kwargs)
 
 
 @_replaces(Tensor.__repr__, Tensor.__format__)

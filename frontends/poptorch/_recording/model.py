@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -26,7 +27,7 @@ from poptorch._recording.dispatch import Dispatcher
 from poptorch._recording.functions import FunctionCatcher
 from poptorch._recording.memory import Memory
 from poptorch._recording.recorder import Recorder, active
-from poptorch._strategies import Layout, ShardedExecution
+from poptorch._recording.placing import Layout
 from poptorch._tensors import device_dtype
 from poptorch._torch_internals import FakeTensor
 from poptorch._trees import rebuild, tensors_of
@@ -50,6 +51,9 @@ class Recording:
     """What `forward` returned, with placeholders for its tensors."""
     outputs: list[str | torch.Tensor]
     """For each of those tensors its name or, if it is a constant, its value."""
+    written_weights: frozenset[str]
+    fixed_buffers: dict[str, np.ndarray]
+    """The buffers whose values `forward` read in Python."""
 
 
 @collector_paused()
@@ -57,13 +61,13 @@ def record(
     module: torch.nn.Module, weights: Sequence[Weight], arguments: Arguments, options: Options, training: bool
 ) -> Recording:
     """Run the module once on one micro-batch without data. What its `forward` raises passes through."""
-    recorder = Recorder(options._total_replicas, training, options._strategy._placer())
-    recorder.names_modules = options._names_modules
+    recorder = Recorder(options, training)
+    initial = {weight.name: weight.host_value() for weight in weights}
     if training:
         _warn_of_hooks(recorder, module)
     with torch.inference_mode(False), torch.enable_grad(), _standing_in(module, weights) as tensors:
         with _as_errors():
-            variables = {weight.name: _add_weight(recorder, weight, tensors[weight.name]) for weight in weights}
+            variables = {weight.name: _add_weight(recorder, weight, initial[weight.name]) for weight in weights}
             inputs = {path: _add_input(recorder, *type) for path, type in arguments.micro_batch(options).items()}
         loaded = {path: cast(Tensor, recorder.value(x)) for path, x in inputs.items()}
         args, kwargs = arguments.call_with(inputs)
@@ -76,7 +80,7 @@ def record(
                 raise Error("\n  ".join(lines) + "\nWrite them with other ops, or as a poprep.CustomOp.")
         _check_not_rebound(weights, tensors)
         outputs = [x.detach().clone() if recorder.is_constant(x) else _output(recorder, x) for x in tensors_of(result)]
-        written = {path: _output(recorder, x).id for path, x in inputs.items() if recorder.alias(x).memory.writes}
+        written = {path: _copied(recorder, x).id for path, x in inputs.items() if recorder.alias(x).memory.writes}
         _check_overlap(recorder, options, list(loaded.values()), outputs)
         loss = _final_loss(recorder, outputs) if training else None
         for weight in weights:
@@ -91,6 +95,8 @@ def record(
         written,
         rebuild(result, (torch.empty(0) for _ in itertools.count())),
         [y.id if isinstance(y, Tensor) else y for y in outputs],
+        frozenset(name for name, (_, memory) in variables.items() if memory.writes),
+        recorder.fixed_buffers,
     )
 
 
@@ -146,18 +152,20 @@ def _recording(recorder: Recorder, module: torch.nn.Module) -> Iterator[None]:
             yield
 
 
-def _add_weight(recorder: Recorder, weight: Weight, tensor: torch.Tensor) -> tuple[Tensor, Memory]:
+def _add_weight(recorder: Recorder, weight: Weight, initial: np.ndarray) -> tuple[Tensor, Memory]:
     """A frozen weight is a variable too, so that the host can replace it. No gradient reaches it, so it stays."""
-    variable = recorder.ir.main.add_variable(weight.variable, weight.initial)
+    variable = recorder.ir.main.add_variable(weight.variable, initial)
+    if weight.kind == "Buffer" and weight.variable.grouping.count == 1:
+        recorder.buffers.add(variable)
     with recorder.graph.building(Site()):
         value = variable if weight.is_trained or not recorder.training else Detach()(variable)
-    return variable, recorder.bind(tensor, value).memory
+    return variable, recorder.bind(weight.tensor, value).memory
 
 
-def _add_input(recorder: Recorder, shape: Sequence[int], dtype: torch.dtype, broadcast: bool) -> torch.Tensor:
+def _add_input(recorder: Recorder, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     count, type = len(recorder.ir.streams), TensorType(shape, device_dtype(dtype))
     name = recorder.ir.unique_name(f"input/{count}" if count else "input")
-    recorder.ir.streams[name] = Stream(name, type, "in", broadcast)
+    recorder.ir.streams[name] = Stream(name, type, "in")
     (value,) = recorder.graph.add(HostLoad(name, type), [], Site(), names=[name]).outputs
     return recorder.new_tensor(value, torch.float32 if dtype == torch.float64 else dtype)
 
@@ -167,6 +175,11 @@ def _output(recorder: Recorder, tensor: torch.Tensor) -> Tensor:
     value = cast(Tensor, recorder.value(tensor))
     if value.producer and "onnx" in value.producer.notes:
         return value
+    return _copied(recorder, tensor)
+
+
+def _copied(recorder: Recorder, tensor: torch.Tensor) -> Tensor:
+    value = cast(Tensor, recorder.value(tensor))
     readers = [node.site for node in value.consumers if "onnx" in node.notes]
     with recorder.building("Output", readers[0] if readers else recorder.placer.last_site):
         return cast(Tensor, Identity()(value))
@@ -206,6 +219,12 @@ def _store_writes(recorder: Recorder, weight: Weight, variable: Tensor, memory: 
     """Keep what `forward` wrote to a weight. Its readers, and the backward pass, get the value from before."""
     if not memory.writes:
         return
+    if weight.name in recorder.fixed_buffers:
+        raise Error(
+            f"The model reads the buffer '{weight.name}' in Python and also changes it, but `forward` runs only once. "
+            "Keep the value in tensors. For a batch norm, set a momentum.",
+            location=recorder.write_sites[memory].source,
+        )
     may_drift = memory in recorder.own_statistics or weight.is_statistic or not weight.tensor.is_floating_point()
     if options.broadcast_buffers and options._input_groups * options.Distributed.numProcesses > 1 and not may_drift:
         raise Error(
@@ -243,18 +262,18 @@ def _check_overlap(recorder: Recorder, options: Options, inputs: Sequence[Tensor
         if len(source.consumers) > 1:
             raise Error(
                 "poptorch.set_overlap_for_input must be the only op applied to an input. This is not the case for "
-                f"input {source.id} to the model."
+                f"input {inputs.index(source)} to the model."
             )
     if any(y.consumers or not any(y is output for output in outputs) for y in marked["output"]):
         raise Error("poptorch.set_overlap_for_output applied on a node which is not a tensor output to the model.")
     if not any(marked.values()):
         return
-    if options._strategy._pipelines and not isinstance(options._strategy, ShardedExecution):
+    if options._strategy._pipelines:
         raise Error(
             "Overlapped IO is not supported with poptorch.PipelinedExecution. If you are using only one IPU, please "
             "switch to poptorch.ShardedExecution."
         )
-    if not options._io_tiles:
+    if not (options.TensorLocations.exists("io_tiles") or options._Popart.options.get("numIOTiles")):
         raise Error(
             "No IO tiles allocated. You must allocate at least 32 IO tiles using "
             "poptorch.Options().TensorLocations.numIOTiles."

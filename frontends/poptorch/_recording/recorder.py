@@ -11,8 +11,10 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, cast
 
+import numpy as np
 import torch
 
+from ipusim.eager import evaluate
 from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import as_tuple
 from ipusim.ops.random import DeriveSeed
@@ -23,8 +25,9 @@ from ipusim.value import Value
 from poprep.training.seeds import Seeds
 from poptorch._logging import logger
 from poptorch._recording.memory import Alias, Memory, UnseenWrite
-from poptorch._strategies import Placer
-from poptorch._tensors import torch_dtype
+from poptorch._recording.placing import Placer
+from poptorch._tensors import to_tensor, torch_dtype
+from poptorch.options import Options
 from poptorch._torch_internals import FakeTensor, FakeTensorMode, fake_tensor, in_autograd_function, unrecorded
 from poptorch.poptorch_core import Error, _as_errors
 
@@ -56,17 +59,23 @@ class Scope:
 class Recorder:
     """Holds the Graph, and what each tensor that `forward` has touched stands for."""
 
-    def __init__(self, replicas: int, training: bool, placer: Placer) -> None:
-        self.ir = Ir(replicas)
+    def __init__(self, options: Options, training: bool) -> None:
+        self.ir = Ir(options._total_replicas)
         self.training = training
-        self.placer = placer
+        self.placer = Placer(options._strategy)
+        self.strided_group_norm = bool(options._Popart.options.get("groupNormStridedChannelGrouping"))
+        self._excluded_files = options.toDict().get("source_location_excludes", ())
+        self.buffers: set[Tensor] = set()
+        """The variables whose values `forward` may read in Python."""
+        self.fixed_buffers: dict[str, np.ndarray] = {}
+        """Those whose values it has read."""
         self.scopes = [Scope(self.ir.add_graph("micro_batch"))]
         self.seeds = Seeds(self.graph)
         self.fake_mode = FakeTensorMode(allow_fallback_kernels=False)
         self.modules: list[str] = []
         """The names of the modules that are running, outermost first."""
         self.name_scopes: list[str] = []
-        self.names_modules = True
+        self.names_modules = options._names_modules
         self.losses: list[Value] = []
         self.unsupported: dict[str, None] = {}
         self.write_sites: dict[Memory, Site] = {}
@@ -149,7 +158,7 @@ class Recorder:
     @contextmanager
     def building(self, op_type: str, site: Site | None = None, **notes: Any) -> Iterator[None]:
         """Add the ops that are called inside the block to the Graph, as one op of the user's."""
-        graph, start, source = self.graph, next(self.ir.serials), model_source()
+        graph, start, source = self.graph, next(self.ir.serials), self.source()
         scope = [*(self.modules[-1:] if self.names_modules else ()), *self.name_scopes]
         name = "/".join(filter(None, [*scope, op_type]))
         site = replace(site or self.placer.site(source), name=name, source=source)
@@ -171,14 +180,47 @@ class Recorder:
         with unrecorded(), self.building(op_type, self.placer.last_site):
             return self.read(tensor)
 
+    def known(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a real tensor with this one's data. Raise Error unless that follows from constants and buffers."""
+        if self.is_constant(tensor):
+            return tensor
+        array = self._evaluated(cast(Tensor, self.value(tensor)))
+        with unrecorded():
+            return to_tensor(array).to(tensor.dtype, copy=True)
+
+    def _evaluated(self, x: Tensor) -> np.ndarray:
+        if not _follows_from(x, self.buffers):
+            raise self.error(
+                f"The model needs a tensor's value in Python, {self.describe_caller()}, but `forward` runs only once "
+                "and without data. Use torch.where, poptorch.cond or poptorch.dynamic_slice, or pass the value as a "
+                "plain argument."
+            )
+        if x.producer is None:
+            assert x.data is not None
+            self.fixed_buffers |= {x.id: x.data} if x.variable else {}
+            return x.data
+        with _as_errors():
+            results = evaluate(x.producer.op, [self._evaluated(y) for y in x.producer.inputs])
+        return results[x.producer.outputs.index(x)]
+
+    def source(self) -> str:
+        """Return `file:line` of the innermost caller outside PyTorch and this package."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and (
+            frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_MODEL
+            or any(text in frame.f_code.co_filename for text in self._excluded_files)
+        ):
+            frame = frame.f_back
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
     def describe_caller(self) -> str:
         """Name the running module and the model's line, for a message."""
         module = f"in module '{self.modules[-1]}' " if self.modules and self.modules[-1] else ""
-        return f"{module}at {model_source()}"
+        return f"{module}at {self.source()}"
 
     def error(self, message: str) -> Error:
         """Return an Error that points at the model's line."""
-        return Error(message, location=model_source())
+        return Error(message, location=self.source())
 
     def warn_once(self, message: str) -> None:
         """Log a warning, unless this recording has logged it before."""
@@ -192,12 +234,16 @@ class Recorder:
         return self.graph, site.ipu, site.stage, site.phase
 
 
-def model_source() -> str:
-    """Return `file:line` of the innermost caller outside PyTorch and this package."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_MODEL:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+def _follows_from(x: Tensor, buffers: set[Tensor]) -> bool:
+    pending, seen = [x], {x}
+    while pending:
+        y = pending.pop()
+        if y.producer.op.effect or hasattr(y.producer.op, "callee") if y.producer else not (y.is_constant or y in buffers):
+            return False
+        new = set(y.producer.inputs if y.producer else ()) - seen
+        seen |= new
+        pending += new
+    return True
 
 
 def _mark(nodes: Sequence[Node], op: UserOp, notes: Any) -> None:

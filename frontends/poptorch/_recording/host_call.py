@@ -1,0 +1,28 @@
+"""The op that runs a Python function on the host, in the middle of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import field
+
+import numpy as np
+
+from ipusim.formats import carrier
+from ipusim.op import Op
+from ipusim.types import TensorType
+
+
+class HostCall(Op, abstract=True):
+    """Calls `function` for each replica, with one array for each input. No file can hold it, so it is not listed."""
+
+    label: str
+    function: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]] = field(repr=False)
+    types: tuple[TensorType, ...]
+    differentiable = False
+    effect = "host call"
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return self.types
+
+    def run_row(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        return [y.astype(carrier(type.dtype)) for y, type in zip(self.function(inputs), self.types)]
