@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -125,7 +124,7 @@ def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
         return np.array_equal(a, b)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(itertools.starmap(_is_same, zip(a, b)))
+        return len(a) == len(b) and all(map(_is_same, a, b))
     has_own_equality = type(a).__eq__ is not object.__eq__
     if not has_own_equality and type(a) is type(b) and hasattr(a, "__dict__") and not callable(a):
         return vars(a) == vars(b)
@@ -133,7 +132,9 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _refuse(difference: str) -> None:
-    raise Error(f"{difference} A model is compiled for the arguments of its first call; destroy() lets it compile anew.")
+    raise Error(
+        f"{difference} A model is compiled for the arguments of its first call; destroy() lets it compile anew."
+    )
 
 
 def _input_grouping(options: Options) -> Grouping:

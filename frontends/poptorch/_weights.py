@@ -78,7 +78,9 @@ def weights_of(module: torch.nn.Module, replicas: int, sharings: Mapping[str, Sh
         type = TensorType(sharing.shape_on_replica(shape, replicas, name), device_dtype(tensor.dtype))
         variable = Variable(name, type, grouping, all_replicas=sharing.all_replicas)
         owner = module.get_submodule(path)
-        weights.append(Weight(name, tensor, owner, key, "Parameter" if key in owner._parameters else "Buffer", variable))
+        weights.append(
+            Weight(name, tensor, owner, key, "Parameter" if key in owner._parameters else "Buffer", variable)
+        )
     return weights
 
 

@@ -113,7 +113,9 @@ def ipu_print_tensor(
 def for_loop(count: int, body: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
     """Run `body` `count` times, each time on its previous results, and return the last. It is recorded only once."""
     if not isinstance(inputs, list):
-        raise ValueError("poptorch.for_loop expects input tensors (inputs) to be a list of tensors. (Object is not list)")
+        raise ValueError(
+            "poptorch.for_loop expects input tensors (inputs) to be a list of tensors. (Object is not list)"
+        )
     for index, x in enumerate(inputs):
         if not isinstance(x, Tensor):
             raise ValueError(
@@ -164,8 +166,8 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
     _check_size(size)
     if input.dim() != src.dim() or input.dtype != src.dtype or src.shape[dim] != size:
         raise Error(
-            f"dynamic_update needs a src with the input's type and number of axes, and {size} entries along axis {dim}, "
-            f"but the input is {input.dtype}{list(input.shape)} and src is {src.dtype}{list(src.shape)}."
+            f"dynamic_update needs a src with the input's type and number of axes, and {size} entries along axis "
+            f"{dim}, but the input is {input.dtype}{list(input.shape)} and src is {src.dtype}{list(src.shape)}."
         )
     return input.index_copy_(dim, _positions(input, dim, start, size, 1), src)
 

@@ -10,11 +10,9 @@ import numpy as np
 import torch
 
 from ipusim.ops.arithmetic import Remainder
-from ipusim.ops.elementwise import Equal, Maximum, where, widened
+from ipusim.ops.elementwise import Equal, Maximum, where
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import LinearIndex, gather_elements, scatter_elements
-from ipusim.ops.logic import And, Not
-from ipusim.ops.padding import pad
 from ipusim.ops.reduction import CumSum
 from ipusim.ops.shape import Detach, Transpose, broadcast_to
 from ipusim.ops.slicing import Concat, UpdateSlice, corner, spans_of

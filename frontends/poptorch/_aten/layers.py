@@ -17,7 +17,7 @@ from ipusim.ops.indexing import gather_elements
 from ipusim.ops.matmul import matmul
 from ipusim.ops.normalization import batch_norm, batch_norm_inference, group_norm, layer_norm
 from ipusim.ops.pooling import average_pool, max_pool, max_pool_indices, sum_pool
-from ipusim.ops.reduction import ArgMax, ReduceMean, locate, reduce
+from ipusim.ops.reduction import ArgMax, ReduceMean, reduce
 from ipusim.ops.shape import move_axis
 from ipusim.ops.windows import Sliding
 from ipusim.types import FLOAT32, INT32, Shape, is_float
@@ -60,10 +60,14 @@ def _windows(
     """Return batched images, the kernel, and the padding that gives PyTorch's number of windows in either mode."""
     rank = 3 if "3d" in c.name else 2
     x = x.reshape((1, *x.shape)) if x.rank == rank + 1 else x
-    kernel, stride, before, dilation = (_per_axis(given, rank) for given in (kernel, stride or kernel, padding, dilation))
+    kernel, stride, before, dilation = (
+        _per_axis(given, rank) for given in (kernel, stride or kernel, padding, dilation)
+    )
     after = [
         max((count - 1) * step + spacing * (taps - 1) + 1 - length - start, 0)
-        for count, length, taps, step, start, spacing in zip(c.shape[-rank:], x.shape[2:], kernel, stride, before, dilation)
+        for count, length, taps, step, start, spacing in zip(
+            c.shape[-rank:], x.shape[2:], kernel, stride, before, dilation
+        )
     ]
     return x, kernel, Sliding(stride, dilation, (*before, *after))
 
@@ -96,7 +100,9 @@ def _average_pool(
         return average_pool(x, kernel, sliding)
     counts = [  # What a window reaches beyond the padding, in ceil mode, does not count.
         np.minimum(taps, length + 2 * start - np.arange(count) * step)
-        for count, length, taps, step, start in zip(c.shape[-len(kernel) :], x.shape[2:], kernel, sliding.strides, sliding.pads)
+        for count, length, taps, step, start in zip(
+            c.shape[-len(kernel) :], x.shape[2:], kernel, sliding.strides, sliding.pads
+        )
     ]
     return sum_pool(widened(x), kernel, sliding) / constant(functools.reduce(np.multiply.outer, counts).astype(FLOAT32))
 

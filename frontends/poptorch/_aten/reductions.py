@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ipusim.ops.arithmetic import power
-from ipusim.ops.elementwise import Abs, Equal, Sqrt, where, widened
+from ipusim.ops.elementwise import Abs, Equal, where, widened
 from ipusim.ops.indexing import gather_elements
 from ipusim.ops.logic import Not
 from ipusim.ops.padding import pad

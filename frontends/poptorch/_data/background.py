@@ -1,7 +1,7 @@
 """Iterating over a dataset in another process, a few batches ahead.
 
-The worker sends (epoch, kind, payload) while it has credit. The consumer answers each with one credit and the epoch that
-it wants. Both block on the pipe, so a worker that is ahead costs nothing.
+The worker sends (epoch, kind, payload) while it has credit. The consumer answers each with one credit and the epoch
+that it wants. Both block on the pipe, so a worker that is ahead costs nothing.
 """
 
 from __future__ import annotations
@@ -50,7 +50,9 @@ class AsynchronousDataAccessor:
         rebatched_size: int | None = None,
     ) -> None:
         self._dataset = dataset
-        context: Any = multiprocessing.get_context(_START_METHODS.get(member(sharing_strategy, SharingStrategy), "spawn"))
+        context: Any = multiprocessing.get_context(
+            _START_METHODS.get(member(sharing_strategy, SharingStrategy), "spawn")
+        )
         if sharing_strategy is SharingStrategy.ForkServer:
             context.set_forkserver_preload(["poptorch"])  # Each worker would take seconds to import PyTorch.
         self._pipe, theirs = context.Pipe()

@@ -66,7 +66,13 @@ class DataLoader(torch.utils.data.DataLoader):
             kwargs[key], shuffle = self._partition(dataset, kwargs.get(key), bool(shuffle)), None
         persists = num_workers > 0 if persistent_workers is None else persistent_workers
         super().__init__(
-            dataset, batch_size, shuffle, num_workers=num_workers, drop_last=drop_last, persistent_workers=persists, **kwargs
+            dataset,
+            batch_size,
+            shuffle,
+            num_workers=num_workers,
+            drop_last=drop_last,
+            persistent_workers=persists,
+            **kwargs,
         )
         if mode is not DataLoaderMode.Sync:
             self._accessor = AsynchronousDataAccessor(copy.copy(self), **(async_options or {}))

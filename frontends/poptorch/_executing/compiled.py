@@ -100,7 +100,10 @@ class Compiled:
             return self._random_state or []
         if not randomness.has_seed:
             return (self._random_state or [0])[:1]
-        return [randomness.seed(), *self.core.weights_to_host(self._rounding).get(reserved.ROUNDING_STATE, np.empty(0)).tolist()]
+        return [
+            randomness.seed(),
+            *self.core.weights_to_host(self._rounding).get(reserved.ROUNDING_STATE, np.empty(0)).tolist(),
+        ]
 
     @random_state.setter
     def random_state(self, state: Sequence[int]) -> None:
@@ -123,7 +126,9 @@ class Compiled:
             self.core.run(self.session._synthetic, {})
         else:
             paths = {name: path for path, name in recording.inputs.items()}
-            self.core.run({x.stream: arguments.split(paths[x.name], x.type.shape, self.options) for x in ports.inputs}, outputs)
+            self.core.run(
+                {x.stream: arguments.split(paths[x.name], x.type.shape, self.options) for x in ports.inputs}, outputs
+            )
         arrays = {port.name: outputs[port.stream] for port in ports.anchors}
         for path, name in recording.written_inputs.items():
             arguments.write_back(path, arrays[name], self.options)

@@ -23,7 +23,10 @@ def note_reached(executor: Any) -> None:
 
 
 def replicaGrouping(
-    self: torch.nn.Parameter, comm_group_type: CommGroupType, shards: int, variable_retrieval_mode: VariableRetrievalMode
+    self: torch.nn.Parameter,
+    comm_group_type: CommGroupType,
+    shards: int,
+    variable_retrieval_mode: VariableRetrievalMode,
 ) -> None:
     """Give each group of `shards` replicas its own value of this weight: one entry of its first axis.
 

@@ -95,8 +95,8 @@ def warn_of_ignored(optimizer: Any, trained: Mapping[str, torch.Tensor], is_rela
     given = {id(x) for group in optimizer.param_groups for x in group["params"]}
     if others := [name for name, x in trained.items() if id(x) not in given]:
         logger.warning(
-            f"The optimizer was not given {', '.join(others[:8])}{' and more' * (len(others) > 8)}, but a device trains "
-            "them too, with the optimizer's defaults. To freeze a parameter, set its requires_grad to False."
+            f"The optimizer was not given {', '.join(others[:8])}{' and more' * (len(others) > 8)}, but a device "
+            "trains them too, with the optimizer's defaults. To freeze a parameter, set its requires_grad to False."
         )
     step = inspect.unwrap(type(optimizer).step)
     if step.__module__.partition(".")[0] not in ("torch", "poptorch"):

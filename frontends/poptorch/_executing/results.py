@@ -46,7 +46,9 @@ def data_flow(recording: Recording, options: Options) -> popart.DataFlow:
     usual = options.output_mode, options.output_return_period
     wanted = [(name, usual) for name in recording.outputs if isinstance(name, str)]
     wanted += [(name, (OutputMode.All, 1)) for name in recording.written_inputs.values()]
-    wanted += [(x, usual if mode == OutputMode.Default else (mode, n)) for x, mode, n in options.anchored_tensors.values()]
+    wanted += [
+        (x, usual if mode == OutputMode.Default else (mode, n)) for x, mode, n in options.anchored_tensors.values()
+    ]
     modes: dict[str, tuple[int, int]] = {}
     for name, mode in wanted:
         if modes.setdefault(name, mode) != mode:

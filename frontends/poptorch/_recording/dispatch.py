@@ -113,7 +113,11 @@ class Dispatcher(DispatchMode):
 
     def _without_known_mask(self, index: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8) and index.dim() > 0
-        return index.nonzero(as_tuple=True) if index is not None and is_mask and self.recorder.is_constant(index) else [index]
+        return (
+            index.nonzero(as_tuple=True)
+            if index is not None and is_mask and self.recorder.is_constant(index)
+            else [index]
+        )
 
     def _record(self, op: Any, args: Arguments, kwargs: Keywords, targets: Sequence[torch.Tensor]) -> Any:
         recorder, converter = self.recorder, converter_for(op)

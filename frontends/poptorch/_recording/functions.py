@@ -195,7 +195,9 @@ def _ctc_loss(
 
 
 @_replaces(torch.bincount, Tensor.bincount)
-def _bincount(recorder: Recorder, func: Any, input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+def _bincount(
+    recorder: Recorder, func: Any, input: Tensor, weights: Tensor | None = None, minlength: int = 0
+) -> Tensor:
     if recorder.is_constant(input) and input.numel():
         minlength = max(minlength, int(input.max()) + 1)
     if minlength < 1:

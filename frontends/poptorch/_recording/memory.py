@@ -89,7 +89,9 @@ def constant_of(tensor: torch.Tensor) -> Value:
     distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
     array = to_array(within_int32(distinct), "a constant in the model")
     if array.size and (array.reshape(-1, 1).view("u1") == array.reshape(-1)[:1].view("u1")).all():
-        return full(tensor.shape, array.dtype, distinct.flatten()[0].item() if tensor.is_floating_point() else array.flat[0])
+        return full(
+            tensor.shape, array.dtype, distinct.flatten()[0].item() if tensor.is_floating_point() else array.flat[0]
+        )
     return broadcast_to(constant(array.copy()), tuple(tensor.shape))
 
 

@@ -26,8 +26,8 @@ from poptorch._arguments import Arguments
 from poptorch._recording.dispatch import Dispatcher
 from poptorch._recording.functions import FunctionCatcher
 from poptorch._recording.memory import Memory
-from poptorch._recording.recorder import Recorder, active
 from poptorch._recording.placing import Layout
+from poptorch._recording.recorder import Recorder, active
 from poptorch._tensors import device_dtype
 from poptorch._torch_internals import FakeTensor
 from poptorch._trees import rebuild, tensors_of
@@ -229,8 +229,8 @@ def _store_writes(recorder: Recorder, weight: Weight, variable: Tensor, memory: 
     if options.broadcast_buffers and options._input_groups * options.Distributed.numProcesses > 1 and not may_drift:
         raise Error(
             "PopTorch does not support broadcasting buffers. If your model is able to tolerate buffers becoming out of "
-            "sync between replicas, you can disable buffer broadcasting using poptorch.Options.broadcastBuffers(False). "
-            f"The model writes to '{weight.name}'.",
+            "sync between replicas, you can disable buffer broadcasting using "
+            f"poptorch.Options.broadcastBuffers(False). The model writes to '{weight.name}'.",
             location=recorder.write_sites[memory].source,
         )
     graph, readers = recorder.graph, list(dict.fromkeys(variable.consumers))

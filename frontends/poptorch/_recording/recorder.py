@@ -27,8 +27,8 @@ from poptorch._logging import logger
 from poptorch._recording.memory import Alias, Memory, UnseenWrite
 from poptorch._recording.placing import Placer
 from poptorch._tensors import to_tensor, torch_dtype
-from poptorch.options import Options
 from poptorch._torch_internals import FakeTensor, FakeTensorMode, fake_tensor, in_autograd_function, unrecorded
+from poptorch.options import Options
 from poptorch.poptorch_core import Error, _as_errors
 
 _NOT_THE_MODEL = ("torch", "poptorch", "contextlib")
@@ -238,7 +238,11 @@ def _follows_from(x: Tensor, buffers: set[Tensor]) -> bool:
     pending, seen = [x], {x}
     while pending:
         y = pending.pop()
-        if y.producer.op.effect or hasattr(y.producer.op, "callee") if y.producer else not (y.is_constant or y in buffers):
+        if (
+            y.producer.op.effect or hasattr(y.producer.op, "callee")
+            if y.producer
+            else not (y.is_constant or y in buffers)
+        ):
             return False
         new = set(y.producer.inputs if y.producer else ()) - seen
         seen |= new
