@@ -132,9 +132,10 @@ class Scattering:
         facts = self._jointly(describe)
         if self._receivers:
             plan = [facts, self.names, self.warnings, inline(self.metadata)] if self._rank == self._root else None
-            plan = self._exchange(plan)[self._root]
+            told = self._exchange(plan)[self._root]
             if source is None:
-                facts, self.names, self.warnings, self.metadata = *plan[:3], from_inline(plan[3])
+                facts, self.names, self.warnings, metadata = told
+                self.metadata = from_inline(metadata)
         agree(self._distribution, CALL, facts, "Every rank must load the same tensors in the same way.")
 
     def _parts(self, variable: Variable, rank: int) -> tuple[Sharing, list[tuple[int, int]]]:

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from transformers import GPT2LMHeadModel
@@ -34,12 +35,12 @@ def gpt2_of_zeros(config):
         return graphcore.groupnormalization([x, scale, bias], 1, config.layer_norm_epsilon)[0]
 
     def attention(x):
-        parts = (graphcore.reshape([part], [LENGTH, heads, width // heads]) for part in onnx.split([x], 3, axis=1))
+        parts = (graphcore.reshape(part, [LENGTH, heads, width // heads]) for part in onnx.split([x], 3, axis=1))
         q, k, v = map(lambda part, order: onnx.transpose([part], order), parts, ([1, 0, 2], [1, 2, 0], [1, 0, 2]))
         mask = onnx.constant(np.triu(np.full((LENGTH, LENGTH), -1e9, np.float32), 1))
         scores = onnx.add([graphcore.scale([onnx.matmul([q, k])], (width // heads) ** -0.5), mask])
         mixed = onnx.matmul([onnx.softmax([scores], axis=2), v])
-        return graphcore.reshape([onnx.transpose([mixed], [1, 0, 2])], [LENGTH, width])
+        return graphcore.reshape(onnx.transpose([mixed], [1, 0, 2]), [LENGTH, width])
 
     tokens, labels = (builder.addInputTensor("INT32", [LENGTH], name) for name in ("tokens", "labels"))
     embedding = weight("wte.weight", config.vocab_size, width)
@@ -60,6 +61,7 @@ def loss_of(model):
     return model(tokens, labels=tokens).loss
 
 
+@pytest.mark.slow
 def test_distilgpt2_goes_through_training_and_back_into_transformers(tmp_path):
     reference = GPT2LMHeadModel.from_pretrained(MODEL)
     session, loss = gpt2_of_zeros(reference.config)
