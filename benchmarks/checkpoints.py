@@ -11,17 +11,21 @@ import numpy as np
 import poprep
 import popxl
 from benchmarks.targets import report
+from poprep.testing import run_on_ranks
 
 TENSORS = 16
 ELEMENTS = 1 << 24
 ROUNDS = 3
 
 
-def session_of_weights():
+def session_of_weights(groups=1):
     rng, ir = np.random.default_rng(0), popxl.Ir(4)
+    grouping, shape = ir.replica_grouping(group_size=4 // groups), (groups, -1) if groups > 1 else -1
     with ir.main_graph:
         for number in range(TENSORS):
-            weight = popxl.variable(rng.random(ELEMENTS, np.float32), name=f"w{number}")
+            weight = popxl.variable(
+                rng.random(ELEMENTS, np.float32).reshape(shape), name=f"w{number}", replica_grouping=grouping
+            )
             weight += 1
     return popxl.Session(ir, "cpu", weights_to_host_on_exit=False)
 
@@ -59,6 +63,22 @@ def stall(session, path, wait):
     return in_call, in_all
 
 
+def stalls(session, path):
+    """The best of a few rounds, for a blocking save and for one in the background."""
+    return [np.min([stall(session, path, wait) for _ in range(ROUNDS)], axis=0).tolist() for wait in (True, False)]
+
+
+def stalls_on_a_rank(path, groups):
+    with session_of_weights(groups) as session:
+        session.run()
+        return stalls(session, path)
+
+
+def report_stalls(job, blocking, background):
+    for label, ours, lost in zip(("in its call", "with two steps"), background, blocking):
+        report(f"a background save's stall {label}, {job} ({ours:.2f} s)", ours / lost, at_most=0.33)
+
+
 def main():
     # The working directory, because a temporary one is often in memory, where syncing is free.
     with tempfile.TemporaryDirectory(dir=".") as folder, session_of_weights() as session:
@@ -77,11 +97,9 @@ def main():
             f"saving 1 GB ({best['save']:.2f} s) against np.save and fsync", best["save"] / best["np.save"], at_most=3
         )
         report(f"loading 1 GB ({best['load']:.2f} s) against np.load", best["load"] / best["np.load"], at_most=3)
-        blocking, background = (
-            np.min([stall(session, ours, wait) for _ in range(ROUNDS)], axis=0) for wait in (True, False)
-        )
-        for label, ours_lost, lost in zip(("in its call", "with the next two steps"), background, blocking):
-            report(f"a background save's stall {label} ({ours_lost:.2f} s)", ours_lost / lost, at_most=0.33)
+        report_stalls("1 rank", *stalls(session, ours))
+        for job, groups in (("2 ranks, tensor-parallel", 4), ("2 ranks, data-parallel", 1)):
+            report_stalls(job, *run_on_ranks(stalls_on_a_rank, 2, ours.absolute(), groups)[0])
         tracemalloc.start()
         works["load"]()  # Only now are the device's arrays traced, so that letting go of them counts.
         for name in ("save", "load"):

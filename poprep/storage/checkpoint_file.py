@@ -12,6 +12,7 @@ import numpy as np
 from ipusim.state import Role
 from poprep.storage import background
 from poprep.storage.container import Container, FileName, Stored, Writer, dataset_path, piece_length, writing
+from poprep.storage.container.writer import Stretch
 from poprep.storage.dtypes import is_finite
 from poprep.storage.metadata import EncodedMetadata, decoded_metadata
 from poprep.storage.source import Listed, Source
@@ -37,7 +38,7 @@ class CheckpointWriter:
     """A checkpoint that is being written. Each tensor is declared, and then filled in pieces, in any order."""
 
     def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+        self._writer, self.partial_file = writer, writer.partial_file
         self.listed: dict[str, Listed] = {}
         self.has_frozen_weights = False
         self.non_finite: set[str] = set()
@@ -55,6 +56,20 @@ class CheckpointWriter:
         """Write from the flat index `start` of a tensor, or of all replicas' values of it. Any thread may do so."""
         self._writer.reserved[_dataset(name, per_replica)].write(start, piece)
         if not (self.listed[name].frozen or is_finite(piece)):
+            self.non_finite.add(name)
+
+    def offsets(self) -> dict[str, list[int]]:
+        """Return where each tensor begins in `partial_file` and, if it has them, where its replicas' values do."""
+        reserved = self._writer.reserved
+        return {
+            name: [reserved[_dataset(name, each)].stored.offset for each in (False, True)[: 1 + listed.per_replica]]
+            for name, listed in self.listed.items()
+        }
+
+    def record(self, name: str, per_replica: bool, stretch: Stretch, was_finite: bool) -> None:
+        """Enter a piece that another process has written."""
+        self._writer.reserved[_dataset(name, per_replica)].written.append(stretch)
+        if not (self.listed[name].frozen or was_finite):
             self.non_finite.add(name)
 
     def add(self, tensor: SavedTensor) -> None:

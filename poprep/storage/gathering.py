@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -68,16 +68,17 @@ def gather(
     variable: Variable,
     rows: Rows,
     per_replica: bool,
+    writers: Collection[int],
     take: Callable[[Piece, np.ndarray], None],
 ) -> list[Piece]:
-    """Call `take`, on the root, with each piece that another rank holds. Return the root's own pieces, on the root."""
+    """Call `take`, on the root, with each piece that none of the ranks `writers` holds. Those return their own."""
     rank, dtype, label = distribution.layout.rank, variable.type.dtype, f"saving {variable.name!a}"
     own = []
     with translated_errors():
         for dataset in (False, True)[: 1 + per_replica]:
             for piece in pieces_of(variable, distribution.layout, dataset):
-                if piece.rank == rank == ROOT:
-                    own.append(piece)
+                if piece.rank in writers:
+                    own += [piece] if piece.rank == rank else []
                 elif piece.rank == rank:
                     distribution.transport.exchange({ROOT: [piece.cut_from(rows, dtype)]}, {}, label)
                 elif rank == ROOT:

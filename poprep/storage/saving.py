@@ -1,10 +1,10 @@
-"""Saving a session's state. It reaches rank 0, which writes, one bounded piece at a time."""
+"""Saving a session's state. It reaches the file one bounded piece at a time, mostly through rank 0."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from poprep.storage.container import Stored
 from poprep.storage.gathering import CALL, ROOT, Piece, gather, replicas_differ
 from poprep.storage.interchange import suffix_warnings
 from poprep.storage.metadata import EncodedMetadata
+from poprep.storage.neighbours import Neighbours
 from poprep.storage.source import Listed
 from poprep.storage.target import Target, target_of
 from poprep_collectives.participants import check_reachable
@@ -74,41 +75,53 @@ def save(
         notes = jointly(distribution, CALL, before, once=True) or []
         output = _Output(core, target)
         stack.enter_context(output.file)
+        stack.enter_context(output.neighbours)
         jointly(distribution, CALL, lambda: output.open(path, encoded), once=True)
+        if not wait and distribution.layout.ranks > 1:
+            output.neighbours.connect(output.checkpoint)
         for name, variable in target.variables.items():
             output.add(variable, snapshot.pop(name))
         jointly(distribution, CALL, output.check)
-        stack.pop_all()
+        output.neighbours.share_offsets(output.checkpoint)
 
         def finish() -> list[str]:
-            return after(output.close()) if distribution.layout.rank == ROOT else []
+            if distribution.layout.rank == ROOT:
+                return after(output.close())
+            if distribution.layout.rank in output.neighbours.ranks:
+                output.neighbours.write(output.own_pieces())
+            return []
 
         if wait:
             background.conclude(distribution, CALL, lambda: notes + finish())
             return None
-        if distribution.layout.rank == ROOT:
+        if distribution.layout.rank in output.writers:
             background.start(os.fsdecode(path), finish)
+            stack.pop_all()
         background.conclude(distribution, CALL, lambda: notes)
         return BackgroundSave(distribution)
 
 
 class _Output:
-    """Takes a session's variables to the file, which only rank 0 opens.
+    """Takes a session's variables to the file, which rank 0 makes.
 
-    The other ranks' pieces are written as they arrive. Rank 0's own wait for `close`, and need no copy meanwhile:
-    the engine never writes to rows that someone else holds.
+    Pieces that are sent to rank 0 are written as they arrive. Those of the `writers` wait for the end, and need no
+    copy meanwhile: the engine never writes to rows that someone else holds.
     """
 
     def __init__(self, core: SessionCore, target: Target) -> None:
         self._core, self._target = core, target
-        self.file = ExitStack()
-        self._checkpoint: CheckpointWriter | None = None
+        self.file, self.neighbours = ExitStack(), Neighbours(core.distribution)
+        self.checkpoint: CheckpointWriter | None = None
         self._waiting: deque[tuple[Variable, Rows, list[Piece]]] = deque()
         self._error: Exception | None = None
 
+    @property
+    def writers(self) -> set[int]:
+        return {ROOT} | self.neighbours.ranks
+
     def open(self, path: FileName, metadata: EncodedMetadata) -> None:
-        self._checkpoint = self.file.enter_context(writing_checkpoint(path, metadata, self._core.program.replicas))
-        self._checkpoint.has_frozen_weights = True
+        self.checkpoint = self.file.enter_context(writing_checkpoint(path, metadata, self._core.program.replicas))
+        self.checkpoint.has_frozen_weights = True
 
     def add(self, variable: Variable, rows: Rows) -> None:
         core, name, is_frozen = self._core, variable.name, variable.name in self._target.frozen
@@ -117,7 +130,7 @@ class _Output:
         stored = Stored(variable.host_shape, variable.type.dtype)
         listed = Listed(variable.role, stored, variable.grouping, per_replica, optimizer, is_frozen)
         self._attempt(lambda checkpoint: checkpoint.declare(name, listed))
-        if own := gather(core.distribution, variable, rows, per_replica, partial(self._write, name)):
+        if own := gather(core.distribution, variable, rows, per_replica, self.writers, partial(self._write, name)):
             self._waiting.append((variable, rows, own))
 
     def check(self) -> None:
@@ -126,27 +139,33 @@ class _Output:
 
     def close(self) -> list[str]:
         """Complete the file, and return the names of its non-finite tensors."""
-        assert self._checkpoint
-        with self.file:
-            while self._waiting and not self._error:
-                self._write_own(*self._waiting.popleft())  # Lets go of each variable as soon as it is written.
-            self.check()
-        return sorted(self._checkpoint.non_finite)
+        assert self.checkpoint
+        with self.file, self.neighbours:
+            for name, piece, array in self.own_pieces():
+                self._write(name, piece, array)
+            try:
+                self.neighbours.collect(self.checkpoint)
+            finally:
+                self.check()
+        return sorted(self.checkpoint.non_finite)
 
-    def _write_own(self, variable: Variable, rows: Rows, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            self._write(variable.name, piece, piece.cut_from(rows, variable.type.dtype))
+    def own_pieces(self) -> Iterator[tuple[str, Piece, np.ndarray]]:
+        """Let go of each variable as soon as it is written."""
+        while self._waiting and not self._error:
+            variable, rows, pieces = self._waiting.popleft()
+            for piece in pieces:
+                yield variable.name, piece, piece.cut_from(rows, variable.type.dtype)
 
     def _write(self, name: str, piece: Piece, array: np.ndarray) -> None:
         self._attempt(lambda checkpoint: checkpoint.write(name, piece.start, array, piece.per_replica))
 
     def _attempt(self, action: Callable[[CheckpointWriter], None]) -> None:
         """On a failure, give up the file and keep the error, as the other ranks go on sending to the last piece."""
-        if self._checkpoint and not self._error:
+        if self.checkpoint and not self._error:
             try:
                 with ExitStack() as on_failure:
                     on_failure.enter_context(self.file)
-                    action(self._checkpoint)
+                    action(self.checkpoint)
                     on_failure.pop_all()
             except Exception as error:
                 self._error = error

@@ -23,23 +23,33 @@ from poprep.storage.dtypes import dtype_name, named_dtype
 
 _LIBVER = ("v110", "v110")  # Earlier layouts have no checksums on HDF5's own structures.
 
+Stretch = tuple[int, int, int]
+"""Bytes of an array that have been written: the index of the first, their CRC-32, and their number."""
+
+
+def write_piece(descriptor: int, offset: int, start: int, piece: np.ndarray) -> Stretch:
+    """Write elements, from the flat index `start` on, of the array that begins at the byte `offset` of an open file."""
+    data, first, done = bytes_of(np.asarray(piece, order="C")), start * piece.dtype.itemsize, 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done : done + LONGEST_CALL].data, offset + first + done)
+    return first, zlib.crc32(data.data), len(data)
+
 
 class Reserved:
     """Room for one array in a file. Its pieces may be written in any order, and from any thread."""
 
     def __init__(self, stored: Stored, sink: _Sink) -> None:
         self.stored, self._sink = stored, sink
-        self._written: list[tuple[int, int, int]] = []
+        self.written: list[Stretch] = []
 
     def write(self, start: int, piece: np.ndarray) -> None:
         """Write the elements of `piece` from the flat index `start` on."""
-        data, first = bytes_of(np.asarray(piece, self.stored.dtype, order="C")), start * self.stored.dtype.itemsize
-        self._sink.write_at(data, self.stored.offset + first)
-        self._written.append((first, zlib.crc32(data.data), len(data)))
+        piece = np.asarray(piece, self.stored.dtype)
+        self.written.append(write_piece(self._sink.fileno(), self.stored.offset, start, piece))
 
     def listing(self) -> dict[str, Any]:
         """Return the array's entry in the manifest, once every element has been written."""
-        stored, pieces = self.stored, sorted(self._written)
+        stored, pieces = self.stored, sorted(self.written)
         ends = [0, *(first + size for first, _, size in pieces)]
         assert ends == [*(first for first, _, _ in pieces), stored.nbytes], "The pieces must cover the array once."
         crc32 = joined_crc32((crc32, size) for _, crc32, size in pieces)
@@ -51,6 +61,7 @@ class Writer:
 
     def __init__(self, file: h5py.File, sink: _Sink) -> None:
         self._file, self._sink = file, sink
+        self.partial_file = os.fsdecode(sink.name)
         self.reserved: dict[str, Reserved] = {}
         self.contents: dict[str, Any] = {}
         """What the manifest says besides, as JSON."""
@@ -108,11 +119,6 @@ class _Sink(io.FileIO):
             while len(rest) and not self._error:
                 rest = rest[super().write(rest[:LONGEST_CALL]) :]
         return len(whole)
-
-    def write_at(self, data: np.ndarray, offset: int) -> None:
-        while len(data):
-            count = os.pwrite(self.fileno(), data[:LONGEST_CALL].data, offset)
-            data, offset = data[count:], offset + count
 
     def truncate(self, size: int | None = None) -> int:
         with self._deferring():

@@ -2,13 +2,17 @@
 
 import os
 import signal
+import tempfile
+import threading
 import tracemalloc
 
 import numpy as np
 import pytest
 
+import popart
 import poprep
 import popxl
+from poprep.storage import neighbours
 from poprep.storage.container import Container, pieces
 from poprep.testing import replica_values, run_on_ranks
 from tests.poprep.storage.sessions import as_bytes, counting, cut, damage, grouped, make, mlp, on_device, ready, steps
@@ -88,6 +92,47 @@ def test_a_rank_verifies_its_half_of_the_file_and_reads_and_holds_only_its_own_r
         assert found["read"] == pytest.approx(0.5 + 0.5, abs=0.01)
         assert found["save"] < 0.1
         assert found["load"] < 0.5 + 0.1
+
+
+def in_the_background(folder):
+    """Rank 1's writes wait until training has moved on, and then succeed, fail, or never report."""
+    pieces.PIECE_BYTES, gate, write, trouble, found = 12, threading.Event(), neighbours.write_piece, [], {}
+
+    def held(*arguments):
+        assert gate.wait(60)
+        if trouble:
+            raise trouble[-1]
+        found["wrote"] = True
+        return write(*arguments)
+
+    neighbours.write_piece, manager = held, poprep.CheckpointManager(folder / "run", keep=1)
+    session = ready(make(mlp(batch_norm=True), replicas=4, shard=True))
+    steps(session, 0, 2)
+    poprep.save_checkpoint(session, folder / "blocking.h5")
+    tempfile.tempdir = str(folder / "missing")  # As on another host, no pipe opens. So rank 1 sends its pieces.
+    poprep.save_checkpoint(session, folder / "sent.h5", wait=False).wait()
+    tempfile.tempdir = None
+    manager.save(session, 1, wait=False)
+    steps(session, 2, 2)
+    assert not found and manager.steps() == []
+    gate.set()
+    manager.wait()
+    assert manager.path(1).read_bytes() == (folder / "blocking.h5").read_bytes() == (folder / "sent.h5").read_bytes()
+
+    with pytest.warns(UserWarning, match="step 2 has non-finite values .* in 'v'"):
+        manager.save(grouped(np.float32([[1], [np.nan]]), 2)[0], 2, wait=False)
+        manager.wait()
+    for error, message in ((OSError(28, "No space left"), "No space left"), (SystemExit(), "It ended before")):
+        trouble.append(error)
+        manager.save(session, 3, wait=False)
+        with pytest.raises(popart.popart_exception, match="failed" if poprep.rank() else f"Rank 1 .*{message}"):
+            manager.wait()
+    return found, sorted(os.listdir(folder / "run"))
+
+
+def test_a_rank_on_the_same_host_writes_its_own_pieces_in_the_background(tmp_path):
+    files = ["step-000000001.h5", "step-000000002.h5"]
+    assert run_on_ranks(in_the_background, 2, tmp_path) == [({}, files), ({"wrote": True}, files)]
 
 
 def job(folder, preempt_at, number=None):
