@@ -53,6 +53,17 @@ def test_relative_links_exist(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in re.findall(r"^#+ (.*)", prose, re.MULTILINE)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_find_their_heading(page):
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#([^)\s]+)", page.read_text(encoding="utf-8"))
+    assert [f"{x}#{anchor}" for x, anchor in links if anchor not in anchors(page.parent / (x or page.name))] == []
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
@@ -73,7 +84,7 @@ def test_the_api_page_lists_exactly_the_environment_variables():
         for text in strings(tree)
         if re.fullmatch(r"[A-Z][A-Z0-9]+_[A-Z_]*", text)
     }
-    used -= {"POPDIST_", "LOCAL_RANK", "LOCAL_SIZE"}  # Parts of names.
+    used -= {"POPDIST_", "LOCAL_RANK", "LOCAL_SIZE", "MADV_REMOVE"}  # Parts of names, and a constant of `mmap`.
     assert [name for name in used if not any(fnmatchcase(name, pattern) for pattern in listed)] == []
     assert [pattern for pattern in listed if not any(fnmatchcase(name, pattern) for name in used)] == []
 
