@@ -29,8 +29,9 @@ def anchor_stream(name: str) -> str:
 def close_with_anchors(run: Run, anchors: Mapping[str, Anchor]) -> None:
     """Finish the run. A variable's anchor sees it as each micro-batch leaves it, or with Final as the run does."""
     last: dict[str, tuple[Tensor, Site]] = {}
+    known = {x.id: x for x in run.ir.variables()} | run.tensors
     for name, anchor in anchors.items():
-        tensor = _find(run, name)
+        tensor = _find(known, name)
         site = _site(tensor, run.micro_batch)
         if anchor.kind == "final" and tensor.variable:
             last[name] = tensor, site
@@ -51,8 +52,7 @@ def close_with_anchors(run: Run, anchors: Mapping[str, Anchor]) -> None:
             _store(name, whole(tensor), run)
 
 
-def _find(run: Run, name: str) -> Tensor:
-    known = {**{x.id: x for x in run.ir.variables()}, **run.tensors}
+def _find(known: Mapping[str, Tensor], name: str) -> Tensor:
     if name not in known:
         close = difflib.get_close_matches(name, known)
         raise popart_exception(

@@ -23,18 +23,22 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 def clip_members(groups: Sequence[ClipGroup], updates: Sequence[WeightUpdate], run: Run) -> list[list[WeightUpdate]]:
-    """Return the updates of each group. A weight that gets no gradient has none."""
+    """Return the updates of each group. A weight that is frozen or gets no gradient has none."""
     weights = [x.id for x in run.ir.variables() if x.variable and x.variable.role == "weight"]
+    known = {*weights, *(name for name, x in run.tensors.items() if x.data is not None)}
     owners: dict[str, int] = {}
     for number, group in enumerate(groups):
-        if unknown := sorted(set(group.weights or ()).difference(weights)):
+        if unknown := sorted(set(group.weights or ()) - known):
             raise popart_exception(f"Clip group {number} names {unknown}, which are not weights of the model.")
         for name in weights if group.weights is None else group.weights:
             if owners.setdefault(name, number) != number:
                 raise popart_exception(
                     f"The weight '{name}' is in clip groups {owners[name]} and {number}. Put each weight in one group."
                 )
-    return [[update for update in updates if owners.get(update.weight.id) == n] for n in range(len(groups))]
+    members: list[list[WeightUpdate]] = [[] for _ in groups]
+    for update in (update for update in updates if update.weight.id in owners):
+        members[owners[update.weight.id]].append(update)
+    return members
 
 
 def clip(run: Run, number: int, max_norm: float, prepared: dict[WeightUpdate, Value]) -> dict[WeightUpdate, Value]:

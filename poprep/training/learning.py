@@ -21,7 +21,7 @@ from poprep.autodiff import backpropagate
 from poprep.optimizers.base import WEIGHT
 from poprep.optimizers.sgd import VELOCITY
 from poprep.training.clipping import clip, clip_members
-from poprep.training.editing import assign, downstream, walk
+from poprep.training.editing import assign, walk
 from poprep.training.loss_scaling import AutomaticLossScale, LossScale
 from poprep.training.model import Model
 from poprep.training.pipeline import check_single_restore
@@ -59,10 +59,13 @@ def find_loss(model: Model, name: str | None) -> Tensor:
 
 def fuse_softmax_losses(graph: Graph, loss: Tensor) -> None:
     """Give each likelihood loss on a softmax the formula that PopART uses where it also needs the gradient."""
-    for outer in graph.nodes:
+    leads_to_loss = {loss}
+    for outer in reversed(graph.schedule()):
+        if leads_to_loss.isdisjoint(outer.outputs):
+            continue
+        leads_to_loss.update(outer.inputs)
         for node in (node for node in walk([outer]) if type(node.op) is NegativeLogLikelihood):
-            source = node.inputs[0].producer
-            if source and isinstance(source.op, Softmax) and loss in downstream(graph, outer.outputs):
+            if (source := node.inputs[0].producer) and isinstance(source.op, Softmax):
                 node.op = FusedNegativeLogLikelihood()
 
 

@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -78,6 +79,7 @@ class BaseSession:
         self._randomness = Randomness(core, self._device, seed)
         prefetch = options.enablePrefetchDatastreams and self._device.type is DeviceType.Ipu
         self._ports = Ports(core, self._flow, options, inputs, prefetch)
+        self._tensor_types = cache(partial(tensor_types, program, self._ports))
         self._synthetic = synthetic_inputs(program, options.syntheticDataMode)
         self._needs_weights_sent = False
         """Whether `run` refuses to send the weights by itself."""
@@ -219,7 +221,7 @@ class BaseSession:
 
     def getInfo(self, tensorId: str, /) -> TensorInfo:
         """Return a tensor's type on one replica. Raise popart_exception for one that the session does not need."""
-        type = tensor_types(self._core.program, self._ports).get(tensorId)
+        type = self._tensor_types().get(tensorId)
         if type is None:
             raise popart_exception(f"No Ir::Tensor with TensorId '{tensorId}' in this session. Anchor it to keep it.")
         return TensorInfo._of(type)

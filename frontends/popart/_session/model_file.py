@@ -60,15 +60,17 @@ class Checkpoint:
         if is_weightless():  # A report must leave the user's files alone.
             return
         tensors = _initializers(self.proto)
+        by_file: defaultdict[str, dict[str, np.ndarray]] = defaultdict(dict)  # It keeps the held views alive.
         for name in sorted(state):
             weight = tensors.get(name.partition(reserved.SEPARATOR)[2])
             if name not in tensors and weight is not None and external.is_updated_in_place(weight):
-                value = state[name].view()
+                value = by_file[external.location(weight)[0]][name] = state[name].view()
                 tensor = self.proto.graph.initializer.add(
                     name=name, dims=value.shape, data_type=element_type(value.dtype)
                 )
                 external.hold(tensor, value)
-                save_initializers(self.proto, [name], external.location(weight)[0])
+        for file, names in by_file.items():
+            save_initializers(self.proto, names, file)
 
     def move_data(self, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
         """Copy a data file, and refer to the copy from now on."""
