@@ -11,7 +11,6 @@ import numpy as np
 from ipusim.errors import popart_exception, popart_runtime_error
 from popart._session.base import BaseSession
 from popart._session.executables import Build, FileName, ModelExecutable, Source
-from popart._session.inspection import tensor_types
 from popart._session.model_file import Checkpoint
 from popart.builder import InputShapeInfo
 from popart.dataflow import DataFlow
@@ -169,7 +168,7 @@ class InferenceSession(_Session):
 
     def getAllTensorIds(self) -> set[str]:
         """Return the ids that `getInfo` knows."""
-        return set(tensor_types(self._core.program, self._ports))
+        return set(self._tensor_types())
 
     def areHostWeightsInSync(self) -> bool:
         """Tell whether no run has happened since the weights were last sent or fetched."""
@@ -189,10 +188,8 @@ class InferenceSession(_Session):
         self._weights.to_master()
 
     def setEngineIsLoaded(self, isLoaded: bool) -> None:
-        """Load the program now, or with False make the next use load it again, which restarts the seeds."""
-        if isLoaded:
-            self._ensure_loaded("setEngineIsLoaded")
-        elif self._device._loaded is self._identity:
+        """With False, make the next use load the program again, which restarts the seeds. True changes nothing."""
+        if not isLoaded and self._device._loaded is self._identity:
             self._device._loaded = None
 
     def checkInplacingAmbiguity(self) -> None:
@@ -239,7 +236,7 @@ class TrainingSession(_Session):
 
     def getTensorIds(self) -> set[str]:
         """Return the ids that `getInfo` knows, gradients and the optimizer's tensors among them."""
-        return set(tensor_types(self._core.program, self._ports))
+        return set(self._tensor_types())
 
     def updateOptimizerFromHost(self, optimizer: Optimizer, /) -> None:
         """Use this optimizer's values from the next run on, and keep the state.

@@ -73,7 +73,7 @@ class ModelExecutable(CacheClient):
     def __init__(self, source: Source, options: SessionOptions, device: DeviceInfo, distribution: Distribution) -> None:
         super().__init__(options, device, distribution)
         self._source = source
-        self.folded: Collection[str] = ()
+        self.folded: frozenset[str] = frozenset()
         """The initializers whose values have shaped the Program."""
         self._defaults: Mapping[str, Any] = {}
 
@@ -120,7 +120,8 @@ class ModelExecutable(CacheClient):
                 f"'{path}' does not hold both a compiled program and PopART's metadata. Save it with "
                 "compileAndExport, or with saveExecutable and savePopartMetadata, while compileEngine is on."
             )
-        if differences := theirs.differences(self._identify(theirs.folded)):
+        released = host.keys() - self.folded  # The model no longer holds their first values.
+        if differences := theirs.differences(self._identify(theirs.folded.keys() - released)):
             raise popart_exception(
                 f"The executable '{path}' was compiled for another session. These differ: {', '.join(differences)}. "
                 "Create the session as it was then, or compile it with prepareDevice."
@@ -204,7 +205,7 @@ class ModelExecutable(CacheClient):
             if value is None or (name in saved_state and value.size != np.prod(shape)):
                 return None
             host[name] = filled(variable, value.reshape(shape) if name in own else value)
-        self.folded, self._defaults = list(executable.identity.folded), executable.defaults
+        self.folded, self._defaults = frozenset(executable.identity.folded), executable.defaults
         constants = {key: own.get(key, data) for key, data in program.constants.items()}
         return Build(replace(program, constants=constants), host, executable.variables.get(SEED_NAME))
 

@@ -29,6 +29,8 @@ def check_computes(program: Program, proto: onnx.ModelProto, flow: DataFlow) -> 
     anchors_a_result = any(flow.isAnchored(name) for node in proto.graph.node for name in node.output)
     effects = {instruction.op.effect for instruction in program.entries[MAIN].region.walk()}
     if not anchors_a_result and effects <= {None, "host"}:
+        if not flow.nAnchors():
+            raise popart_exception("User must specify an anchor tensor when doing inference.")
         raise popart_exception("All operations in the main graph were pruned, nothing to compute")
 
 

@@ -54,6 +54,14 @@ def test_external_weights_are_rewritten_in_place(tmp_path):
     assert on_device(momentum(model=tmp_path / "model.onnx"), "Accl___w") == [7.5, 15]
 
 
+def test_every_state_of_an_external_weight_joins_its_file(tmp_path):
+    (builder, y, loss), file = scaling(), tmp_path / "data.bin"
+    builder.saveInitializersExternally(["w"], file)
+    optimizer = popart.Adaptive({}, popart.AdaptiveMode.CenteredRMSProp, rmsprop_tf_variant=True)
+    prepared(builder, [y], loss=loss, optimizer=optimizer)
+    assert np.fromfile(file, np.float32).tolist() == [1, 2, 1, 1, 0, 0]
+
+
 def test_nothing_is_saved_if_a_data_file_has_gone(tmp_path):
     builder = scaling()[0]
     builder.saveInitializersExternally(["w"], str(tmp_path / "data.bin"))

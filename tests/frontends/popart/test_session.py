@@ -194,6 +194,8 @@ def test_a_device_must_be_large_enough_and_online():
 def test_a_session_must_compute_something():
     with pytest.raises(popart.popart_exception, match="nothing to compute"):
         prepared(scaling()[0], ["x"])
+    with pytest.raises(popart.popart_exception, match="must specify an anchor"):
+        prepared(scaling()[0], [])
 
 
 def test_floating_point_checks_trap_on_an_ipu_only():
@@ -203,3 +205,61 @@ def test_floating_point_checks_trap_on_an_ipu_only():
         run(prepared(builder, [y], enableFloatingPointChecks=True), x=huge)
     cpu = popart.DeviceManager().createCpuDevice()
     assert run(prepared(builder, [y], device=cpu, enableFloatingPointChecks=True), x=huge)[y].tolist() == [1, np.inf]
+
+
+def test_harmless_calls_need_no_prepared_device():
+    builder, y, loss = scaling()
+    model, flow = builder.getModelProto(), popart.DataFlow(1, [y])
+    popart.InferenceSession(model, flow, ipus()).setEngineIsLoaded(True)
+    session = popart.TrainingSession(model, flow, loss, popart.SGD({"defaultLearningRate": (1.0, False)}), ipus())
+    session.setRandomSeed(1)
+    assert session.getRandomSeed() == 0
+    session.updateOptimizerFromHost(popart.SGD({"defaultLearningRate": (0.5, False)}))
+    session.writeWeights(popart.PyWeightsIO({"w": floats(3, 4)}))
+    session.prepareDevice()
+    session.weightsFromHost()
+    run(session, x=X)
+    assert on_device(session) == [-2, -6]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "ipu", "message"), [(2, 0, "1 IPUs, too few for 2 replicas"), (1, 1, "invalid virtual graph 1")]
+)
+def test_too_small_a_device_is_refused_only_when_it_is_prepared(replicas, ipu, message):
+    builder, y, loss = scaling()
+    for tensor in (y, loss):
+        builder.virtualGraph(tensor, ipu)
+    settings = options(replicas, virtualGraphMode=popart.VirtualGraphMode.Manual)
+    session = popart.InferenceSession(builder.getModelProto(), popart.DataFlow(1, [y]), ipus(), userOptions=settings)
+    with pytest.raises(popart.popart_exception, match=message):
+        session.prepareDevice()
+
+
+def test_loading_an_executable_keeps_the_weights_written_to_the_host(tmp_path):
+    session = training()
+    session.saveExecutable(tmp_path / "saved.popef")
+    session.writeWeights(popart.PyWeightsIO({"w": floats(3, 4)}))
+    session.loadExecutable(tmp_path / "saved.popef")
+    session.weightsFromHost()
+    assert on_device(session) == [3, 4]
+    assert session.getInfo("w").shape() == [2]
+
+
+def test_the_gradient_of_a_constant_can_be_anchored():
+    builder = popart.Builder()
+    c = builder.aiOnnx.constant(floats(3, 4))
+    y = builder.aiOnnx.mul([c, builder.addInitializedInputTensor(floats(1, 2), "w")])
+    loss = builder.aiGraphcore.identityloss([y], reduction=popart.ReductionType.Sum)
+    gradient = popart.reservedGradientPrefix() + c
+    assert run(prepared(builder, [gradient], loss=loss))[gradient].tolist() == [1, 2]
+
+
+def test_a_clip_group_may_name_a_frozen_weight():
+    builder, y, _ = scaling()
+    y = builder.aiOnnx.mul([y, builder.addInitializedInputTensor(floats(1, 1), "frozen")])
+    builder.freezeInitializers(["frozen"])
+    loss = builder.aiGraphcore.identityloss([y], reduction=popart.ReductionType.Sum)
+    optimizer = popart.ConstSGD(1.0, clip_norm_settings=[popart.ClipNormSettings(["w", "frozen"], 2.5)])
+    session = prepared(builder, [loss], loss=loss, optimizer=optimizer)
+    run(session, x=floats(3, 4))
+    assert on_device(session) == [-0.5, 0]

@@ -135,3 +135,28 @@ def test_synthetic_data_replaces_the_step_io(mode, mean, deviation):
     assert not run(session)["x"].any()
     minus_x = np.array(on_device(session))
     assert (-minus_x.mean(), minus_x.std()) == pytest.approx((mean, deviation), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"), [("UINT8", range(256)), ("INT8", range(-128, 128)), ("INT32", range(2)), ("BOOL", range(2))]
+)
+def test_synthetic_bytes_take_every_value_and_labels_only_two(dtype, values):
+    builder = popart.Builder()
+    w = builder.addInitializedInputTensor(np.zeros(512, np.float32), "w")
+    y = builder.aiOnnx.mul([builder.aiOnnx.cast([builder.addInputTensor(dtype, [512], "x")], "FLOAT"), w])
+    loss = builder.aiGraphcore.identityloss([y], reduction=popart.ReductionType.Sum)
+    session = prepared(builder, [loss], loss=loss, syntheticDataMode=popart.SyntheticDataMode.RandomUniform)
+    run(session)
+    assert {-x for x in on_device(session)} == set(values)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("INT32", np.int64(-(2**31) - 1)), ("UINT32", np.uint64(2**32))])
+def test_an_integer_that_would_wrap_round_is_refused(dtype, value):
+    session, _ = identity(dtype)
+    x = np.array([0, value], value.dtype)
+    for stepio in (
+        popart.PyStepIO({"x": x}, session.initAnchorArrays()),
+        popart.PyStepIOCallback(lambda *_: x, len, len, len),
+    ):
+        with pytest.raises(popart.popart_exception, match=f"input 'x' holds {value}"):
+            session.run(stepio)
