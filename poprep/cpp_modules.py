@@ -94,7 +94,7 @@ def _bound_in(module: str) -> dict[str, type[Op]]:
 
 
 def _attribute(module: str, name: str) -> Any:
-    """Ops are looked up only when they are added, so they may be defined after the module is imported."""
+    """Return a stand-in for a class of the module. Its op is looked up when it is added, so may be defined later."""
     if name.startswith("_"):
         raise AttributeError(f"module '{module}' has no attribute '{name}'")
     return _Params if name.endswith("Params") else _Binding(module, name)

@@ -34,7 +34,7 @@ def apply(rule: Rule, /, *args: Tensor, name: str | None = None, **tensors: Tens
     inputs = _checked(args, tensors)
     with adding_ops(name) as graph:
         result = rule(*inputs)
-        # A rule with nothing to do hands back an input, which later writes must not reach through the result.
+        # A rule may return one of its inputs. Copy that, so that a later write to the input leaves the result alone.
         outputs = [graph.add(Identity(), [y]).outputs[0] if y in inputs else y for y in as_tuple(result)]
     wrapped = tuple(map(Tensor, outputs))
     return wrapped if isinstance(result, tuple | list) else wrapped[0]

@@ -49,7 +49,7 @@ class Hooks:
 
 
 class Context:
-    """There is one: `get_current_context()`."""
+    """The settings that apply to new ops. `get_current_context()` returns the only instance."""
 
     def __init__(self) -> None:
         self._graphs: list[Graph] = []
@@ -97,7 +97,7 @@ class Context:
 
     @property
     def in_sequence(self) -> bool | Literal["pass"] | None:
-        """None outside every `popxl.in_sequence` block."""
+        """The mode of the innermost `popxl.in_sequence` block, or None outside them all."""
         return self._in_sequence
 
     @in_sequence.setter
@@ -231,10 +231,10 @@ def _execution_context(context: ExecutionContext) -> AbstractContextManager[None
 
 @contextmanager
 def debug_context_frame_offset(i: int) -> Iterator[None]:
-    """An op's source line is always the innermost frame outside poprep, so no offset is needed."""
+    """Accept a frame offset, and ignore it: an op's source line is always the innermost frame outside poprep."""
     yield
 
 
 def op_debug_context(name: Any) -> Any:
-    """Decorate a function that makes ops, with or without a name. Its ops find their source line by themselves."""
+    """Decorate a function that makes ops, with or without a name. This changes nothing in poprep."""
     return name if callable(name) else op_debug_context

@@ -8,7 +8,7 @@ class UndefinedValue(Exception):
 
 
 class OpError(popart_exception, ValueError):
-    """An op cannot take its arguments. Upstream raises either base, as its C++ or its Python finds the fault."""
+    """An op cannot take its arguments. Programs written for upstream catch this as either of its two bases."""
 
 
 class OpTypeError(OpError, TypeError):

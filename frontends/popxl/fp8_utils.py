@@ -36,7 +36,10 @@ def host_pow2scale_cast_from_fp8(src: np.ndarray, dtype: dtypes.dtype | None = N
 
 
 def host_fp8_mse_scale_pb(src: Any, dtype: dtypes.dtype | None = None) -> int:
-    """The `log2_scale` with the least squared error, judged from a histogram of exponents. Of several, the middle."""
+    """Return the `log2_scale` with the least squared error, estimated from a histogram of the exponents.
+
+    If several scales are equally good, this is the middle one.
+    """
     return best_scale_for(_real(src), _float8(dtype)._core)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class TensorTuple:
-    """Wraps a list of the simulator's tensors anew only when it changes, as programs write `inputs[i]` in loops."""
+    """A cached tuple of PopXL tensors. Without the cache, a loop over `graph.inputs[i]` would take quadratic time."""
 
     def __init__(self) -> None:
         self._cores: list[core.Tensor] = []

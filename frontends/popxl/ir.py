@@ -74,7 +74,7 @@ class Ir:
 
     @property
     def replication_factor(self) -> int:
-        """The replicas of all instances together."""
+        """The number of replicas, over all instances together."""
         return self._options.getGlobalReplicationFactor()
 
     @replication_factor.setter
@@ -85,7 +85,7 @@ class Ir:
 
     @property
     def instance_replication_factor(self) -> int:
-        """The replicas whose data this process feeds: under poprun its share, and otherwise all of them."""
+        """The number of replicas whose data this process feeds: under poprun its share, and otherwise all."""
         return self._options._local_replicas
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
@@ -94,7 +94,7 @@ class Ir:
             return ReplicaGrouping(Grouping.strided(self.replication_factor, stride, group_size))
 
     def replica_grouping_from_assignments(self, assignment: Sequence[int]) -> ReplicaGrouping:
-        """`assignment` gives each replica's group."""
+        """Return the grouping in which replica i is in group `assignment[i]`. The groups must be equally large."""
         if len(assignment) != self.replication_factor:
             raise ValueError(
                 f"Expected a group for each of {self.replication_factor} replicas, but got {len(assignment)}."

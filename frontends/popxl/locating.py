@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
 
 def place_of(tensor: Tensor) -> Place | None:
-    """Return None if nothing has decided yet. A constant is wherever it is needed."""
+    """Return the tensor's place, or None for a constant and for a tensor that no op has placed yet."""
     # A search without recursion, as this runs before anything has limited how deeply graphs nest.
     searches, seen = [_clues(tensor)], {tensor}
     while searches:

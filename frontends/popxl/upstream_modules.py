@@ -1,4 +1,4 @@
-"""Upstream keeps each op in a module of its own, which programs import from. Here those paths name the op's package."""
+"""Aliases for upstream's one module per op, such as `popxl.ops.relu`. Each leads to the package that has the op."""
 
 from __future__ import annotations
 

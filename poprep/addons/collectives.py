@@ -25,7 +25,10 @@ class _Reduction(AddonsComposite, abstract=True):
 
 
 class AllReduceStrided(_Reduction):
-    """With inputs that are declared identical it is there for its gradient, and must become an identity to run."""
+    """An all-reduce within each group.
+
+    With `identical_inputs` only its gradient is reduced, and `replace_identities` must remove it before it can run.
+    """
 
     identical_inputs: bool = False
     identical_gradients: bool = False
@@ -47,10 +50,14 @@ class AllReduceStrided(_Reduction):
 
 
 class AllReduceTP(AllReduceStrided):
+    """The all-reduce of tensor-parallel layers, which can only add."""
+
     operators = (Operator.ADD,)
 
 
 class ReduceScatterStrided(_Reduction):
+    """Reduces within each group, and gives each member one flat, zero-padded part."""
+
     sharding: bool = False
 
     def expand(self, x: Value) -> Value:

@@ -48,7 +48,10 @@ def repeat_with_info(
 
 
 def _body(graph: Graph) -> core.Graph:
-    """A graph that only calls `graph`, so that outputs added to that later are not carried. popxl-addons expects it."""
+    """Return a loop body that only calls `graph`.
+
+    Outputs that `autodiff` adds to `graph` later are then not carried. popxl-addons also expects this extra graph.
+    """
     wrapper = graph.ir.create_empty_graph(f"{graph.name}__loop_wrapper")
     body = wrapper._core
     inputs = [

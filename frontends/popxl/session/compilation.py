@@ -65,7 +65,7 @@ def _check_remote_variables(ir: Ir) -> None:
 
 
 def _check_graphs(ir: core.Ir) -> None:
-    """Refuse what was right when it was made, but that later changes to the Ir have outdated."""
+    """Refuse an empty Ir, and calls and groupings that no longer fit because the Ir changed after they were made."""
     if not any(nodes_of(ir)):
         raise RuntimeError("The Ir has no ops, so there is nothing to run. Add some inside `with ir.main_graph:`.")
     groupings = [(f"'{x.id}'", x.variable.grouping) for x in ir.variables() if x.variable]

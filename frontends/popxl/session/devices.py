@@ -13,7 +13,7 @@ from popxl.session.compilation import nodes_of
 
 
 def device_for(ir: Ir, description: str | DeviceInfo) -> DeviceInfo:
-    """A device that is made here is detached, and has the least power of two IPUs that holds this instance."""
+    """Check a given device, or make a detached one with this instance's IPUs, rounded up to a power of two."""
     per_replica = 1 + max(map(_highest_ipu, nodes_of(ir._core)), default=0)
     needed = per_replica * ir.instance_replication_factor
     if isinstance(description, DeviceInfo):

@@ -42,7 +42,7 @@ class IrExecutable(CacheClient):
         return program
 
     def _cached(self, graphs: core.Ir) -> Program | None:
-        """Lowering never looks at a constant's value, so each is simply the Ir's."""
+        """Return the cached Program, if there is one, with this Ir's constants. Their values are not in the key."""
         for path, executable in self._lookup(lambda folded: self._identity):
             assert executable.program
             self._note_loaded(path)
@@ -54,7 +54,7 @@ class IrExecutable(CacheClient):
 
 
 def _listing(ir: core.Ir) -> Iterator[str]:
-    """All that lowering reads, except values and source lines."""
+    """Yield the text that the cache key is made from: all that lowering reads, except values and source lines."""
     yield repr([ir.replicas, ir.numerics, ir.streams, ir.buffers])
     for graph in ir.graphs.values():
         inputs = [(x.id, x in graph.by_ref) for x in graph.inputs]

@@ -182,7 +182,7 @@ class Session:
 
 
 def _host_value(ir: Ir, variable: state.Variable) -> np.ndarray:
-    """A view of the Ir's array. That of a memmap is still one, so that it can be flushed."""
+    """Return a view of the Ir's array for the variable. A view of a memmap is a memmap too, so it can be flushed."""
     if (array := ir._host_arrays.get(variable.name)) is None:
         return np.zeros(variable.host_shape, variable.type.dtype)
     return array.view(variable.type.dtype).reshape(variable.host_shape)

@@ -77,7 +77,7 @@ class Transfers:
 
 
 def _wrapped(array: np.ndarray, shape: tuple[int, ...], stream: Stream) -> np.ndarray:
-    """Upstream checks no shape that ends at the replica axis, and reads such an array round and round."""
+    """Repeat an array that has no axes after the replica axis until it fills `shape`, as upstream does."""
     if array.size == math.prod(shape):
         return array
     if (array != array.flat[0]).any():

@@ -15,7 +15,7 @@ from popxl.utils import core_view, host_view, is_torch_tensor, to_numpy
 
 
 class HostVariables:
-    """The arrays belong to the Ir, and are always updated in place: users hold them, and some are files."""
+    """The host's array for each variable. They are updated in place, because users keep them and some are memmaps."""
 
     def __init__(self, ir: Ir, weights: HostWeights) -> None:
         self._weights = weights
@@ -26,7 +26,10 @@ class HostVariables:
         self._weights.fetch(names)
 
     def refresh(self, wanted: Collection[str]) -> None:
-        """Fetch `wanted`, and with them all that this rank can read alone, as one rank may be reading by itself."""
+        """If any of `wanted` is stale, fetch it and the other stale variables, as upstream does.
+
+        Others that need a collective are left out, because this rank may be the only one that is reading.
+        """
         if self._weights.stale.isdisjoint(wanted):
             return
         stale = [name for name in self._arrays if name in self._weights.stale]
@@ -41,7 +44,7 @@ class HostVariables:
         return self._arrays[name]
 
     def write(self, values: Mapping[Tensor, Any], send: bool) -> None:
-        """Nothing is written unless every value is right."""
+        """Check every value and only then store them, so that a bad one changes nothing."""
         arrays = {tensor.id: self._checked(tensor, data) for tensor, data in values.items()}
         if send and any(isinstance(self._arrays[name], np.memmap) for name in arrays):
             agree(self._weights.device.distribution, "a write to a variable's file")  # A slower rank may be reading it.

@@ -88,7 +88,10 @@ def replica_sharded_variable(
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
 ) -> tuple[Variable, Tensor]:
-    """Return a handle for the session's reads and writes, and this replica's shard, for computing."""
+    """Add a variable of which each replica holds one of `shard_over` shards, by default one for each group member.
+
+    Returns a handle for the session's reads and writes of the whole tensor, and this replica's shard, for computing.
+    """
     array = host_copy(data, dtype, downcast, replica_grouping, log2_scale, nan_on_overflow)
     buffer = replica_sharded_buffer(array.shape, dtypes.dtype.as_dtype(array), replica_grouping, shard_over)
     variable = remote_replica_sharded_variable(array, buffer, 0, None, name, False, replica_grouping, retrieval_mode)
@@ -131,7 +134,7 @@ def _shards_that_fit(whole: state.Variable, buffer: RemoteBuffer) -> int | None:
 
 
 def _add_remote(variable: state.Variable, array: np.ndarray, buffer: RemoteBuffer, offset: int) -> Variable:
-    """The buffer's shape, dtype and entries can still change, so `Session` checks those."""
+    """Give the variable a free slot. `Session` checks that it fits, because the buffer can change until then."""
     ir, slot = gir(), (buffer.remote_buffer_id, operator.index(offset))
     if buffer._ir != ir:
         raise ValueError(f"{buffer!r} belongs to another Ir. Create the buffer inside this Ir's main graph.")

@@ -34,7 +34,7 @@ class ExpectedConnection:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GradGraphInfo:
-    """The result of `autodiff`."""
+    """The result of `autodiff`: the gradient `graph`, and how it connects to `forward_graph`."""
 
     graph: Graph
     forward_graph: Graph

@@ -25,7 +25,7 @@ class GraphId(builtins.str):
 
 
 class Ir(core.Ir):
-    """`owner` is the `popxl.Ir`, so that every tensor leads back to it."""
+    """The simulator's Ir, with upstream's private methods. `owner` is the `popxl.Ir` that it belongs to."""
 
     def __init__(self, owner: Any = None) -> None:
         super().__init__()

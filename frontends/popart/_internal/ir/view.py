@@ -13,7 +13,7 @@ class Region:
     lower: tuple[int, ...]
     upper: tuple[int, ...]
     empty: bool = False
-    """Bounds cannot say this of a scalar."""
+    """A scalar has no bounds, so this says whether its region is empty."""
 
     @classmethod
     def getFull(cls, shape: Iterable[int]) -> Region:

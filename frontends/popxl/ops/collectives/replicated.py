@@ -88,7 +88,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
 
 
 def _collective(rule: Rule, t: Tensor) -> Tensor:
-    """The result is named after `t`: popxl-addons pairs weights' shards with their gradients by sorting names."""
+    """Name the result after `t`: popxl-addons pairs weights' shards with their gradients by sorting names."""
     check_in_graph(gcg(), t=t)
     return apply(rule, t=t, name=f"{t.name}_collective")
 

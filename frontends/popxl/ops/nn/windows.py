@@ -22,5 +22,5 @@ def sliding(stride: Ints, padding: Ints, dilation: Ints, pad_type: PadType) -> S
 
 
 def listed(values: Ints, default: int) -> tuple[int, ...]:
-    """Defaults are left out, since the signatures spell them for two spatial axes whatever the rank of the input."""
+    """Return () if all values are the default. The signatures' defaults have two axes, but apply to any rank."""
     return () if values is None or all(value == default for value in values) else tuple(values)
