@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-SECTIONS = ["peers", "scaling", "compile_time", "all_reduce", "minilm", "waiting", "checkpoints", "memory"]
+SECTIONS = ["peers", "real_jobs", "scaling", "compile_time", "all_reduce", "minilm", "waiting", "checkpoints", "memory", "many_tensors"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")

@@ -62,7 +62,7 @@ def main():
     for name, engine in OURS.items():
         report(f"{name}: time against the floor", measured[name].seconds / measured[FLOOR].seconds, at_most=6)
         report(f"{name}: memory", measured[name].megabytes / 1e3, at_most=2, unit="GB")
-        for options in ({"accumulation": 2}, {"sharded": True}, {"streamed_rate": True}):
+        for options in ({"sharded": True}, {"streamed_rate": True}):
             (result,) = measure({name: Contender(engine, "wide", options)}, rounds=1).values()
             np.testing.assert_allclose(result.losses, measured[FLOOR].losses, rtol=1e-3)
             label = f"{name}, {next(iter(options))} ({result.seconds:.1f} s a step): memory"

@@ -54,7 +54,7 @@ def prepare(workload, form):
     weights = workload.weights()
     moments = [jax.tree.map(np.zeros_like, weights) if workload.optimizer == "adam" else None for _ in range(2)]
     state = (weights, *moments, np.float32(0))
-    x, labels = workload.batch()
+    x, labels = (array[0] for array in workload.batches())
     if form == "vmap":
         mapped = jax.vmap(replica_step, in_axes=(None, 0, 0), out_axes=None, axis_name="replica")
     else:

@@ -1,5 +1,8 @@
 """poprep, through PopART."""
 
+import itertools
+from contextlib import ExitStack
+
 import numpy as np
 
 import popart
@@ -40,6 +43,13 @@ class Layers:
         mixed = self.onnx.matmul([self.onnx.softmax([scores], axis=3), v])
         return self.graphcore.reshape(self.onnx.transpose([mixed], [0, 2, 1, 3]), shape)
 
+    def gather(self, table, tokens):
+        return self.onnx.gather([table, tokens])
+
+    def scores(self, x, table):
+        rows = self.graphcore.reshape(x, [-1, self.builder.getTensorShape(x)[-1]])
+        return self.onnx.matmul([rows, self.onnx.transpose([table])])
+
     def conv(self, x, w, stride):
         return self.onnx.conv([x, w], pads=[1] * 4, strides=[stride] * 2)
 
@@ -47,39 +57,111 @@ class Layers:
         return self.mean(x, (2, 3))
 
 
-def prepare(workload, dtype="float32", accumulation=1, sharded=False, streamed_rate=False):
-    """With accumulation, each micro-batch repeats the same samples, so the losses stay comparable."""
-    x, labels = (np.repeat(array[None], accumulation, 0) for array in workload.batch())
+def prepare(
+    workload,
+    dtype="float32",
+    sharded=False,
+    streamed_rate=False,
+    callbacks=False,
+    running_mean=False,
+    stochastic=False,
+    stages=1,
+    group=None,
+):
+    """`sharded` shards the weights, `stages` pipelines the layers, and each `group` of replicas has its own weights."""
+    x, labels = workload.batches()
     builder = popart.Builder(opsets={"ai.onnx": 11, "ai.graphcore": 1})
-    inputs = {builder.addInputTensor(popart.TensorInfo(array[0, 0])): array for array in (x.astype(dtype), labels)}
+    host = x if workload.vocabulary else x.astype(dtype), labels
+    inputs = {builder.addInputTensor(popart.TensorInfo(array[0, 0])): array for array in host}
     x_id, labels_id = inputs
-    weights = {name: builder.addInitializedInputTensor(w.astype(dtype), name) for name, w in workload.weights().items()}
-    logits = workload.forward(Layers(builder, dtype), weights, x_id)
-    loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax([logits]), labels_id])
+    weights = {}
+    for name, w in workload.weights().items():
+        if name in workload.frozen:
+            weights[name] = builder.aiOnnx.constant(w.astype(dtype))
+        elif group:
+            settings = popart.VariableSettings(popart.CommGroup(popart.CommGroupType.Consecutive, group))
+            copies = np.repeat(w.astype(dtype)[None], workload.replicas // group, 0)
+            weights[name] = builder.addInitializedInputTensor(copies, settings, name)
+        else:
+            weights[name] = builder.addInitializedInputTensor(w.astype(dtype), name)
+    with ExitStack() as scopes:
+        layers = Layers(builder, dtype) if stages == 1 else PipelinedLayers(builder, dtype, scopes, stages)
+        logits = workload.forward(layers, weights, x_id)
+        loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax([logits]), labels_id])
 
-    options = popart.SessionOptions()
-    options.enableReplicatedGraphs, options.replicatedGraphCount = workload.replicas > 1, workload.replicas
-    options.enableGradientAccumulation, options.accumulationFactor = accumulation > 1, accumulation
-    options.accumulationAndReplicationReductionType = popart.ReductionType.Mean
-    if sharded:
-        for settings in (options.weightTensorLocationSettings, options.optimizerStateTensorLocationSettings):
-            settings.location.replicatedTensorSharding = popart.ReplicatedTensorSharding.On
-    values = {"defaultLearningRate": (workload.learning_rate, not streamed_rate)}
-    if workload.optimizer == "adam":
-        optimizer = popart.Adam(values | {f"default{key.title()}": (value, True) for key, value in ADAM.items()})
+    options = _options(workload, sharded, running_mean, stochastic, stages)
+    device = popart.DeviceManager().acquireAvailableDevice(1 << (workload.replicas * stages - 1).bit_length())
+    model, flow = builder.getModelProto(), popart.DataFlow(1, [loss])
+    if workload.optimizer:
+        optimizer = _optimizer(workload, streamed_rate)
+        session = popart.TrainingSession(model, flow, loss, optimizer, device, userOptions=options)
     else:
-        optimizer = popart.SGD(values)
-    device = popart.DeviceManager().createIpuModelDevice({"numIPUs": workload.replicas})
-    flow = popart.DataFlow(1, [loss])
-    session = popart.TrainingSession(builder.getModelProto(), flow, loss, optimizer, device, userOptions=options)
+        session = popart.InferenceSession(model, flow, device, userOptions=options)
     session.prepareDevice()
     session.weightsFromHost()
     anchors = session.initAnchorArrays()
+    io = _callback_io(inputs, anchors[loss]) if callbacks else popart.PyStepIO(inputs, anchors)
 
     def step():
         if streamed_rate:
             session.updateOptimizerFromHost(optimizer)
-        session.run(popart.PyStepIO(inputs, anchors))
+        session.run(io)
         return float(anchors[loss].mean(dtype=np.float32))
 
     return step
+
+
+class PipelinedLayers(Layers):
+    """Each linear layer starts a stage, until there are enough."""
+
+    def __init__(self, builder, dtype, scopes, stages):
+        super().__init__(builder, dtype)
+        self.scopes, self.stages = scopes, iter(range(stages))
+        self.start_stage()
+
+    def start_stage(self):
+        if (stage := next(self.stages, None)) is not None:
+            self.scopes.close()
+            self.scopes.enter_context(self.builder.virtualGraph(stage))
+
+    def linear(self, x, w, b):
+        y = super().linear(x, w, b)
+        self.start_stage()
+        return y
+
+
+def _options(workload, sharded, running_mean, stochastic, stages):
+    options = popart.SessionOptions()
+    options.enableReplicatedGraphs, options.replicatedGraphCount = workload.replicas > 1, workload.replicas
+    options.enableGradientAccumulation, options.accumulationFactor = workload.accumulation > 1, workload.accumulation
+    options.accumulationAndReplicationReductionType = popart.ReductionType.Mean
+    strategies = popart.MeanReductionStrategy
+    options.meanAccumulationAndReplicationReductionStrategy = strategies.Running if running_mean else strategies.Post
+    options.enableStochasticRounding = stochastic
+    if stages > 1:
+        options.enablePipelining, options.virtualGraphMode = True, popart.VirtualGraphMode.Manual
+    if sharded:
+        options.weightTensorLocationSettings.location.replicatedTensorSharding = popart.ReplicatedTensorSharding.On
+    if sharded or workload.sharded_state:
+        location = options.optimizerStateTensorLocationSettings.location
+        location.replicatedTensorSharding = popart.ReplicatedTensorSharding.On
+    return options
+
+
+def _optimizer(workload, streamed_rate):
+    values = {"defaultLearningRate": (workload.learning_rate, not streamed_rate)}
+    clipping = [popart.ClipNormSettings.clipAllWeights(workload.clip_norm)] if workload.clip_norm else []
+    if workload.optimizer == "sgd":
+        return popart.SGD(values, clip_norm_settings=clipping)
+    values |= {f"default{key.title()}": (value, True) for key, value in ADAM.items()}
+    mode = popart.AdamMode.Lamb if workload.optimizer == "lamb" else popart.AdamMode.Adam
+    wide = dict.fromkeys(("accl1_type", "accl2_type"), popart.DataType.FLOAT)
+    return popart.Adam(values, mode=mode, clip_norm_settings=clipping, **wide)
+
+
+def _callback_io(inputs, losses):
+    slices = {name: itertools.cycle(array.reshape(-1, *array.shape[2:])) for name, array in inputs.items()}
+    places = itertools.cycle(losses.reshape(-1, 1))
+    return popart.PyStepIOCallback(
+        lambda name, _: next(slices[name]), lambda _: None, lambda _: next(places), lambda _: None
+    )

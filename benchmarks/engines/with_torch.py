@@ -27,6 +27,12 @@ class Layers:
         split = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(*split).transpose(1, 2).flatten(2)
 
+    def gather(self, table, tokens):
+        return F.embedding(tokens, table)
+
+    def scores(self, x, table):
+        return F.linear(x.flatten(0, 1), table)
+
     def conv(self, x, w, stride):
         return F.conv2d(x, w, stride=stride, padding=1)
 
@@ -39,23 +45,28 @@ class Model(torch.nn.Module):
         super().__init__()
         self.workload = workload
         self.weights = torch.nn.ParameterDict({name: torch.from_numpy(w) for name, w in workload.weights().items()})
+        for name in workload.frozen:
+            self.weights[name].requires_grad_(False)
 
     def forward(self, x):
         return self.workload.forward(Layers(), self.weights, x)
 
 
 def _training_step(model, workload, x, labels):
-    if workload.optimizer == "adam":
-        optimizer = torch.optim.Adam(
-            model.parameters(), workload.learning_rate, (ADAM["beta1"], ADAM["beta2"]), ADAM["eps"]
-        )
-    else:
-        optimizer = torch.optim.SGD(model.parameters(), workload.learning_rate)
+    if workload.optimizer is None:
+        return torch.no_grad()(lambda: F.cross_entropy(model(x), labels.long()).item())
+    if workload.optimizer == "sgd":
+        optimizer = torch.optim.SGD(model.parameters(), workload.learning_rate, fused=True)
+    else:  # PyTorch has no Lamb, so Adam is its floor too.
+        betas = ADAM["beta1"], ADAM["beta2"]
+        optimizer = torch.optim.Adam(model.parameters(), workload.learning_rate, betas, ADAM["eps"], fused=True)
 
     def step():
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x), labels.long())
         loss.backward()
+        if workload.clip_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), workload.clip_norm, foreach=True)
         optimizer.step()
         return loss.item()
 
@@ -66,7 +77,7 @@ def _replica_step(workload, rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=workload.replicas)
     model = torch.nn.parallel.DistributedDataParallel(Model(workload))
-    local_step = _training_step(model, workload, *(torch.from_numpy(array[rank]) for array in workload.batch()))
+    local_step = _training_step(model, workload, *(torch.from_numpy(array[0, rank]) for array in workload.batches()))
 
     def step():
         loss = torch.tensor(local_step())
@@ -84,7 +95,9 @@ def _follow(workload, rank, store, go):
 
 def prepare(workload, form):
     if form == "flat":
-        return _training_step(Model(workload), workload, *(torch.from_numpy(a).flatten(0, 1) for a in workload.batch()))
+        return _training_step(
+            Model(workload), workload, *(torch.from_numpy(a).flatten(0, 2) for a in workload.batches())
+        )
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     folder, context = tempfile.TemporaryDirectory(), torch.multiprocessing.get_context("fork")
     signals = [context.Semaphore(0) for _ in range(1, workload.replicas)]

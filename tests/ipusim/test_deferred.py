@@ -70,7 +70,7 @@ class Job:
             total = reduce(total, "mean", group)
             total = total[: self.lines_read] if self.lines_read else total
             ops.host_store(stream := popxl.d2h_stream(total.shape, dtype), total)
-        with popxl.Session(ir, "ipu_model") as session:
+        with popxl.Session(ir, "ipu_hw") as session:
             return session.run(dict(zip(streams, host.values())))[stream][0]
 
 
