@@ -3,7 +3,18 @@
 import argparse
 import importlib
 
-SECTIONS = ["peers", "real_jobs", "scaling", "compile_time", "all_reduce", "minilm", "waiting", "checkpoints", "memory", "many_tensors"]
+SECTIONS = [
+    "peers",
+    "real_jobs",
+    "scaling",
+    "compile_time",
+    "all_reduce",
+    "minilm",
+    "waiting",
+    "checkpoints",
+    "memory",
+    "many_tensors",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")

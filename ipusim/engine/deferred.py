@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipusim import kernels
-from ipusim.engine.rows import Rows, Sharing
-from ipusim.kernels.terms import Dense, Matrices
+from ipusim.engine.rows import Rows, Selector, Sharing
+from ipusim.kernels.terms import Dense, Matrices, parts_of
 from ipusim.types import FLOAT32, Shape
 from poprep_collectives.reduction import Reduction, subtrees_of
 from poprep_collectives.tree import PartialTree, Subtree
@@ -47,6 +47,18 @@ class Deferred(Rows):
             kernels.write_each(self.matrices, data.reshape(len(data), *self.matrices.shape))
             self._data = data
         return self._data
+
+    @property
+    def can_rest(self) -> bool:
+        """Tell whether it may be kept between runs. It may not if it reads an array of the host, which is read-only."""
+        terms = list(self.matrices.terms)
+        for term in terms:
+            terms += [part.term for part in parts_of(term)]
+        return self._data is None and all(term.data.flags.writeable for term in terms if isinstance(term, Dense))
+
+    def stored_rows(self, rows: Selector) -> np.ndarray:
+        matrices = self.matrices.select(rows)
+        return Deferred(matrices, self.shape, Sharing.distinct(len(matrices.rows))).data
 
     def reshaped(self, shape: Shape) -> Rows:
         return Deferred(self.matrices, shape, self.sharing)

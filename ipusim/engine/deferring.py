@@ -22,7 +22,7 @@ from ipusim.ops.shape import Transpose
 from ipusim.passes.chains import CompiledChain
 from ipusim.program import Instruction
 from ipusim.state import Numerics
-from ipusim.types import Shape
+from ipusim.types import FLOAT32, Shape
 
 _MOST_STEPS = 200  # Terms are walked recursively.
 
@@ -84,10 +84,14 @@ def _chain(instruction: Instruction, arguments: list[Rows], sharing: Sharing, ov
     if (shape := next(shapes, None)) is None:
         return None
     operands = []
-    for slot, x in zip(instruction.inputs, arguments):
-        if (own := _as_matrix(slot.shape, op.shape, shape)) is None:
+    forgotten = {old for old, factor in op.decayed if not arguments[factor].data.any()}
+    for index, (slot, x) in enumerate(zip(instruction.inputs, arguments)):
+        own = _as_matrix(slot.shape, op.shape, shape)
+        if index in forgotten:  # Or a running mean that starts again would keep all of its earlier terms.
+            x, own = Rows.of(np.zeros(1, FLOAT32), sharing.replicas), (1, 1)
+        if own is None:
             return None
-        matrices = matrices_of(x if own == shape else Rows(x.data, x.sharing), own)
+        matrices = matrices_of(x if own == shape else Rows(x.data.copy(), x.sharing), own)
         operands.append(matrices.select(_rows(x, sharing)))
     return _combined(
         operands, shape, sharing, lambda picks, _: Formula(op.formula, picks, rounds=op.rounds, is_linear=op.is_linear)

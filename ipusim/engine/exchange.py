@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.engine.deferred import Deferred
 from ipusim.engine.invoking import finisher
-from ipusim.engine.rows import Rows, Sharing
+from ipusim.engine.rows import Rows, Sharing, selector
 from ipusim.engine.team import Runtime, Team
 from ipusim.formats import carrier
 from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
@@ -62,8 +62,9 @@ def run_collectives(
         sharing = team.distinct if isinstance(op, ReduceScatter) else _by_group(op.grouping, team.key)
         results[instruction] = Rows(data.reshape(len(data), *instruction.outputs[0].shape), sharing)
     for instruction, rows in results.items():
-        finish = finisher(instruction, instruction.outputs[0], runtime.program.numerics)
-        results[instruction] = Rows(finish(rows.data), rows.sharing)
+        if reduces(instruction.op):  # The others only move values, which may stay packed.
+            finish = finisher(instruction, instruction.outputs[0], runtime.program.numerics)
+            results[instruction] = Rows(finish(rows.data), rows.sharing)
     return [results[instruction] for instruction in instructions]
 
 
@@ -87,7 +88,7 @@ def _op_of(instruction: Instruction) -> Collective:
 
 def _runs_locally(op: Collective, layout: Layout) -> bool:
     # One large group is better served by a `Reduction`, which copies nothing and knows equal members.
-    return not communicates(op) or (op.grouping.count > 1 and layout.keeps_local(op.grouping))
+    return not communicates(op) or (layout.keeps_local(op.grouping) and (op.grouping.count > 1 or not reduces(op)))
 
 
 def _within_rank(op: Collective, operand: Rows, shape: Shape, team: Team) -> Rows:
@@ -101,12 +102,17 @@ def _within_rank(op: Collective, operand: Rows, shape: Shape, team: Team) -> Row
         elif isinstance(op, AllReduce | ReduceScatter):
             operand = Rows(reduce_groups(operand.data, members, op.operator), sharing)
         else:
-            operand = Rows(operand.data[members], sharing)
+            gathered = operand.stored[selector(members.reshape(-1))]  # Shards that lie in order are not copied.
+            operand = operand.like(gathered.reshape(*members.shape, *shape), sharing)
     if not isinstance(op, ReduceScatter):
         return operand
     sharing = operand.sharing.join(_by_position(op.grouping, team.key))
     rows, positions = operand.sharing.row_of[sharing.first], op.grouping.index_of[team.replicas[sharing.first]]
-    return Rows(to_shards(operand.data, op.grouping.size)[rows, positions], sharing)
+    shards = to_shards(operand.stored, op.grouping.size)
+    shards = shards.reshape(len(shards) * op.grouping.size, shards.shape[2])
+    wanted = selector(rows * op.grouping.size + positions)
+    # A view of only some shards would keep all of them alive.
+    return operand.like(shards[wanted] if sharing.count == len(shards) else shards[wanted].copy(), sharing)
 
 
 def _exchange(

@@ -113,8 +113,15 @@ class Rows:
         """The rows as they are held, which may be in their own narrow dtype."""
         return self.data
 
+    def stored_rows(self, rows: Selector) -> np.ndarray:
+        return self.stored[rows]
+
+    def like(self, stored: np.ndarray, sharing: Sharing) -> Rows:
+        """Return other rows that are held in the same dtype."""
+        return Rows(stored, sharing)
+
     def reshaped(self, shape: Shape) -> Rows:
-        return Rows(self.data.reshape(self.sharing.count, *shape), self.sharing)
+        return self.like(self.stored.reshape(self.sharing.count, *shape), self.sharing)
 
     def aligned(self, finer: Sharing) -> np.ndarray:
         """The data with one row, or with the rows of a sharing that refines this one."""
@@ -129,7 +136,7 @@ class Rows:
 
     def restrict(self, positions: np.ndarray) -> Rows:
         sharing, rows = self.sharing.restrict(positions)
-        return Rows(self.data[rows], sharing)
+        return self.like(self.stored[rows], sharing)
 
 
 class Packed(Rows):
@@ -149,12 +156,8 @@ class Packed(Rows):
     def stored(self) -> np.ndarray:
         return self._stored
 
-    def reshaped(self, shape: Shape) -> Rows:
-        return Packed(self._stored.reshape(self.sharing.count, *shape), self.sharing)
-
-    def restrict(self, positions: np.ndarray) -> Rows:
-        sharing, rows = self.sharing.restrict(positions)
-        return Packed(self._stored[rows], sharing)
+    def like(self, stored: np.ndarray, sharing: Sharing) -> Rows:
+        return Packed(stored, sharing)
 
 
 def owner_of(array: np.ndarray) -> np.ndarray:

@@ -24,7 +24,8 @@ from ipusim.types import FLOAT32, Shape, carrier
 # A run holds its inputs and results until it ends. These bound that memory; a larger op hides its Python anyway.
 _LONGEST_RUN = 128
 _LARGEST_RESULT = 1 << 19
-_THREADS_OF_A_BLOCK = 4  # It mostly runs on one, for which a finer cut only costs time.
+_MOST_KEPT = 1 << 23
+_THREADS_OF_A_BLOCK = 4  # Split at most 4 ways: other threads are usually busy with their own blocks.
 
 
 def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
@@ -78,11 +79,13 @@ class _Run:
         self.step = Step(steps[0].instruction, self.perform, inputs, tuple(x for x in made if x in needed))
         self._steps = with_lifetimes(steps, set(self.step.outputs))
         self._work = sum(_work(step) for step in steps if not isinstance(step.instruction.op, Reshape))
+        self._kept = sum(x.type.size for x in self.step.outputs)
         self._routines: dict[tuple[int, Shape, int], Any] = {}
 
     def perform(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         rows = tuple([x.sharing.count for x in arguments])
-        if not {1, team.size}.issuperset(rows):  # A routine takes row i of every argument for replica i.
+        # A routine takes row i of every argument for replica i, and overwrites none of them.
+        if not {1, team.size}.issuperset(rows) or self._kept * max(rows) > _MOST_KEPT:
             return self._one_by_one(arguments, team, runtime)
         threads = thread_count() if self._work * max(rows) >= THREADED_ELEMENTS else 1
         threads = min(threads, _THREADS_OF_A_BLOCK) if team.is_block else threads

@@ -72,6 +72,9 @@ class Lanes:
     def __gt__(self, other: Lanes | float) -> Lanes:
         return self._apply(lambda a, b: self.code.fcmp_ordered(">", a, b), self, other)
 
+    def is_zero(self) -> Lanes:
+        return self._apply(lambda a, b: self.code.fcmp_ordered("==", a, b), self, 0)
+
     def choose(self, then: Lanes | float, otherwise: Lanes | float) -> Lanes:
         """For the result of a comparison."""
         return self._apply(self.code.select, self, then, otherwise)

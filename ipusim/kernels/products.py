@@ -11,12 +11,15 @@ from functools import lru_cache
 
 import numpy as np
 
+from ipusim.kernels import few_rows
 from ipusim.kernels.axes import Axis, merged, offsets, steps_of
 from ipusim.kernels.calls import Call, Shares, threads_for
 from ipusim.kernels.tiles import BAND, LANES, Extent, Tile, kernel
 from ipusim.types import Shape
 
 _THREADED_PRODUCTS = 1 << 23
+_PRODUCTS_PER_READ = 8  # Reading a float of `b` from memory takes as long as this many.
+_STREAMED_FLOATS = 1 << 16
 _PACKED_TILES = 4  # In each direction, for packing a transposed `a` to pay.
 # For each width in vectors, the rows of a tile. There are 32 registers with AVX-512, and otherwise at least 16.
 _HEIGHTS = {4: 4, 2: 8, 1: 8} if LANES == 16 else {2: 6, 1: 8}
@@ -28,7 +31,7 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, terms: int = 1) -> n
     The leading axes are as many in all three, and broadcast. The arrays are float32, and none is empty. The last axis
     of `out` is contiguous. So is that of `b`, or else its only axis of terms.
     """
-    threads = threads_for(out.size * math.prod(a.shape[-terms:]), _THREADED_PRODUCTS)
+    threads = threads_for(out.size * math.prod(a.shape[-terms:]) + _PRODUCTS_PER_READ * b.size, _THREADED_PRODUCTS)
     _plan(a.shape, a.strides, b.shape, b.strides, out.shape, out.strides, threads).run(out, a, b)
     return out
 
@@ -49,6 +52,9 @@ def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_st
     vectors = min(_HEIGHTS, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))  # Wider tiles load less.
     height, width, line = _HEIGHTS[vectors], vectors * LANES, rows[-1]
     adjacent_rows = line.strides[1] == 1 and line.length >= _PACKED_TILES * height and columns >= _PACKED_TILES * width
+    row_count = math.prod(axis.length for axis in rows)
+    is_streamed = row_count <= few_rows.MOST_ROWS and columns * math.prod(x.length for x in terms) >= _STREAMED_FLOATS
+    height = row_count if is_streamed else height
     tile = Tile(height, vectors, columns % width > 0, is_transposed, adjacent_rows)
     # Packed rows are read as one vector, so a tile must not span two lines of them.
     batch_table, lines = (
@@ -62,7 +68,7 @@ def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_st
     for some_batches, some_rows, span in _shares((len(batch_table), len(row_table), columns), tile, threads):
         starts, places = batch_table[some_batches], row_table[some_rows]
         extent = Extent(starts, len(starts), places, len(places), *term_fields, span.start, span.stop, b_steps[-1])
-        calls.append(Call(kernel(tile), *extent))
+        calls.append(Call(few_rows.kernel(height, is_transposed) if is_streamed else kernel(tile), *extent))
     return Shares(calls, outputs=1, inputs=2)
 
 

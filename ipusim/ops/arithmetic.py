@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ipusim.ops.elementwise import Elementwise, Stepped, Ufunc, where, widened
+from ipusim.ops.elementwise import Elementwise, Mul, Stepped, Ufunc, masked, where, widened
 from ipusim.types import FLOAT32, check, is_float
 from ipusim.value import Value
 
@@ -19,6 +19,19 @@ class Square(Ufunc):
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (dy * (2 * x),)
+
+
+class Decay(Mul):
+    """A product in which a second factor of 0 clears the first, even if that is not finite."""
+
+    overwrites = None
+
+    @staticmethod
+    def formula(x: Any, factor: Any) -> Any:  # type: ignore[override]
+        return factor.is_zero().choose(0, x * factor)
+
+    def compute(self, x: np.ndarray, factor: np.ndarray) -> np.ndarray:  # type: ignore[override]
+        return masked(x * factor, factor != 0)
 
 
 class Reciprocal(Ufunc):

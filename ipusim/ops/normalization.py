@@ -9,6 +9,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.kernels import layer_norm_lines
+from ipusim.kernels.summing import summed
 from ipusim.op import Op
 from ipusim.ops.arithmetic import power
 from ipusim.ops.elementwise import Sqrt, aligned, widened
@@ -214,7 +215,7 @@ def _sum(x: np.ndarray, axes: Shape) -> np.ndarray:
     if axes == tuple(range(len(axes))):
         matrices = _as_matrices(x, len(axes))
         return _kept(np.ones(matrices.shape[1], x.dtype) @ matrices, x, axes)
-    return x.sum(tuple(axis + 1 for axis in axes), keepdims=True)
+    return summed(x, tuple(axis + 1 for axis in axes), keepdims=True)
 
 
 def _sum_of_products(a: np.ndarray, b: np.ndarray, axes: Shape) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ipusim.kernels.summing import sum_of_squares, summed
 from ipusim.op import Op
 from ipusim.ops.elementwise import Equal, Exp, Sign, where, widened
 from ipusim.ops.picking import PickClass
@@ -41,7 +42,7 @@ class Reduce(Op, abstract=True):
 
 class ReduceMean(Reduce):
     def combine(self, x: np.ndarray, axes: Shape) -> np.ndarray:
-        return x.sum(axes) / _count(x.shape, axes)
+        return summed(x, axes) / _count(x.shape, axes)
 
     def partial(self, dy: Value, x: Value, y: Value) -> Value:
         return dy / _count(x.shape, self.axes)
@@ -92,7 +93,7 @@ class ProductOfOthers(Op):
 
 class ReduceL1(Reduce):
     def combine(self, x: np.ndarray, axes: Shape) -> np.ndarray:
-        return np.abs(x).sum(axes)
+        return summed(np.abs(x), axes)
 
     def partial(self, dy: Value, x: Value, y: Value) -> Value:
         return dy * Sign()(x)
@@ -100,7 +101,7 @@ class ReduceL1(Reduce):
 
 class ReduceSumSquare(Reduce):
     def combine(self, x: np.ndarray, axes: Shape) -> np.ndarray:
-        return np.square(x).sum(axes)
+        return sum_of_squares(x, axes)
 
     def partial(self, dy: Value, x: Value, y: Value) -> Value:
         return 2 * dy * x
@@ -110,7 +111,7 @@ class ReduceL2(Reduce):
     """The gradient of a norm of 0 is 0."""
 
     def combine(self, x: np.ndarray, axes: Shape) -> np.ndarray:
-        return np.sqrt(np.square(x).sum(axes))
+        return np.sqrt(sum_of_squares(x, axes))
 
     def partial(self, dy: Value, x: Value, y: Value) -> Value:
         return dy / where(y > 0, y, 1) * x
@@ -118,7 +119,7 @@ class ReduceL2(Reduce):
 
 class ReduceLogSum(Reduce):
     def combine(self, x: np.ndarray, axes: Shape) -> np.ndarray:
-        return np.log(x.sum(axes))
+        return np.log(summed(x, axes))
 
     def partial(self, dy: Value, x: Value, y: Value) -> Value:
         return dy * Exp()(-y)
@@ -128,7 +129,7 @@ class ReduceLogSumExp(Reduce):
     def combine(self, x: np.ndarray, axes: Shape) -> np.ndarray:
         x = x if x.dtype.kind == "f" else x.astype(np.float64)
         peak = np.nan_to_num(x.max(axes, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
-        return np.log(np.exp(x - peak).sum(axes)) + peak.squeeze(axes)
+        return np.log(summed(np.exp(x - peak), axes)) + peak.squeeze(axes)
 
     def partial(self, dy: Value, x: Value, y: Value) -> Value:
         return dy * Exp()(x - y)

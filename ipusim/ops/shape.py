@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from ipusim import kernels
 from ipusim.kernels import suits_lines
+from ipusim.kernels.summing import sum_of_lines, summed
 from ipusim.op import Composite, Op
 from ipusim.types import Shape, TensorType, broadcast_shape, check
 from ipusim.value import Value
@@ -105,10 +104,9 @@ class ReduceSum(Op):
 
     def run(self, x: np.ndarray) -> np.ndarray:
         if not self._adds_up_lines(x.shape[1:], x.dtype):
-            return np.add.reduce(x, tuple(axis + 1 for axis in self.axes), x.dtype)
-        kernels.assign(total := np.empty((len(x), *x.shape[1 + len(self.axes) :]), x.dtype), 0)
-        kernels.for_each_line(_add_to, [total.reshape(len(x), 1, -1)], [x.reshape(len(x), -1, total[0].size)])
-        return total
+            return summed(x, tuple(axis + 1 for axis in self.axes), dtype=x.dtype)
+        kept = x.shape[1 + len(self.axes) :]
+        return sum_of_lines(x.reshape(len(x), -1, math.prod(kept))).reshape(len(x), *kept)
 
     def is_compiled(self, x: TensorType) -> bool:
         return self._adds_up_lines(x.shape, x.dtype)
@@ -120,10 +118,6 @@ class ReduceSum(Op):
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return broadcast_to(keep_dims(dy, x, self.axes), x.shape)
-
-
-def _add_to(total: Any, x: Any) -> None:
-    total.store(total + x)
 
 
 def reduced_shape(x: TensorType, axes: Shape) -> Shape:

@@ -10,6 +10,7 @@ import numpy as np
 from ipusim import kernels
 from ipusim.graph import Tensor
 from ipusim.kernels import suits_lines
+from ipusim.kernels.summing import summed
 from ipusim.op import Op
 from ipusim.ops.elementwise import multiply_into
 from ipusim.ops.loss import NegativeLogLikelihoodGrad, SoftmaxLossGrad
@@ -74,7 +75,7 @@ class Softmax(AlongAxis):
     def compute(self, axis: int, x: np.ndarray) -> np.ndarray:
         e = x - _peak(x, axis)
         np.exp(e, out=e)
-        e /= e.sum(axis, keepdims=True)
+        e /= summed(e, (axis,), keepdims=True)
         return e
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
@@ -96,13 +97,13 @@ class SoftmaxGrad(AlongAxis):
 
     def compute(self, axis: int, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
         dx = dy * y
-        return multiply_into(np.subtract(dy, dx.sum(axis, keepdims=True), out=dx), y)
+        return multiply_into(np.subtract(dy, summed(dx, (axis,), keepdims=True), out=dx), y)
 
 
 class LogSoftmax(AlongAxis):
     def compute(self, axis: int, x: np.ndarray) -> np.ndarray:
         shifted = x - _peak(x, axis)
-        shifted -= np.log(np.exp(shifted).sum(axis, keepdims=True))
+        shifted -= np.log(summed(np.exp(shifted), (axis,), keepdims=True))
         return shifted
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
@@ -111,7 +112,7 @@ class LogSoftmax(AlongAxis):
 
 class LogSoftmaxGrad(AlongAxis):
     def compute(self, axis: int, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
-        spread = np.exp(y) * dy.sum(axis, keepdims=True)
+        spread = np.exp(y) * summed(dy, (axis,), keepdims=True)
         return np.subtract(dy, spread, out=spread)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from ipusim import kernels
 from ipusim.formats import Overflow, round_to
 from ipusim.op import Op
+from ipusim.ops.arithmetic import Decay
 from ipusim.ops.elementwise import Add, Cast, Elementwise, Mul, Neg, Sub, aligned, formula_of
 from ipusim.ops.random import RoundWithKeys
 from ipusim.pool import map_shares
@@ -102,6 +104,19 @@ class CompiledChain(Chain):
     @cached_property
     def rounds(self) -> bool:
         return any(link.rounds_to is not None or isinstance(link.op, RoundWithKeys) for link in self.links)
+
+    @cached_property
+    def decayed(self) -> list[tuple[int, int]]:
+        """Pairs of inputs where only a `Decay` by the second reads the first."""
+        readers = Counter(index for link in self.links for index in link.operands)
+        first_link = len(readers) - (len(self.links) - 1)  # Every input is read, and every result but the last.
+        pairs = []
+        for old, factor in (link.operands for link in self.links if isinstance(link.op, Decay)):
+            if old >= first_link and isinstance(self.links[old - first_link].op, Cast):
+                (old,) = self.links[old - first_link].operands
+            if max(old, factor) < first_link and readers[old] == 1:
+                pairs.append((old, factor))
+        return pairs
 
     @cached_property
     def is_linear(self) -> bool:

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from ipusim.op import Op
+from ipusim.ops.arithmetic import Square
 from ipusim.ops.collective import AllReduce
-from ipusim.ops.elementwise import Cast, Elementwise
+from ipusim.ops.elementwise import Cast, Elementwise, Mul
 from ipusim.ops.matmul import MatMul
-from ipusim.ops.reduction import Reduce
+from ipusim.ops.reduction import Reduce, ReduceSumSquare
 from ipusim.ops.shape import BroadcastTo, ReduceSum, Reshape, Transpose
 from ipusim.passes.rewriting import use_counts
 from ipusim.program import Instruction, Region, Slot
 from ipusim.site import Site
-from ipusim.types import Shape, TensorType, broadcast_shape
+from ipusim.types import FLOAT32, Shape, TensorType, broadcast_shape
 
 
 def simplify(region: Region) -> Region:
@@ -66,6 +67,8 @@ class _Rewriter:
             case AllReduce():  # One transpose of the sum, rather than one on each replica.
                 source, permutation = self.untransposed(inputs[0])
                 return [self.transpose(self.add(op, [source], [source.type])[0], permutation)]
+            case ReduceSum() if (squared := self.squared(inputs[0])) and is_sole_reader:
+                return self.add(ReduceSumSquare(op.axes), [squared], types)
             case ReduceSum() | Reduce():
                 source, permutation = self.untransposed(inputs[0])
                 kept = [axis for position, axis in enumerate(permutation) if position not in op.axes]
@@ -114,6 +117,13 @@ class _Rewriter:
             if _swaps_last_two(permutation):
                 inputs[index], flags[index] = source, not flags[index]
         return self.add(MatMul(*flags), inputs, [type])[0]
+
+    def squared(self, x: Slot) -> Slot | None:
+        """Return the float32 slot whose square `x` is, if there is one."""
+        producer = self.producers.get(x)
+        if producer and type(producer.op) in (Mul, Square) and len(set(producer.inputs)) == 1 and x.dtype == FLOAT32:
+            return producer.inputs[0]
+        return None
 
     def untransposed(self, x: Slot) -> tuple[Slot, Shape]:
         """Return a slot and the permutation that makes `x` of it."""

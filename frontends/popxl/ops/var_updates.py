@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.ops.arithmetic import Square, scale, scaled_add
+from ipusim.ops.arithmetic import Decay, Square, scale, scaled_add
 from ipusim.ops.elementwise import Minimum, Sqrt, where, widened
 from ipusim.ops.gather import Scatter
 from ipusim.types import FLOAT32
@@ -33,11 +33,15 @@ def accumulate_square_(t: Tensor, X: Tensor, f: Factor = 1.0) -> Tensor:
 
 
 def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Tensor:
-    """Turn the mean of `step` values into the mean of those and `X`. The caller advances `step`."""
+    """Turn the mean of `step` values into the mean of those and `X`. The caller advances `step`.
+
+    At step 0, what `t` held is forgotten, even if it was not finite.
+    """
 
     def rule(old: Value, x: Value, step: Value | float) -> Value:
         count = _number(step)
-        return scaled_add(old, x, count / (count + 1), 1 / (count + 1))
+        kept = Decay()(old.astype(FLOAT32), count / (count + 1))
+        return scaled_add(kept, x, 1, 1 / (count + 1)).astype(old.dtype)
 
     return _update(rule, t=t, X=X, step=step)
 

@@ -43,6 +43,13 @@ def test_an_element_has_the_same_bits_in_any_layout_and_company(monkeypatch, rng
         assert_same_bits(product(laid_out(a, True), laid_out(b, True)), whole)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_few_rows_get_the_bits_that_they_have_among_many(rows, transposed, rng):
+    a, b = rng.standard_normal((9, 531), np.float32), laid_out(rng.standard_normal((531, 4133), np.float32), transposed)
+    assert_same_bits(product(a[:rows], b), product(a, b)[:rows])
+
+
 def test_an_infinite_factor_spoils_only_its_own_row_and_column():
     a, b = np.ones((67, 9), np.float32), np.ones((9, 261), np.float32)
     a[-1, -1] = b[0, -1] = np.inf
