@@ -40,6 +40,8 @@ CASES = [
     Case(e.Masked(), lambda keep, x: np.where(keep, x, 0), [In((4, 3), dtype=bool), (3,)]),
     Case(e.Cast(np.dtype(np.uint32)), lambda x: x.astype(int) % 2**32, [In((37,), -9, 9)], "unsigned", gradient=False),
     Case(a.Square(), lambda x: x * x, [(3, 5)]),
+    Case(a.Decay(), np.multiply, PAIR),
+    Case(a.Decay(), lambda x, _: np.zeros_like(x), [SPECIAL, In((), draw=lambda _: 0)], "cleared", gradient=False),
     Case(a.Reciprocal(), lambda x: 1 / x, [POSITIVE]),
     *(Case(a.ConstantPower(n), lambda x, n=n: x ** float(n), [(3, 5)], f"x ** {n}") for n in (0, 2, 3, 4)),
     Case(a.ConstantPower(-0.7), lambda x: np.exp(-0.7 * np.log(x)), [POSITIVE]),
