@@ -12,8 +12,9 @@ from pathlib import Path
 
 from ipusim.errors import popart_exception
 
+TRACE = 5
 _LEVELS = {
-    "TRACE": 5,
+    "TRACE": TRACE,
     "DEBUG": logging.DEBUG,
     "INFO": logging.INFO,
     "WARN": logging.WARNING,

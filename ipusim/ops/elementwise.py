@@ -203,8 +203,9 @@ class Pow(Elementwise):
         return np.where(b == 2, a * a, powers.reshape(a.shape)) if squares else powers.reshape(a.shape)
 
     def partials(self, dy: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
-        # At a base of 0 the result does not depend on the exponent, though the formula gives 0 * -inf.
-        return dy * b * a ** (b - 1), dy * y * Log()(where(Equal()(a, a.lift(0)), 1, a))
+        # The base does not matter in x ** 0, nor does a positive exponent in 0 ** x. The formulas give NaN there.
+        base = where(Equal()(a, a.lift(0)), where(b < 0, a, 1), a)
+        return where(Equal()(b, b.lift(0)), 0, dy * b * a ** (b - 1)), dy * y * Log()(base)
 
 
 class Sqrt(Ufunc):

@@ -78,10 +78,10 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
 
 
 def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduction: str = "none") -> Value:
-    """The counterpart of `gather_elements`: write or combine each update at its index."""
-    same = indices.shape == updates.shape
-    check(same, f"The indices, {indices.type}, and the updates, {updates.type}, must have the same shape.")
-    last, target = x.rank - 1, corner(x, _reached(x, indices, axis))
+    """The counterpart of `gather_elements`: write or combine each update at its index. Further updates are unused."""
+    enough = indices.rank == updates.rank and all(i <= u for i, u in zip(indices.shape, updates.shape))
+    check(enough, f"The updates, {updates.type}, must be as long on every axis as the indices, {indices.type}.")
+    last, target, updates = x.rank - 1, corner(x, _reached(x, indices, axis)), corner(updates, indices.shape)
     operands = (move_axis(operand, axis, last) for operand in (target, indices, updates))
     return _into_corner(x, move_axis(Scatter(last, reduction, batch_dims=last)(*operands), last, axis))
 

@@ -77,8 +77,11 @@ def _opened(source: ModelSource) -> Iterator[tuple[memoryview, Path | None]]:
             raise popart_exception(f"Its {len(data)} bytes are truncated or are not an ONNX model.") from None
     except (OSError, popart_exception) as error:
         cause = f"{error.strerror}." if isinstance(error, OSError) else error
-        origin = f"the file '{source!s}'" if file else "the given bytes"
-        raise popart_exception(f"Failed to load a ModelProto from {origin}: {cause}") from None
+        origin = f"'{source!s}'" if file else "of bytes"
+        raise popart_exception(
+            f"Failed to load a ModelProto from the string {origin}: {cause} Check that it is either a valid path to an "
+            "existing onnx model file, or is a valid onnx ModelProto string."
+        ) from None
 
 
 def _contents(file: Path) -> bytes | mmap.mmap:

@@ -33,7 +33,6 @@ from poprep.training.staleness import Recomputer, delay_weights, stash_matmul_we
 from poprep.training.update import WeightUpdate
 from poprep_collectives import Grouping
 
-GRADIENT_PREFIX = reserved.GRADIENT
 # PopART's names for a tensor at points of its update, by the variable that holds it afterwards.
 _ALIASES = {
     reserved.UPDATED_VAR: WEIGHT,
@@ -105,7 +104,7 @@ def _add_backward_pass(
 ) -> dict[Tensor, Tensor]:
     graph = run.micro_batch
     named = {name: run.gathered.get(x, x) for name, x in run.tensors.items()}
-    anchored = [x for name, x in named.items() if GRADIENT_PREFIX + name in settings.anchors]
+    anchored = [x for name, x in named.items() if reserved.GRADIENT + name in settings.anchors]
     # PopART differentiates every op before the loss, so it refuses these even where no weight needs their gradient.
     frozen = [node.inputs[0] for node in graph.nodes if isinstance(node.op, FrozenBatchNorm)]
     wanted = dict.fromkeys([*weights, *anchored, *frozen, *loss_scale.watched(weights)])
@@ -123,9 +122,9 @@ def _add_backward_pass(
         if node.site.part == "backward":
             node.site = extent.mirrored(node.site)
     for name, gradient in ((name, gradients[x]) for name, x in named.items() if x in gradients):
-        run.tensors[GRADIENT_PREFIX + name] = gradient
+        run.tensors[reserved.GRADIENT + name] = gradient
         if gradient.producer and gradient.producer.site.part == "backward":
-            graph.rename(gradient, GRADIENT_PREFIX + name)
+            graph.rename(gradient, reserved.GRADIENT + name)
     return gradients
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from popart.builder.opsets import defaultAiGraphcoreOpset, defaultAiOnnxOpset, o
 from popart.builder.scopes import AttributeContextManager, Scopes
 from popart.builder.tensor_settings import InputSettings, VariableSettings
 from popart.enums import ReplicatedStreamMode
+from popart.logs import TRACE
 from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
 from poprep.onnx import marks
 from poprep.onnx.files import ModelSource, serialise, write_model
@@ -261,6 +263,7 @@ class Builder(Annotating, ChoosingWeights):
         if refusal and request.op_type in _CHECKED_AT_ONCE:
             raise refusal
         self._graph.node.append(node)
+        logging.getLogger("popart.builder").log(TRACE, "Adding %s.%s", request.domain, request.op_type)
         record(context, "popart_builder", api=request.op_type, inputs=request.inputs, outputs=outputs)
         self._producers.update(dict.fromkeys(outputs, self._graph.node[-1]))
         for name in outputs:

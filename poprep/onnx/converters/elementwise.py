@@ -9,25 +9,32 @@ from contextlib import suppress
 import numpy as np
 import onnx
 
+from ipusim.errors import popart_exception
 from ipusim.op import OPS
 from ipusim.ops import arithmetic, elementwise, float8, logic
 from ipusim.ops.masked_softmax import expect_empty_lines
 from ipusim.ops.shape import Identity
 from ipusim.types import BOOL, FLOAT8S, check, is_float
 from ipusim.value import Value, full
-from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
+from poprep.onnx.registry import GRAPHCORE, ONNX, OnnxNode, converts, normalise_axis
 from poprep.onnx.spelling import shape_text, tensor_id, type_name, versioned_type
 from poprep.onnx.statics import NotStatic
 from poprep.onnx.tensors import device_dtype, host_dtype
 
 
-@converts("Abs", "Neg", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Ceil", "Floor", "Round", "Expm1", "Log1p")
+@converts("Abs", "Neg", "Sign", "Reciprocal", "Exp", "Log", "Ceil", "Floor", "Round", "Expm1", "Log1p")
 @converts("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 @converts("Not", "IsNaN", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 @converts("Expm1", "Log1p", "Square", "Round", "Atan2", "Fmod", "Remainder", "Detach", domain=GRAPHCORE)
 @converts("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", domain=GRAPHCORE)
 def same_name(node: OnnxNode, *inputs: Value) -> Value:
     return OPS[node.op_type]()(*inputs)
+
+
+@converts("Sqrt")
+def square_root(node: OnnxNode, x: Value) -> Value:
+    """PopART also takes whole numbers. Their root is rounded down."""
+    return elementwise.Sqrt()(x.astype(np.dtype(np.float64)) if x.dtype.kind in "biu" else x).astype(x.dtype)
 
 
 @converts("Add", "Sub", "Mul", "Div", "Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual", "And", "Or", "Xor")
@@ -39,7 +46,13 @@ def binary(node: OnnxNode, a: Value, b: Value) -> Value:
         f"'{tensor_id(b)}', incompatible types {type_name(a.dtype)} and {type_name(b.dtype)} "
         f"(shapes {shape_text(a.shape)} and {shape_text(b.shape)})",
     )
-    return OPS[node.op_type]()(a, _legacy_broadcast(node, a, b))
+    b = _legacy_broadcast(node, a, b)
+    if any(1 != m != n != 1 for m, n in zip(a.shape[::-1], b.shape[::-1])):
+        raise popart_exception(
+            f"np broadcasting failed on 'Op({ONNX}.{node.op_type}, inputs=[{', '.join(node.proto.input)}])', frames "
+            f"{list(a.shape)} and {list(b.shape)} are not aligned. From the right, lengths must be equal or 1."
+        )
+    return OPS[node.op_type]()(a, b)
 
 
 @converts("Where")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ipusim.errors import popart_exception
 from ipusim.ops.determinant import Determinant
 from ipusim.ops.einsum import einsum
 from ipusim.ops.matmul import MatMul, matmul
@@ -10,10 +11,12 @@ from ipusim.ops.shape import move_axis
 from ipusim.types import broadcast_shape, check, is_float
 from ipusim.value import Value
 from poprep.onnx.registry import OnnxNode, converts
+from poprep.onnx.spelling import shape_text, versioned_type
 
 
 @converts("MatMul")
 def matrix_product(node: OnnxNode, a: Value, b: Value, log2_scale: Value | None = None) -> Value:
+    _check_operands(node, a, b)
     y = scaled_product(matmul, a, b, log2_scale)
     _check_serialisation(node, a, b)
     return y
@@ -50,6 +53,19 @@ def einstein_sum(node: OnnxNode, *operands: Value) -> Value:
 @converts("Det")
 def determinant(node: OnnxNode, x: Value) -> Value:
     return Determinant()(x)
+
+
+def _check_operands(node: OnnxNode, a: Value, b: Value) -> None:
+    """Refuse shapes that have no product, in PopART's words."""
+    lhs, rhs = node.proto.input[:2]
+    if not (a.rank and b.rank):
+        fault = f"doesn't support scalar tensor {rhs if a.rank else lhs} as the {'rhs' if a.rank else 'lhs'} input"
+    elif a.shape[-1] != b.shape[-2:][0]:
+        fault = f"contracting dimensions unequal: lhs '{lhs}' {shape_text(a.shape)}, rhs '{rhs}' {shape_text(b.shape)}"
+    else:
+        return
+    inputs, outputs = ", ".join(node.proto.input), ", ".join(node.proto.output)
+    raise popart_exception(f"Op({versioned_type(node)}, inputs=[{inputs}], outputs=[{outputs}]) {fault}")
 
 
 def _check_serialisation(node: OnnxNode, a: Value, b: Value) -> None:

@@ -34,3 +34,10 @@ def test_the_environment_configures_logging(tmp_path):
     program = "import popart; popart.getLogger('ir').info('%d'); popart.getLogger('op').error('hidden')"
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
     assert (tmp_path / "log").read_text() == "[info] popart:ir %d\n"
+
+
+def test_the_builder_traces_each_node(caplog):
+    caplog.set_level(5, "popart")
+    builder = popart.Builder()
+    builder.aiOnnx.relu([builder.addInputTensor("FLOAT", [1])])
+    assert "Adding ai.onnx.Relu" in caplog.text

@@ -263,3 +263,11 @@ def test_a_clip_group_may_name_a_frozen_weight():
     session = prepared(builder, [loss], loss=loss, optimizer=optimizer)
     run(session, x=floats(3, 4))
     assert on_device(session) == [-0.5, 0]
+
+
+def test_the_environment_dumps_the_program_and_is_told_that_no_dot_file_is_written(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("POPART_IR_DUMP", str(tmp_path / "ir.json"))
+    monkeypatch.setenv("POPART_DOT_CHECKS", "FINAL")
+    training()
+    assert "Mul" in {op["type"] for op in json.loads((tmp_path / "ir.json").read_text())["maingraph"]}
+    assert "dotChecks asks for files" in caplog.text

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import popart
+import popxl
 from tests.frontends.popart.sessions import floats, on_device, prepared, run, scaling
 
 
@@ -160,3 +161,14 @@ def test_an_integer_that_would_wrap_round_is_refused(dtype, value):
     ):
         with pytest.raises(popart.popart_exception, match=f"input 'x' holds {value}"):
             session.run(stepio)
+
+
+def test_a_popxl_session_with_synthetic_data_needs_no_inputs():
+    ir = popxl.Ir()
+    ir._pb_ir.getSessionOptions().syntheticDataMode = popart.SyntheticDataMode.RandomUniform
+    with ir.main_graph:
+        w = popxl.variable(np.zeros(10_000, np.float32))
+        popxl.ops.var_updates.copy_var_update_(w, popxl.ops.host_load(popxl.h2d_stream(w.shape, w.dtype)))
+    with popxl.Session(ir) as session:
+        session.run()
+        assert session.get_tensor_data(w).mean() == pytest.approx(0.5, abs=0.03)

@@ -182,3 +182,10 @@ def test_graphcore_ops(op_type, inputs, attributes, expected):
 def test_bad_operands_are_refused_with_their_cause(op_type, inputs, attributes, message):
     with pytest.raises(popart.popart_exception, match=message):
         run_node(op_type, *inputs, **attributes)
+
+
+def test_scatter_leaves_out_updates_beyond_its_indices():
+    (y,) = run_node("Scatter", floats(0, 0, 0), ints(2, 0), floats(7, 8, 9), opset=9)
+    assert y.tolist() == [8, 0, 7]
+    with pytest.raises(popart.popart_exception, match="must be as long on every axis as the indices"):
+        run_node("Scatter", floats(0, 0, 0), ints(2, 0), floats(7), opset=9)

@@ -97,6 +97,7 @@ PARTICULAR = [
     node("BitwiseXnor", WHOLE, DIVISORS, expected=~(WHOLE ^ DIVISORS)),
     node("Nop", X, expected=X),
     node("Detach", X, expected=X),
+    node("Sqrt", np.uint32([8, 9, 2**32 - 1]), domain="", expected=np.uint32([2, 3, 65535])),
     node("Scale", X, scale=0.25, expected=X / 4),
     node("ScaledAdd", X, Y, scale0=2.0, scale1=-0.5, expected=2 * X - Y / 2),
     node("ScaledAdd", X, Y, floats(3), floats(2), expected=3 * X + 2 * Y),
@@ -132,6 +133,9 @@ def test_old_forms_and_popart_s_own_ops(op_type, inputs, attributes, expected):
     [
         node("Add", X, HALF, expected=r"incompatible types FLOAT and FLOAT16 \(shapes \[2 3 4\] and \[2 3 4\]\)"),
         node("Mul", HALF, Y, expected="incompatible types FLOAT16 and FLOAT"),
+        node("Add", X, COLUMN, expected=r"frames \[2, 3, 4\] and \[3\] are not aligned"),
+        node("MatMul", X, COLUMN, expected=r"contracting dimensions unequal: lhs 'x' \[2 3 4\], rhs 'c0' \[3\]"),
+        node("MatMul", X, np.float32(1), expected="scalar tensor c0 as the rhs input"),
         node("Sum", X, Y, opset=7, expected="Inputs to ai.onnx.Sum:6 do not all the same type & shape"),
         node("Exp", WHOLE, expected="Expected floating-point inputs, not int32"),
         node("BitwiseNot", X, opset=18, expected="Expected integer inputs, not float32"),
@@ -181,6 +185,17 @@ def test_clip_takes_a_computed_bound_only_in_the_opsets_that_popart_lacks():
     next(entry for entry in model.opset_import if entry.domain != GRAPHCORE).version = 13
     session = session_for(popart.Builder(model.SerializeToString()), [y])
     assert step(session, {x: floats(-5, 1, 5), low: np.array(-1, np.float32)})[y].tolist() == [-1, 1, 2]
+
+
+def test_the_gradients_of_a_power_at_a_base_of_zero():
+    builder = popart.Builder()
+    x, n = (builder.addInitializedInputTensor(data) for data in (floats(0, 0, 0, 0), floats(-1, 0, 1, 2)))
+    fixed = builder.aiOnnx.pow([x, builder.aiOnnx.constant(floats(0))])
+    total = builder.aiOnnx.add([builder.aiOnnx.pow([x, n]), fixed])
+    loss = builder.aiGraphcore.identityloss([total], popart.ReductionType.Sum)
+    dx, dn = (popart.reservedGradientPrefix() + name for name in (x, n))
+    anchors = step(session_for(builder, [dx, dn], loss=loss, optimizer=popart.ConstSGD(1)), {})
+    assert (anchors[dx].tolist(), anchors[dn].tolist()) == ([-np.inf, 0, 1, 0], [-np.inf, 0, 0, 0])
 
 
 def test_copyvarupdate_lasts_from_one_run_to_the_next():
