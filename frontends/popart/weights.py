@@ -52,13 +52,16 @@ class Weights:
         (self.host.stale.difference_update if value else self.host.stale.update)(self.variables)
 
     def to_device(self) -> None:
+        """Send the master copy."""
         self.host.send(self.variables)
 
     def ensure_on_device(self) -> None:
+        """Send the master copy, unless the device already has every variable."""
         if not self.host.sent >= self.variables.keys():
             self.to_device()
 
     def to_staging(self) -> None:
+        """Fetch the device's copy into the staging buffer."""
         self.ensure_on_device()
         if self._staged is None:
             self.host.fetch(self.variables)
@@ -68,6 +71,7 @@ class Weights:
             self.in_sync = True
 
     def to_master(self) -> None:
+        """Fetch the device's copy into both the master copy and the staging buffer."""
         self.ensure_on_device()
         self.host.fetch(self.variables)
         if self._staged is not None:

@@ -63,6 +63,8 @@ class Source:
 
 
 class Build(NamedTuple):
+    """A Program, and its variables' initial values."""
+
     program: Program
     host: dict[str, np.ndarray]
     seed: np.ndarray | None = None
@@ -70,6 +72,8 @@ class Build(NamedTuple):
 
 
 class ModelExecutable(CacheClient):
+    """Compiles an ONNX model, or takes its Program from a file, and saves it."""
+
     def __init__(self, source: Source, options: SessionOptions, device: DeviceInfo, distribution: Distribution) -> None:
         super().__init__(options, device, distribution)
         self._source = source

@@ -54,15 +54,3 @@ def typed(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     raise popart_exception(
         f"Type discrepancy for tensor {name}. User provided : {array.dtype} and expected : {dtype.name}. {remedy}"
     )
-
-
-def in_32_bits(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-    """Convert a 64-bit input to `dtype`. Floats are rounded, and an integer that would wrap round is refused."""
-    result = array.astype(dtype)
-    if dtype.kind in "iu" and (lost := result != array).any():
-        raise popart_exception(
-            f"The {array.dtype.name} input '{name}' holds {array[lost][0]}, but an IPU computes it in {dtype.name}, "
-            f"which holds {np.iinfo(dtype).min} to {np.iinfo(dtype).max}. To let it wrap round, pass "
-            f"array.astype(np.{dtype.name})."
-        )
-    return result

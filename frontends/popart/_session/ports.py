@@ -12,7 +12,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.types import Shape, TensorType
-from popart._session.host_arrays import host_dtype, in_32_bits
+from popart._session.host_arrays import host_dtype
 from popart.dataflow import DataFlow
 from popart.enums import AnchorReturnTypeId
 from popart.options import SessionOptions
@@ -93,11 +93,17 @@ class Ports:
             self.anchors.append(Port("output", name, stream.name, stream.type, *counts, replicas))
 
     def narrowed(self, port: Port, array: np.ndarray) -> np.ndarray:
-        """Convert 64-bit integers to the port's type, with one warning for each input."""
-        if array.dtype == port.type.dtype:
+        """Convert 64-bit integers to the port's type, with one warning for each input. All must fit."""
+        if array.dtype == (dtype := port.type.dtype):
             return array
-        self.warn_once(f"Copying (host) tensor {port.name} from {array.dtype} to {port.type.dtype}.")
-        return in_32_bits(array, port.type.dtype, port.name)
+        self.warn_once(f"Copying (host) tensor {port.name} from {array.dtype} to {dtype}.")
+        result = array.astype(dtype)
+        if dtype.kind in "iu" and (lost := result != array).any():
+            raise popart_exception(
+                f"The {array.dtype} input '{port.name}' holds {array[lost][0]}, but an IPU computes it in {dtype}. To "
+                f"let it wrap round, pass array.astype(np.{dtype})."
+            )
+        return result
 
     def warn_once(self, message: str) -> None:
         """Log a warning, unless this session has logged it before."""
