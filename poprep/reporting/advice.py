@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, get_args
 
 from ipusim.cost import Estimate
 from ipusim.cost.savings import MEMORY, Action, Saving, find_savings
+from ipusim.devices import Link
 from ipusim.program import Program
 from poprep.reporting.wording import duration, size
 
@@ -23,6 +24,18 @@ _ACTIONS: dict[Action, str] = {
 def advice_for(program: Program, estimate: Estimate) -> list[dict[str, Any]]:
     """Return an entry for each change that would help, if the program does not fit or one link bounds it."""
     return [_entry(saving) for saving in find_savings(program, estimate)]
+
+
+def advice_lines(figures: dict[str, Any]) -> list[str]:
+    """Return a sentence for each saving, and one for each limit for which none was found."""
+    if "advice" not in figures:  # A report.json from release 0.1.0.
+        return []
+    lines, helped = ([entry[key] for entry in figures["advice"]] for key in ("text", "resource"))
+    if not figures["fits"] and MEMORY not in helped:
+        lines.append("No change was found that would lower the highest peak.")
+    if (link := figures["bound_by"]) in get_args(Link) and link not in helped:
+        lines.append(f"No change was found that would take 1% off the {link} traffic, which bounds the step.")
+    return lines
 
 
 def _entry(saving: Saving) -> dict[str, Any]:

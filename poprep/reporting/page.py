@@ -10,6 +10,7 @@ from ipusim.cost import Estimate
 from ipusim.cost.memory import KINDS
 from ipusim.devices import SOURCES
 from poprep.reporting import tables
+from poprep.reporting.advice import advice_lines
 from poprep.reporting.figures import Figures
 from poprep.reporting.markup import legend, tag
 from poprep.reporting.memory_picture import memory_picture
@@ -47,7 +48,7 @@ def page(figures: Figures, estimate: Estimate) -> str:
         tag("p", tables.job(figures), class_="remark"),
         tag("div", (_card(*line) for line in tables.headlines(figures)), class_="cards"),
         *(tag("p", note, class_="note") for note in figures["notes"]),
-        *(tag("p", entry["text"], class_="note advice") for entry in figures["advice"]),
+        *(tag("p", line, class_="note advice") for line in advice_lines(figures)),
         _section("Placement", _placement(estimate)),
         _section("Memory", _memory(figures, estimate)),
         _section("Time", _time(figures, estimate)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from poprep.reporting import tables
+from poprep.reporting.advice import advice_lines
 from poprep.reporting.figures import Figures
 from poprep.reporting.tables import Table
 from poprep.reporting.wording import LEFT_OUT, printable
@@ -23,12 +24,11 @@ def as_text(figures: Figures) -> str:
         tables.time_table(figures),
         tables.expected_time_table(figures),
     ]
-    advice = [entry["text"] for entry in figures.get("advice", ())]
     paragraphs = [
         f"{name} on {figures['system']}: {tables.job(figures)}",
         _aligned([list(line) for line in tables.headlines(figures)], [False, True, False]),
         *(table_as_text(table) for table in sections if table.rows),
-        *(textwrap.fill(note, 120) for note in (*figures["notes"], *advice, LEFT_OUT)),
+        *(textwrap.fill(note, 120) for note in (*figures["notes"], *advice_lines(figures), LEFT_OUT)),
     ]
     return "\n\n".join(paragraphs)
 

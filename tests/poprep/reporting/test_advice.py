@@ -26,6 +26,15 @@ def advice(report, resource="memory"):
 def test_a_program_that_fits_and_is_bound_by_compute_needs_none():
     report = with_adam(16, options(), rows=1024, width=1024)
     assert (report.fits, report.bound_by, report.advice) == (True, "compute", [])
+    assert "No change was found" not in str(report)
+
+
+def test_a_report_says_when_nothing_would_help(tmp_path):
+    report = poprep.report(xl(lambda ir: store(load((2**15, 2**15), popxl.float16))))
+    assert (report.fits, report.bound_by, report.advice) == (False, "host", [])
+    for text in (str(report), report.to_html(tmp_path / "report.html").read_text()):
+        assert "No change was found that would lower the highest peak" in text
+        assert "No change was found that would take 1% off the host traffic" in text
 
 
 @pytest.mark.parametrize(("action", "location"), [("shard", sharded()), ("off_chip", OFF_CHIP)])
