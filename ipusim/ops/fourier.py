@@ -15,7 +15,7 @@ from ipusim.value import Value, constant
 
 
 class Fourier(Op):
-    """The transform of complex numbers along `axis`. Neither direction divides, so each is the other's transpose."""
+    """The transform of complex numbers along `axis`. As in NumPy, the inverse divides by the length."""
 
     axis: int
     inverse: bool = False
@@ -27,16 +27,13 @@ class Fourier(Op):
         return x
 
     def run_row(self, x: np.ndarray) -> np.ndarray:
-        numbers = x.astype(np.float64).view(np.complex128)
-        y = (
-            np.fft.ifft(numbers, axis=self.axis, norm="forward")
-            if self.inverse
-            else np.fft.fft(numbers, axis=self.axis)
-        )
+        numbers = x.view(np.result_type(x.dtype, np.complex64))
+        y = (np.fft.ifft if self.inverse else np.fft.fft)(numbers, axis=self.axis)
         return np.concatenate([y.real, y.imag], -1).astype(x.dtype)
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
-        return Fourier(self.axis, not self.inverse)(dy)
+        length = x.shape[self.axis]
+        return Fourier(self.axis, not self.inverse)(dy) * (1 / length if self.inverse else length)
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         """The usual count for a fast transform: 5 n log2(n) for n complex numbers."""
@@ -64,7 +61,7 @@ def fourier(x: Value, axis: int, length: int | None = None, inverse: bool = Fals
     y = Fourier(axis, inverse)(_fitted(signal, axis, length, 2))
     if onesided:
         y = _fitted(y, axis, length, 1) if inverse else _fitted(y, axis, bins, 2)
-    return (y / length if inverse else y).astype(x.dtype)
+    return y.astype(x.dtype)
 
 
 def _fitted(x: Value, axis: int, length: int, parts: int) -> Value:

@@ -49,4 +49,4 @@ def test_each_case_passes_or_has_a_known_reason(record_property):
             unexplained[case.name] = f"{result}: {reason}"
     record_property("outcomes", dict(counts))
     assert unexplained == {}
-    assert counts["passed"] >= 1983, counts
+    assert counts["passed"] >= 2001, counts
