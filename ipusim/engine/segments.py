@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from ipusim.engine.exchange import communicates
 from ipusim.engine.runs import join_runs
 from ipusim.engine.sequence import Step, make_step, with_lifetimes
+from ipusim.engine.weight_copies import WeightCopies
 from ipusim.garbage import collector_paused
 from ipusim.op import Op
 from ipusim.ops.collective import Collective
@@ -49,6 +51,7 @@ class Stager:
 
     def __init__(self, program: Program, layout: Layout, ordered_io: bool, observed: bool = False) -> None:
         self.program = program
+        self.replicas = layout.per_rank
         self.ordered_io = ordered_io
         self.observed = observed
         self.small_groupings, self.unit_of = _block_units(program, layout)
@@ -68,29 +71,46 @@ class Stager:
 
     @collector_paused()
     def _cut(self, region: Region) -> list[Stage]:
-        """Put every instruction in the earliest stage that its inputs allow, so all ready reductions fold together."""
+        """Put every instruction in the earliest stage that its inputs allow, so all ready reductions fold together.
+
+        Only large copies of weights wait for their readers.
+        """
         stages = [Stage()]
         ready = dict.fromkeys(region.parameters, 0)
         parameters = set(region.parameters)
         last_use_of: dict[str | None, int] = {}
-        for instruction in region.instructions:
-            op = instruction.op
-            blocking = [inner.op for inner in instruction.walk() if self._needs_everyone(inner.op)]
-            effects = {inner.effect for inner in blocking if not isinstance(inner, Collective)}
+
+        @cache
+        def blocking(instruction: Instruction) -> list[Op]:
+            return [inner.op for inner in instruction.walk() if self._needs_everyone(inner.op)]
+
+        def defers(instruction: Instruction) -> bool:
+            return not self.deferred.isdisjoint(instruction.outputs)
+
+        def is_barrier(instruction: Instruction) -> bool:
             # In a block, a partial write would first have to copy its part of the whole target.
+            op = instruction.op
             patches_state = op.writes_part and instruction.inputs[op.overwrites or 0] in parameters
-            defers = not self.deferred.isdisjoint(instruction.outputs)
-            is_barrier = bool(blocking) or (patches_state and not defers)
-            level = max([0, *(ready[x] for x in instruction.inputs), *(last_use_of.get(e, 0) for e in effects)])
-            last_use_of.update(dict.fromkeys(effects, level))
-            ready.update(dict.fromkeys(instruction.outputs, level + is_barrier))
-            stages += [Stage() for _ in range(level + 1 - len(stages))]
-            if is_barrier and isinstance(op, Collective):
+            return bool(blocking(instruction)) or (patches_state and not defers(instruction))
+
+        def place(instruction: Instruction, level: int) -> None:
+            stages.extend(Stage() for _ in range(level + 1 - len(stages)))
+            if not is_barrier(instruction):
+                stages[level].stretch.append(make_step(instruction, self.program, defers(instruction)))
+            elif isinstance(instruction.op, Collective):
                 stages[level].collectives.append(instruction)
             else:
-                (stages[level].barriers if is_barrier else stages[level].stretch).append(
-                    make_step(instruction, self.program, defers)
-                )
+                stages[level].barriers.append(make_step(instruction, self.program, defers(instruction)))
+
+        copies = WeightCopies(region, self.replicas, self.deferred, is_barrier, place)
+        for instruction in region.instructions:
+            effects = {op.effect for op in blocking(instruction) if not isinstance(op, Collective)}
+            level = max([0, *(ready[x] for x in instruction.inputs), *(last_use_of.get(e, 0) for e in effects)])
+            if not copies.holds_back(instruction):
+                level = copies.stage_for(instruction, level)
+                place(copies.supply(instruction, level), level)
+            last_use_of.update(dict.fromkeys(effects, level))
+            ready.update(dict.fromkeys(instruction.outputs, level + is_barrier(instruction)))
         _mark_lifetimes(stages, region.results, self.observed)
         return stages
 
