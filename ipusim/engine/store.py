@@ -9,15 +9,19 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
 from ipusim import spilling
+from ipusim.engine.mapped import Picked, is_same_view, memory_of
+from ipusim.engine.resident import resident_entries
 from ipusim.engine.rows import Packed, Rows, Sharing, owner_of
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.formats import narrowed, widened
+from ipusim.ops.transfer import RemoteLoad
 from ipusim.program import Entry, Program, Region
 from ipusim.types import TensorType, carrier
 
@@ -32,6 +36,13 @@ _COPIED_BYTES = 1 << 20
 _FEWEST_PACKED = 1 << 12
 
 
+class _Writes(NamedTuple):
+    lendable: set[str]
+    """The state that an entry replaces, and reads only through its arguments."""
+    sliced: set[str]
+    """That of which an op writes only a slice."""
+
+
 class Store:
     """Each key has a value for all of this rank's replicas. One that was never written reads as zeros."""
 
@@ -42,7 +53,8 @@ class Store:
         """The ids of the arrays that the current run has written in place."""
         self._types = {name: v.type for name, v in program.variables.items()}
         self._types |= {n: x.type for e in program.entries.values() for n, x in zip(e.reads, e.region.parameters)}
-        self._names: dict[Key, str] = {v.remote or name: name for name, v in program.variables.items()}
+        self._resident = resident_entries(program)
+        self._names = {self._home(v.remote or name): name for name, v in program.variables.items()}
         self._values: dict[Key, Rows] = {}
         self._lost: set[Key] = set()
         self._undo: dict[Key, Rows | None] | None = None
@@ -51,10 +63,10 @@ class Store:
         self._budget = _undo_budget()
         self._folder = spilling.chosen_folder()
         self._packs = _narrow_bytes(program, owned) > _WIDE_BYTES
-        self._sliced: dict[Region, set[str]] = {}  # Filled on demand, as new constants bring a new engine.
+        self._writes: dict[Region, _Writes] = {}  # Filled on demand, as new constants bring a new engine.
 
     def __getitem__(self, key: Key) -> Rows:
-        if key in self._lost:
+        if (key := self._home(key)) in self._lost:
             raise self._refusal()
         if key in self._values:
             return self._values[key]
@@ -62,15 +74,23 @@ class Store:
         return Rows.of(np.zeros((1, *type.shape), carrier(type.dtype)), self.replicas)
 
     def __setitem__(self, key: Key, value: Rows) -> None:
-        """`value` may be in its own dtype or the carrier. A read-only array is never copied: it may map a file."""
-        if self._undo is not None and key not in self._undo and key not in self._lost:
-            self._remember(key)
+        """`value` may be in its own dtype or the carrier. A read-only file that the host gives is not copied."""
+        key = self._home(key)
+        if self._undo is not None:
+            if _maps_file(memory_of(value)):
+                if key in self._values and is_same_view(value, self._values[key]):
+                    return
+                value = Rows(value.stored.copy(), value.sharing)  # It is another variable's file, which may change.
+            if key not in self._undo:
+                self._remember(key)
         self._values[key] = self.at_rest(value, self._type(key).dtype, self._folder if isinstance(key, tuple) else None)
         if self._undo is None:
             self._lost.discard(key)
 
     def at_rest(self, value: Rows, dtype: np.dtype, folder: os.PathLike[str] | None = None) -> Rows:
         """Return `value` in the form in which it is kept."""
+        if isinstance(value, Picked):
+            return value
         data = value.stored
         if data.flags.writeable or not _maps_file(data):
             spills = folder is not None and data.size * dtype.itemsize >= spilling.FEWEST_BYTES
@@ -82,6 +102,11 @@ class Store:
                 data = self._spilled(data)
         return (Rows if data.dtype == carrier(dtype) else Packed)(data, value.sharing)
 
+    def check_intact(self) -> None:
+        """Raise if a failed run has used up some of the state, since the rest is then no whole set of weights."""
+        if self._lost:
+            raise self._refusal()
+
     def forget_failure(self) -> None:
         """Go on after a failed run, if the host has written the lost variables. Other lost state starts from zeros."""
         if not any(key in self._names for key in self._lost):
@@ -89,19 +114,20 @@ class Store:
 
     def views(self, key: Key, array: np.ndarray) -> bool:
         """Tell whether the value is still read from the memory of `array`."""
-        return key in self._values and np.may_share_memory(self._values[key].stored, array)
+        value = self._values.get(self._home(key))
+        return value is not None and np.may_share_memory(memory_of(value), array)
 
     @contextmanager
     def running(self, entry: Entry) -> Iterator[list[Rows]]:
         """Give a run its arguments, and undo the block's writes if it raises."""
-        if self._lost:
-            raise self._refusal()
-        if entry.region not in self._sliced:
-            self._sliced[entry.region] = _written_in_slices(entry)
+        self.check_intact()
+        if entry.region not in self._writes:
+            self._writes[entry.region] = _writes_of(entry, self._resident)
+        lendable, sliced = self._writes[entry.region]
         arguments = [self[name] for name in entry.reads]
-        sizes = {name: _private_bytes(self._values.get(name)) for name in set(entry.writes) & set(entry.reads)}
+        sizes = {name: _private_bytes(self._values.get(name)) for name in lendable}
         if sum(sizes.values()) <= self._budget:
-            sizes = {name: sizes[name] for name in self._sliced[entry.region] if sizes.get(name, 0) > _COPIED_BYTES}
+            sizes = {name: sizes[name] for name in sliced if sizes.get(name, 0) > _COPIED_BYTES}
         loans = {name: _Loan(self._values.pop(name)) for name, size in sizes.items() if size >= spilling.FEWEST_BYTES}
         self._undo, self._undo_bytes, self._spent = {}, 0, set()
         try:
@@ -143,14 +169,19 @@ class Store:
         data.flags.writeable = False
         return data
 
+    def _home(self, key: Key) -> Key:
+        return key if isinstance(key, str) else self._resident.get(key, key)
+
     def _type(self, key: Key) -> TensorType:
         return self._types[key] if isinstance(key, str) else self.buffers[key[0]].type
 
     def _refusal(self) -> popart_runtime_error:
-        names = sorted(str(self._names.get(key, key)) for key in self._lost)
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        key = min(self._lost, key=lambda key: (key not in self._names, str(key)))
+        name = self._names.get(key, key)
+        subject = f"'{name}'" if isinstance(name, str) else f"entry {name[1]} of remote buffer {name[0]}"
+        more = f" and {len(self._lost) - 1} more" if len(self._lost) > 1 else ""
         return popart_runtime_error(
-            f"A run failed while it was updating '{names[0]}'{more} in place. Write the weights from the host again, "
+            f"A run failed while it was updating {subject}{more} in place. Write the weights from the host again, "
             f"or load a checkpoint. To undo such runs at the cost of memory, raise {_UNDO_VARIABLE}."
         )
 
@@ -185,7 +216,7 @@ def _maps_file(array: np.ndarray) -> bool:
 
 
 def _private_bytes(value: Rows | None) -> int:
-    return 0 if value is None or _maps_file(value.stored) else value.stored.nbytes
+    return 0 if value is None or _maps_file(memory_of(value)) else value.stored.nbytes
 
 
 def _narrow_bytes(program: Program, owned: range) -> int:
@@ -197,7 +228,8 @@ def _narrow_bytes(program: Program, owned: range) -> int:
     return 4 * (sum(v.type.size * (copies[v.name] - bool(v.remote)) for v in variables) + in_buffers)
 
 
-def _written_in_slices(entry: Entry) -> set[str]:
-    """The state that the entry replaces, and that an op writes only a slice of."""
-    targets = {i.inputs[i.op.overwrites or 0].name for i in entry.region.walk() if i.op.writes_part}
-    return targets & set(entry.writes)
+def _writes_of(entry: Entry, resident: Mapping[tuple[int, int], str]) -> _Writes:
+    instructions = list(entry.region.walk())
+    loaded = {resident.get((i.op.buffer, 0)) for i in instructions if isinstance(i.op, RemoteLoad)}
+    lendable = set(entry.writes).intersection(entry.reads).difference(loaded)
+    return _Writes(lendable, lendable & {i.inputs[i.op.overwrites or 0].name for i in instructions if i.op.writes_part})

@@ -16,6 +16,7 @@ from functools import cache
 
 import numpy as np
 
+from ipusim.engine.resident import resident_entries
 from ipusim.errors import popart_exception
 from ipusim.formats import carrier
 from ipusim.ops.transfer import RemoteStore
@@ -58,13 +59,15 @@ def check_capacity(program: Program, layout: Layout, host: Mapping[str, np.ndarr
         return
     host, folder, written = host or {}, os.environ.get("POPREP_REMOTE_FOLDER", "").strip(), _written(program)
     held = [x for name, x in program.variables.items() if name in written or not _is_mapped(host.get(name))]
-    in_memory = [x for x in held if not (folder and x.remote)]
+    resident = resident_entries(program)
+    in_files = {x.name for x in held if folder and x.remote and x.remote not in resident}
+    in_memory = [x for x in held if x.name not in in_files]
     ranks_here = min(owning_launch().local_size, layout.ranks)
     # The device may take over the host's arrays, so they count as part of the share and not beside it.
     reusable = sum(host[x.name].nbytes for x in in_memory if x.name in host and not _is_mapped(host[x.name]))
     _check_memory(_Shares(in_memory), layout, ranks_here, reusable)
     if folder:
-        _check_disk(_Shares(x for x in held if x.remote and x.name in written).of(layout), ranks_here, folder)
+        _check_disk(_Shares(x for x in held if x.name in in_files and x.name in written).of(layout), ranks_here, folder)
 
 
 def check_tensors(program: Program, layout: Layout, host: Mapping[str, np.ndarray]) -> None:

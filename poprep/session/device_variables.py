@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ipusim.engine import ArrayIO, Engine, HostIO, Rows, Sharing
+from ipusim.engine.mapped import mapped_rows
 from ipusim.engine.rows import selector
 from ipusim.engine.team import Observer
 from ipusim.errors import popart_exception
@@ -62,8 +63,11 @@ class DeviceVariables:
         if old := vars(self).pop("engine", None):
             self.engine.store = old.store
 
-    def rows_of(self, name: str, data: np.ndarray) -> Rows:
-        """Cut this rank's rows from a host value. They are a view of it wherever that is possible."""
+    def rows_of(self, name: str, data: np.ndarray, mapped: bool = False) -> Rows:
+        """Cut this rank's rows from a host value. They are a view of it wherever that is possible.
+
+        The rows of a `mapped` value are for the engine alone. They stay in its file, unless they need padding.
+        """
         variable = self.variables[name]
         if (data.shape, data.dtype) != (variable.host_shape, variable.type.dtype):
             raise popart_exception(
@@ -75,7 +79,11 @@ class DeviceVariables:
         held = labels[sharing.first]
         groups = np.asarray(data).reshape(variable.grouping.count, math.prod(variable.whole_shape))
         if groups.shape[1] == variable.shards * size:
-            rows = groups.reshape(len(groups) * variable.shards, size)[selector(held)]
+            every = groups.reshape(len(groups) * variable.shards, *variable.type.shape)
+            if mapped:
+                every.flags.writeable = False
+                return mapped_rows(every, held, sharing)
+            rows = every[selector(held)]
         else:  # The last shards end in padding.
             rows = np.zeros((len(held), size), data.dtype)
             for row, (group, shard) in zip(rows, (divmod(label, variable.shards) for label in held.tolist())):
@@ -126,6 +134,7 @@ class DeviceVariables:
         """Join the rows of each line of `holders` into `length` elements of `target`, with no copy on the way."""
         layout, size = self.distribution.layout, variable.type.size
         value, flat, replicas = self.engine.read(variable.name), target.reshape(-1), holders.reshape(-1)
+        stored = value.stored
         lengths = np.tile(np.clip(length - np.arange(holders.shape[1]) * size, 0, size), len(holders))
         ends, ranks = np.cumsum(lengths), replicas // layout.per_rank
         breaks = np.flatnonzero((np.diff(ranks) != 0) | (lengths[:-1] != size)) + 1
@@ -135,7 +144,7 @@ class DeviceVariables:
             if not len(part := flat[ends[first] - lengths[first] : ends[stop - 1]]):
                 continue
             if ranks[first] == layout.rank:
-                rows = value.stored[selector(value.sharing.row_of[replicas[first:stop] - layout.owned.start])]
+                rows = stored[selector(value.sharing.row_of[replicas[first:stop] - layout.owned.start])]
                 part[...] = narrowed(rows.reshape(-1)[: len(part)], target.dtype)
                 sends.append(part)
             else:

@@ -10,13 +10,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from ipusim.engine import Rows
+from ipusim.engine.mapped import Picked, memory_of
 from ipusim.formats import narrowed
 from ipusim.site import WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
 from ipusim.state import Variable
 from poprep import weightless
 from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, describe, exchange
 from poprep.session.device_variables import DeviceVariables
-from poprep.session.host_arrays import adopted, host_array
+from poprep.session.host_arrays import adopted, host_array, host_copy
 
 _viewers: weakref.WeakSet[HostWeights] = weakref.WeakSet()
 """Those whose device reads some variable straight from the user's file."""
@@ -138,8 +139,9 @@ class HostWeights:
             result = {}
             for name, *on_device in zip(names, *votes.values()):
                 rows = self.device.engine.read(name) if all(on_device) else self._host_rows(name)[0]
-                is_exposed = lasting and self.in_place and np.may_share_memory(rows.stored, self.values[name])
-                result[name] = Rows(rows.stored.copy() if is_exposed else rows.stored, rows.sharing)
+                is_exposed = lasting and self.in_place and np.may_share_memory(memory_of(rows), self.values[name])
+                is_copied = is_exposed or isinstance(rows, Picked)
+                result[name] = Rows(host_copy(rows.stored) if is_copied else rows.stored, rows.sharing)
             return result
 
     @contextmanager
@@ -173,11 +175,11 @@ class HostWeights:
 
     def _send(self, name: str) -> None:
         value = self.values[name]
-        rows, per_replica = self._host_rows(name)
+        mapped = self.in_place and isinstance(value, np.memmap)
+        rows, per_replica = self._host_rows(name, mapped)
         self._viewed.discard(name)
-        if np.may_share_memory(rows.data, value):
-            if self.in_place and isinstance(value, np.memmap):
-                rows.data.flags.writeable = False
+        if np.may_share_memory(memory_of(rows), value):
+            if mapped:
                 self._viewed.add(name)
                 _viewers.add(self)
             else:
@@ -195,20 +197,20 @@ class HostWeights:
         self.device.engine.store.forget_failure()
         self.device.run_transfer(WEIGHTS_FROM_HOST)
 
-    def _host_rows(self, name: str) -> tuple[Rows, bool]:
+    def _host_rows(self, name: str, mapped: bool = False) -> tuple[Rows, bool]:
         if name in self._restored and self._restored[name][1] == checksum(self.values[name]):
             return self._restored[name][0], True
-        return self.device.rows_of(name, self.values[name]), False
+        return self.device.rows_of(name, self.values[name], mapped), False
 
     def _fetch(self, name: str) -> None:
         variable = self.variables[name]
         if self._is_viewed(name) and self.device.distribution.layout.ranks == 1:  # No run has changed it.
             self.stale.discard(name)
             return
-        if not self.in_place:
-            self.values[name] = host_array(variable.host_shape, variable.type.dtype)
+        target = self.values[name] if self.in_place else host_array(variable.host_shape, variable.type.dtype)
         self._protect_others(name)
-        self.device.read_into(name, self.values[name])
+        self.device.read_into(name, target)
+        self.values[name] = target
         self._stored(name)
         if is_read_per_replica(variable):
             self.device.read_into(name, self.retrieved(name), per_replica=True)
@@ -226,6 +228,7 @@ class HostWeights:
         if remote := [name for name in names if not self.device.is_local(name)]:
             remedy = "These variables are held by several ranks, so all ranks must read the same ones together."
             agree(self.device.distribution, "a transfer of weights to the host", {"the list": repr(remote)}, remedy)
+        self.device.engine.store.check_intact()
         self.device.run_transfer(WEIGHTS_TO_HOST)
 
     def _before_writing(self, names: Collection[str]) -> None:
