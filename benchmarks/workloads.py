@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import ml_dtypes  # noqa: F401  It lets NumPy take the name "bfloat16".
 import numpy as np
 
 CLASSES = 10

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.engine.deferred import Deferred
 from ipusim.engine.invoking import finisher
-from ipusim.engine.rows import Rows, Sharing, selector
+from ipusim.engine.rows import Rows, Selector, Sharing, selector
 from ipusim.engine.team import Runtime, Team
 from ipusim.formats import carrier
 from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
@@ -93,7 +93,7 @@ def _runs_locally(op: Collective, layout: Layout) -> bool:
 
 def _within_rank(op: Collective, operand: Rows, shape: Shape, team: Team) -> Rows:
     if communicates(op):
-        sharing, members = _equal_groups(op.grouping, team.key, operand.sharing)
+        sharing, members, in_order = _equal_groups(op.grouping, team.key, operand.sharing)
         if isinstance(op, AllReduce | ReduceScatter) and _sums_terms(op, operand):
             add_to(reduction := Reduction(op.grouping, op.operator, FLOAT32), operand, team.replicas)
             trees = map(reduction.trees.pop, op.grouping.group_of[team.replicas[sharing.first]].tolist())
@@ -102,15 +102,13 @@ def _within_rank(op: Collective, operand: Rows, shape: Shape, team: Team) -> Row
         elif isinstance(op, AllReduce | ReduceScatter):
             operand = Rows(reduce_groups(operand.data, members, op.operator), sharing)
         else:
-            gathered = operand.stored[selector(members.reshape(-1))]  # Shards that lie in order are not copied.
+            gathered = operand.stored[in_order]  # Shards that lie in order are not copied.
             operand = operand.like(gathered.reshape(*members.shape, *shape), sharing)
     if not isinstance(op, ReduceScatter):
         return operand
-    sharing = operand.sharing.join(_by_position(op.grouping, team.key))
-    rows, positions = operand.sharing.row_of[sharing.first], op.grouping.index_of[team.replicas[sharing.first]]
+    sharing, wanted = _own_shards(op.grouping, team.key, operand.sharing)
     shards = to_shards(operand.stored, op.grouping.size)
     shards = shards.reshape(len(shards) * op.grouping.size, shards.shape[2])
-    wanted = selector(rows * op.grouping.size + positions)
     # A view of only some shards would keep all of them alive.
     return operand.like(shards[wanted] if sharing.count == len(shards) else shards[wanted].copy(), sharing)
 
@@ -118,6 +116,8 @@ def _within_rank(op: Collective, operand: Rows, shape: Shape, team: Team) -> Row
 def _exchange(
     operands: dict[Instruction, Rows | Reduction], team: Team, runtime: Runtime
 ) -> dict[Instruction, np.ndarray]:
+    if not operands:
+        return {}
     replicas, layout = team.replicas, runtime.layout
     alone: dict[Instruction, distributed.Exchange] = {}
     parts: dict[Instruction, Part] = {}
@@ -164,10 +164,21 @@ def _by_position(grouping: Grouping, team_key: bytes) -> Sharing:
 
 
 @lru_cache(maxsize=8192)
-def _equal_groups(grouping: Grouping, team_key: bytes, operand: Sharing) -> tuple[Sharing, np.ndarray]:
-    """Groups whose members hold the same rows get the same result. Return that sharing, and each result's rows."""
+def _equal_groups(grouping: Grouping, team_key: bytes, operand: Sharing) -> tuple[Sharing, np.ndarray, Selector]:
+    """Groups whose members hold the same rows get the same result.
+
+    Return that sharing, the rows of each result's members, and all of those in one selector.
+    """
     replicas, groups = np.frombuffer(team_key, np.intp), _by_group(grouping, team_key)
     members = grouping.members[grouping.group_of[replicas[groups.first]]]
     rows = operand.row_of[np.searchsorted(replicas, members)]
     kinds = Sharing.of(rows)
-    return Sharing.of(kinds.row_of[groups.row_of]), rows[kinds.first]
+    return Sharing.of(kinds.row_of[groups.row_of]), rows[kinds.first], selector(rows[kinds.first].reshape(-1))
+
+
+@lru_cache(maxsize=8192)
+def _own_shards(grouping: Grouping, team_key: bytes, operand: Sharing) -> tuple[Sharing, Selector]:
+    """Return the sharing of the replicas' own shards, and which they are among the shards of all rows."""
+    sharing = operand.join(_by_position(grouping, team_key))
+    positions = grouping.index_of[np.frombuffer(team_key, np.intp)[sharing.first]]
+    return sharing, selector(operand.row_of[sharing.first] * grouping.size + positions)

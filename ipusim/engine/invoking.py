@@ -14,20 +14,29 @@ from ipusim.formats import carrier, round_to
 from ipusim.program import Instruction, Slot
 from ipusim.state import Numerics
 
+_OVERWRITTEN_ELEMENTS = 1 << 13
+
 
 def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
     op, outputs = instruction.op, instruction.outputs
     finishers = [finisher(instruction, slot, numerics) for slot in outputs]
-    target = op.overwrites
+    target, places = op.overwrites, range(len(instruction.inputs))
     if target is not None and _storage(instruction.inputs[target]) != _storage(outputs[0]):
         target = None
+    # Finding out whether an input may be overwritten takes longer than allocating a few kilobytes.
+    fewest_rows = _OVERWRITTEN_ELEMENTS // max(1, outputs[0].type.size) if outputs else 0
 
     def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         sharing = team.same
-        for index in range(len(arguments)):  # By index: a loop variable would count as a holder of the argument.
+        for index in places:  # By index: a loop variable would count as a holder of the argument.
             if arguments[index].sharing is not sharing:
                 sharing = sharing.join(arguments[index].sharing)
-        in_place = target is not None and arguments[target].sharing is sharing and is_exclusive(arguments, target)
+        in_place = (
+            target is not None
+            and sharing.count >= fewest_rows
+            and arguments[target].sharing is sharing
+            and is_exclusive(arguments, target)
+        )
         if in_place:
             runtime.store.overwritten.add(id(owner_of(arguments[target or 0].data)))
         try:

@@ -16,6 +16,8 @@ from ipusim.state import RemoteBuffer
 def remote_load(instruction: Instruction, buffer: int) -> Performer:
     def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         memory = runtime.store
+        if (entry := _common_entry(memory.buffers[buffer], arguments[0], memory.replicas)) is not None:
+            return [memory[buffer, entry]]
         parts = [
             (positions, memory[buffer, entry].restrict(team.positions[positions]))
             for entry, positions in _addressed(instruction, memory.buffers[buffer], arguments[0])
@@ -28,6 +30,9 @@ def remote_load(instruction: Instruction, buffer: int) -> Performer:
 def remote_store(instruction: Instruction, buffer: int) -> Performer:
     def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         memory, value = runtime.store, arguments[1]
+        if (entry := _common_entry(memory.buffers[buffer], arguments[0], memory.replicas)) is not None:
+            memory[buffer, entry] = value
+            return []
         for entry, positions in _addressed(instruction, memory.buffers[buffer], arguments[0]):
             if len(positions) == memory.replicas:
                 memory[buffer, entry] = value
@@ -38,6 +43,12 @@ def remote_store(instruction: Instruction, buffer: int) -> Performer:
         return []
 
     return perform
+
+
+def _common_entry(buffer: RemoteBuffer, offset: Rows, replicas: int) -> int | None:
+    """Return the entry if all of the rank's replicas address one that exists, as they nearly always do."""
+    is_common = offset.sharing.count == 1 and offset.sharing.replicas == replicas
+    return entry if is_common and 0 <= (entry := offset.data.item()) < buffer.entries else None
 
 
 def _addressed(instruction: Instruction, buffer: RemoteBuffer, offset: Rows) -> Iterator[tuple[int, np.ndarray]]:

@@ -91,6 +91,8 @@ class _Run:
         threads = min(threads, _THREADS_OF_A_BLOCK) if team.is_block else threads
         if (key := (team.size, rows, threads)) not in self._routines:
             self._routines[key] = self._record(rows, threads, team, runtime)
+        if not self._routines[key].has_declared_constants:
+            return self._one_by_one(arguments, team, runtime)
         results = self._routines[key]([x.data for x in arguments])
         return [Rows(data, team.distinct if len(data) > 1 else team.same) for data in results]
 

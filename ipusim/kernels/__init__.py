@@ -11,11 +11,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ipusim.types import FLOAT32, Shape, carrier
 
 if TYPE_CHECKING:
-    from ipusim.kernels.formulas import assign, evaluate, for_each_line
+    from ipusim.kernels.formulas import assign, evaluate, for_each_line, prepared
     from ipusim.kernels.packing import narrowed, widened
     from ipusim.kernels.products import multiply
     from ipusim.kernels.rounding import rounded
@@ -38,6 +39,13 @@ def suits_lines(shape: Shape, dtype: np.dtype, length: int) -> bool:
     return length >= SHORTEST_LINE and math.prod(shape) >= FEWEST_ELEMENTS and carrier(dtype) == FLOAT32
 
 
+def constant(values: ArrayLike) -> np.ndarray:
+    """Return a float32 copy that a `Routine` may keep, and use in every replay."""
+    array = np.array(values, FLOAT32, order="C")
+    array.flags.writeable = False
+    return array
+
+
 def __getattr__(name: str) -> Any:
     # `from ipusim.kernels import winograd` asks here first, and must not load LLVM.
     if name not in _COMPILED:
@@ -54,6 +62,7 @@ _COMPILED = {
     "multiply": "products",
     "narrowed": "packing",
     "outer_products": "thin_products",
+    "prepared": "formulas",
     "rounded": "rounding",
     "sparse_sum": "sparse_sums",
     "sum_of_outer_products": "thin_products",

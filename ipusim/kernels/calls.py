@@ -54,7 +54,10 @@ class Table:
 
     def run(self, arrays: tuple[np.ndarray, ...]) -> None:
         progress = np.zeros(2, np.int64)
-        run_jointly(lambda: self._run(arrays, progress, _scratch.floats), self._threads)
+        if self._threads == 1:
+            self._run(arrays, progress, _scratch.floats)
+        else:
+            run_jointly(lambda: self._run(arrays, progress, _scratch.floats), self._threads)
 
 
 class _Scratch(threading.local):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.kernels import THREADED_ELEMENTS
+from ipusim.kernels import THREADED_ELEMENTS, constant
 from ipusim.kernels.axes import Axis, merged, offsets, steps_of
 from ipusim.kernels.calls import KERNEL, Call, Shares, threads_for
 from ipusim.kernels.jit import SIZE, compiled_once
@@ -25,6 +25,12 @@ def evaluate(formula: Callable[..., Any], *inputs: np.ndarray, out: np.ndarray |
     return out
 
 
+def prepared(formula: Callable[..., Any], *shapes: Shape) -> Shares:
+    """Return `evaluate` on one thread for C-ordered arrays of these shapes, the result's first. It checks nothing."""
+    layouts = tuple((shape, np.empty(shape, np.float32).strides) for shape in shapes)
+    return _plan(_storing(formula), layouts, 1, True, 1)
+
+
 def for_each_line(formula: Callable[..., None], outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> None:
     """Call `formula(*outputs, *inputs)` on each line along the last axis of C-contiguous arrays that broadcast.
 
@@ -35,7 +41,9 @@ def for_each_line(formula: Callable[..., None], outputs: Sequence[np.ndarray], i
 
 def assign(target: np.ndarray, source: np.ndarray | float) -> None:
     """`target[...] = source`, as a kernel, so that a routine can record it."""
-    evaluate(unchanged, np.asarray(source, np.float32), out=target)
+    evaluate(
+        unchanged, np.asarray(source, np.float32) if isinstance(source, np.ndarray) else constant(source), out=target
+    )
 
 
 def _run(formula: Any, outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarray], elementwise: bool) -> None:

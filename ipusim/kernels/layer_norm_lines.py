@@ -25,7 +25,7 @@ def normalize(x: np.ndarray, scale: np.ndarray, bias: np.ndarray, axes: int, eps
     y = np.empty((rows, *x.shape[1:]), FLOAT32)
     statistics = [np.empty((rows, *x.shape[1:-axes], *(1,) * axes), FLOAT32) for _ in range(2)]
     outputs = [*_lines(length, y), *_lines(1, *statistics)]
-    kernels.for_each_line(_normalize, outputs, [*_lines(length, x, scale, bias), np.array(epsilon, FLOAT32)])
+    kernels.for_each_line(_normalize, outputs, [*_lines(length, x, scale, bias), kernels.constant(epsilon)])
     return y, *statistics
 
 
@@ -36,7 +36,7 @@ def gradients(
     dx, *sums = (np.empty((rows, *like.shape[1:]), FLOAT32) for like in (x, scale, scale))
     for total in sums:
         kernels.assign(total, 0)
-    inputs = [*_lines(length, dy, x, scale), *_lines(1, mean, variance), np.array(epsilon, FLOAT32)]
+    inputs = [*_lines(length, dy, x, scale), *_lines(1, mean, variance), kernels.constant(epsilon)]
     kernels.for_each_line(_gradients, _lines(length, dx, *sums), inputs)
     return dx, *sums
 

@@ -21,6 +21,7 @@ _SHORTEST_ROW = 64
 _FINITE = np.uint32(0xBFFFFFFF)  # Without the top bit of its exponent, no float32 is a NaN.
 _GOLDEN = 0x9E3779B9
 _PERIOD = 1 << 16
+_WORD = (1 << 64) - 1
 # With more, adding the noise to a float32 would itself round, and could move a value that the format holds exactly.
 _NOISE_BITS = {FLOAT16: 12, BFLOAT16: 16}
 
@@ -56,22 +57,24 @@ def kept(row_keys: np.ndarray, column_keys: np.ndarray, threshold: int) -> np.nd
 
 
 def rounding_keys(state: np.ndarray, salt: int, shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """The keys for one stochastic rounding. The exclusive or of a row's and a column's is uniform in [1, 2).
-
-    They are windows on two shuffled tables, at places that depend on the uint32 pair `state` and on `salt`.
-    """
+    """The keys for one stochastic rounding, from a uint32 pair. A row's xor a column's is uniform in [1, 2)."""
     first, second = state.tolist()
-    word = (first << 32 | second) + (salt + 1) * 0x9E3779B97F4A7C15
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64.
-        word %= 1 << 64
-        word = (word ^ word >> shift) * factor
-    (row_table, column_table), (rows, columns) = _tables(dtype), key_shapes(shape)
-    return _window(row_table, word >> 48, rows), _window(column_table, word >> 32, columns)
+    rows, columns = map(_filling, key_windows(first << 32 | second, salt, dtype), key_shapes(shape))
+    return rows, columns
 
 
-def _window(table: np.ndarray, start: int, shape: Shape) -> np.ndarray:
-    start, size = start % _PERIOD, math.prod(shape)
-    return (table[start : start + size] if size <= _PERIOD else np.resize(table[start:][:_PERIOD], size)).reshape(shape)
+def key_windows(seed: int, salt: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Keys for 65,536 rows and columns: windows on two shuffled tables, at places that depend on `seed` and `salt`."""
+    word = (seed + (salt + 1) * 0x9E3779B97F4A7C15) & _WORD
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD  # SplitMix64.
+    word = (word ^ word >> 27) * 0x94D049BB133111EB
+    (rows, columns), row, column = _tables(dtype), (word >> 48) % _PERIOD, (word >> 32) % _PERIOD
+    return rows[row : row + _PERIOD], columns[column : column + _PERIOD]
+
+
+def _filling(window: np.ndarray, shape: Shape) -> np.ndarray:
+    size = math.prod(shape)
+    return (window[:size] if size <= _PERIOD else np.resize(window, size)).reshape(shape)
 
 
 @cache

@@ -30,6 +30,9 @@ class Routine:
         read = {id(_owner(x)): _owner(x) for call in calls for x in call.inputs}
         given = {id(x): x for x in arguments}
         constants = {key: x for key, x in read.items() if key not in written and key not in given}
+        self.has_declared_constants = not any(x.flags.writeable for x in constants.values())
+        """An array that no kernel wrote is replayed as a constant. Unless `kernels.constant` made it,
+        it may be NumPy's copy of data that did not exist yet."""
         made = {id(_owner(x)): _owner(x) for x in results if id(_owner(x)) not in given}
         assert written.isdisjoint(given) and written.issuperset(made), "Only kernels write, and not to an argument."
 

@@ -12,7 +12,7 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ipusim.kernels import unfolding
+from ipusim.kernels import constant, unfolding
 from ipusim.kernels.contraction import contract, copy
 from ipusim.ops.windows import Window
 
@@ -103,6 +103,7 @@ def _tile_by_tile(images: np.ndarray, lines: int) -> np.ndarray:
 
 def _transform(matrix: np.ndarray, source: np.ndarray, source_axis: int, target: np.ndarray, target_axis: int) -> None:
     """Multiply one axis of `source` by the matrix, into one of `target`. Their other axes correspond in order."""
-    a = matrix.astype(source.dtype).reshape(*(1,) * (source.ndim - 2), *matrix.shape)
+    a = constant(matrix) if _is_compiled(source) else matrix.astype(source.dtype)
+    a = a.reshape(*(1,) * (source.ndim - 2), *matrix.shape)
     b, out = np.moveaxis(source, source_axis, -2), np.moveaxis(target, target_axis, -2)
     contract(a, b, out, source.ndim - 3, 1, _is_compiled(source))

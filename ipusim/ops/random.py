@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,9 @@ class DeriveSeed(Op):
         word = seed[:, 1] + np.uint32((self.salt + 1) * 0x9E3779B9 % 2**32)
         for extra in modifier:
             word = _mix(word) + extra.reshape(-1).astype(UINT32)
-        return np.stack(np.broadcast_arrays(seed[:, 0], _mix(word)), axis=1)
+        result = np.empty((len(word), 2), UINT32)
+        result[:, 0], result[:, 1] = seed[:, 0], _mix(word)
+        return result
 
 
 class KeepMask(Op):
@@ -152,6 +155,37 @@ class RoundWithKeys(Elementwise, abstract=True):
 
     def compute(self, *inputs: np.ndarray) -> np.ndarray:
         return kernels.evaluate(formula_of(self), *inputs)
+
+
+class JoinSeed(Op, abstract=True):
+    """A seed's two words as one number, which broadcasts."""
+
+    exact = True
+
+    def run(self, seed: np.ndarray) -> np.ndarray:
+        return seed[:, 0].astype(np.uint64) << np.uint64(32) | seed[:, 1]
+
+
+class RoundWithSeed(Elementwise, abstract=True):
+    """A `StochasticRound` of whole rows, given a `JoinSeed`. For small tensors, it saves the op for the keys."""
+
+    salt: int
+    rounding: RoundWithKeys
+    exact = True
+
+    def compute(self, x: np.ndarray, seed: np.ndarray) -> np.ndarray:
+        if len(seed) > 1:
+            return np.concatenate([self.compute(x[i % len(x), None], seed[i, None]) for i in range(len(seed))])
+        x, result = np.ascontiguousarray(x), np.empty(x.shape, FLOAT32)
+        _rounding_call(self.rounding, x.shape).run(
+            result, x, *noise.key_windows(seed.item(), self.salt, self.rounding.dtype)
+        )
+        return result
+
+
+@lru_cache(maxsize=1024)
+def _rounding_call(rounding: RoundWithKeys, shape: Shape) -> Any:
+    return kernels.prepared(formula_of(rounding), shape, shape, *((1, *x) for x in noise.key_shapes(shape[1:])))
 
 
 class MaskKeys(Op, abstract=True):

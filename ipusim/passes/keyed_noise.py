@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from ipusim.formats import Overflow
 from ipusim.kernels import FEWEST_ELEMENTS
 from ipusim.kernels.noise import key_shapes
 from ipusim.op import Op
 from ipusim.ops.random import (
+    JoinSeed,
     KeepMask,
     MaskKeys,
     RoundingKeys,
     RoundWithKeys,
+    RoundWithSeed,
     ScaleKept,
     ScaleKeptByKeys,
     StochasticRound,
@@ -34,7 +38,11 @@ def key_noise(region: Region, overflow: Overflow) -> Region:
 
     for instruction in region.instructions:
         op, inputs = instruction.op, instruction.inputs
-        if isinstance(op, StochasticRound):
+        if isinstance(op, StochasticRound) and 0 < inputs[0].type.size < FEWEST_ELEMENTS:
+            seed, rounding = Slot(TensorType((), np.uint64)), RoundWithSeed(op.salt, RoundWithKeys(op.dtype, overflow))
+            instructions.append(Instruction(JoinSeed(), inputs[1:], (seed,), instruction.site))
+            instructions.append(replace(instruction, op=rounding, inputs=(inputs[0], seed)))
+        elif isinstance(op, StochasticRound):
             keys = RoundingKeys(op.salt, inputs[0].shape, op.dtype)
             split(instruction, inputs[1], keys, RoundWithKeys(op.dtype, overflow))
         elif isinstance(op, ScaleKept) and (maker := makers.get(inputs[1])) and _suits_keys(maker.op, inputs[0]):

@@ -1,14 +1,16 @@
 """Replayed runs of compiled ops give the bits of the same ops run one by one, for one replica at a time."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
 
+from ipusim import kernels
 from ipusim.engine import Engine, blocks
 from ipusim.kernels.routines import Routine
 from ipusim.lowering import lower
-from ipusim.op import current_emitter
+from ipusim.op import Op, current_emitter
 from ipusim.ops.activation import Relu
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.convolution import conv
@@ -50,7 +52,10 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.__name__)
 @pytest.mark.parametrize(("replicas", "grouped"), [(8, False), (6, False), (8, True)])
-def test_a_training_step_has_the_bits_of_its_separate_ops(model, dtype, replicas, grouped, replays, rng):
+def test_a_training_step_has_the_bits_of_its_separate_ops(model, dtype, replicas, grouped, replays, monkeypatch, rng):
+    recorded, record = [], Routine.__init__
+    monkeypatch.setattr(Routine, "__init__", lambda self, *rest: recorded.append(self) or record(self, *rest))
+
     def step(x, *weights):
         graph = current_emitter()
         if grouped:  # Pairs of replicas then share their weights.
@@ -67,7 +72,7 @@ def test_a_training_step_has_the_bits_of_its_separate_ops(model, dtype, replicas
     for ranks, threads, block_bytes in [(1, 1, 1), (1, 1, 1 << 40), (1, 2, 1 << 22), (2, 1, 1 << 21), (2, 3, 1 << 40)]:
         for result, wanted in zip(run_on_layout(step, inputs, ranks, threads, block_bytes), expected, strict=True):
             assert_same_bits(result, wanted)
-    assert replays
+    assert replays and all(routine.has_declared_constants for routine in recorded)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
@@ -122,3 +127,21 @@ def test_an_observer_sees_each_op_with_its_own_results_and_no_partial_sum(block_
         ("Reshape", (10_000,)),
         ("AllReduce", (10_000,)),
     }
+
+
+def test_an_op_that_copies_with_numpy_despite_its_promise_is_not_replayed(replays, rng):
+    class Mirror(Op, abstract=True):
+        def infer(self, x):
+            return x
+
+        def is_compiled(self, x):
+            return True
+
+        def run(self, x):
+            return kernels.evaluate(operator.neg, np.ascontiguousarray(x[..., ::-1]))
+
+    x = rng.standard_normal((1, 130, 132), np.float32)
+    (softmax,) = run(Softmax(1), [x])
+    (result,) = run(lambda x: Mirror()(Softmax(1)(x)), [x])
+    assert_same_bits(result, -softmax[..., ::-1])
+    assert not replays
