@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ipusim.engine.rows import Packed, Rows, Sharing, selector
+from ipusim.engine.deferred import Deferred
+from ipusim.engine.rows import Packed, Rows, Selector, Sharing, selector
 from ipusim.formats import widened
 from ipusim.types import Shape, carrier
 
@@ -27,6 +28,12 @@ class Picked(Rows):
     def stored(self) -> np.ndarray:
         return self.source[self.indices]
 
+    def stored_rows(self, rows: Selector) -> np.ndarray:
+        return self.source[self.indices[rows]]
+
+    def like(self, stored: np.ndarray, sharing: Sharing) -> Rows:
+        return (Packed if _is_narrow(stored) else Rows)(stored, sharing)
+
     def reshaped(self, shape: Shape) -> Rows:
         return Picked(self.source.reshape(len(self.source), *shape), self.indices, self.sharing)
 
@@ -43,7 +50,9 @@ def mapped_rows(source: np.ndarray, indices: np.ndarray, sharing: Sharing) -> Ro
 
 
 def memory_of(value: Rows) -> np.ndarray:
-    """Return the array that a value is kept in."""
+    """Return the array that a value is kept in, without computing or collecting it. A formula has an empty one."""
+    if isinstance(value, Deferred):
+        return np.empty(0)
     return value.source if isinstance(value, Picked) else value.stored
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim import spilling
+from ipusim.engine.deferred import Deferred
 from ipusim.engine.mapped import Picked, is_same_view, memory_of
 from ipusim.engine.resident import resident_entries
 from ipusim.engine.rows import Packed, Rows, Sharing, owner_of
@@ -89,7 +90,7 @@ class Store:
 
     def at_rest(self, value: Rows, dtype: np.dtype, folder: os.PathLike[str] | None = None) -> Rows:
         """Return `value` in the form in which it is kept."""
-        if isinstance(value, Picked):
+        if isinstance(value, Picked) or (isinstance(value, Deferred) and folder is None and value.can_rest):
             return value
         data = value.stored
         if data.flags.writeable or not _maps_file(data):
@@ -216,7 +217,7 @@ def _maps_file(array: np.ndarray) -> bool:
 
 
 def _private_bytes(value: Rows | None) -> int:
-    return 0 if value is None or _maps_file(memory_of(value)) else value.stored.nbytes
+    return 0 if value is None or _maps_file(memory_of(value)) else memory_of(value).nbytes
 
 
 def _narrow_bytes(program: Program, owned: range) -> int:

@@ -134,7 +134,6 @@ class DeviceVariables:
         """Join the rows of each line of `holders` into `length` elements of `target`, with no copy on the way."""
         layout, size = self.distribution.layout, variable.type.size
         value, flat, replicas = self.engine.read(variable.name), target.reshape(-1), holders.reshape(-1)
-        stored = value.stored
         lengths = np.tile(np.clip(length - np.arange(holders.shape[1]) * size, 0, size), len(holders))
         ends, ranks = np.cumsum(lengths), replicas // layout.per_rank
         breaks = np.flatnonzero((np.diff(ranks) != 0) | (lengths[:-1] != size)) + 1
@@ -144,7 +143,7 @@ class DeviceVariables:
             if not len(part := flat[ends[first] - lengths[first] : ends[stop - 1]]):
                 continue
             if ranks[first] == layout.rank:
-                rows = stored[selector(value.sharing.row_of[replicas[first:stop] - layout.owned.start])]
+                rows = value.stored_rows(selector(value.sharing.row_of[replicas[first:stop] - layout.owned.start]))
                 part[...] = narrowed(rows.reshape(-1)[: len(part)], target.dtype)
                 sends.append(part)
             else:

@@ -260,7 +260,7 @@ class HostWeights:
         ]
         return all(
             checksum(ours.data[ours.sharing.row_of[i]])
-            == checksum(narrowed(theirs.stored[theirs.sharing.row_of[i], ...], variable.type.dtype))
+            == checksum(narrowed(theirs.stored_rows(theirs.sharing.row_of[i : i + 1]), variable.type.dtype))
             for i in firsts
         )
 

@@ -53,6 +53,13 @@ def negating(values, remote=False, dtype=None):
     return popxl.Session(ir, "ipu_hw"), variables
 
 
+@pytest.fixture(scope="module", autouse=True)
+def kernels_have_their_tables():
+    """They are made at first use, and would count as state."""
+    with negating(small_integers(np.float16)[:1])[0] as session:
+        session.run()
+
+
 def small_integers(dtype=np.float32):
     return (np.arange(ELEMENTS) % 7 + 1).astype(dtype).reshape(COUNT, SIZE)
 
@@ -98,7 +105,8 @@ def sharded_model(data):
     with ir.main_graph:
         grouping = ir.replica_grouping(stride=4, group_size=2)
         variable, shard = popxl.replica_sharded_variable(data, replica_grouping=grouping)
-        ops.host_store(ends := popxl.d2h_stream((2,), shard.dtype), ops.concat([shard[:1], shard[-1:]]))
+        whole = ops.collectives.replicated_all_gather(shard, group=grouping) * 1
+        ops.host_store(ends := popxl.d2h_stream((3,), shard.dtype), ops.concat([shard[:1], shard[-1:], whole[-1:]]))
     return ir, variable, shard, ends
 
 
@@ -116,12 +124,20 @@ def test_ranks_read_their_shards_from_the_file(dtype, tmp_path):
 
     for _, (held, outputs) in run_on_ranks(lambda: (read(), read()), 4):  # The first fills the kernels' tables.
         assert held < SIZE
-        np.testing.assert_array_equal(outputs, values.reshape(4, 2, -1).swapaxes(0, 1).reshape(8, -1)[:, [0, -1]])
+        shards = values.reshape(4, 2, -1).swapaxes(0, 1).reshape(8, -1)
+        np.testing.assert_array_equal(outputs.T, [shards[:, 0], shards[:, -1], np.tile(values[:, -1], 2)])
     with poprep.read_checkpoint(tmp_path / "state.h5") as saved:
         np.testing.assert_array_equal(*saved.values(), values)
 
 
-def test_a_sharded_variable_is_held_once(tmp_path):
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_one_rank_gathers_shards_that_lie_apart_in_the_file(dtype, tmp_path):
+    ir, _, _, ends = sharded_model(in_file(values := small_integers(dtype)[:4], tmp_path / "w"))
+    with popxl.Session(ir, "ipu_hw") as session:
+        np.testing.assert_array_equal(session.run()[ends][:, -1], np.tile(values[:, -1], 2))
+
+
+def test_a_sharded_variable_is_held_once():
     ir, variable, shard, _ = sharded_model(values := small_integers()[:4])
     with ir.main_graph:
         shard += 1
