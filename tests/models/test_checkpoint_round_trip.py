@@ -52,7 +52,7 @@ def gpt2_of_zeros(config):
         wide = graphcore.gelu([dense(norm(h, f"{layer}.ln_2"), f"{layer}.mlp.c_fc", width, 4 * width)])
         h = onnx.add([h, dense(wide, f"{layer}.mlp.c_proj", 4 * width, width)])
     logits = onnx.matmul([norm(h, "ln_f"), onnx.transpose([embedding], [1, 0])])
-    loss = graphcore.nllloss([onnx.softmax([logits]), labels])
+    loss = graphcore.nllloss([onnx.logsoftmax([logits]), labels], inputIsLogProbability=True)
     return prepared(builder, [loss], loss=loss, optimizer=popart.ConstSGD(RATE)), loss
 
 
