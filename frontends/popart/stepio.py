@@ -177,8 +177,8 @@ def synthetic_inputs(program: Program, mode: SyntheticDataMode) -> dict[str, np.
 def _made_up(type: TensorType, mode: SyntheticDataMode, generator: np.random.Generator) -> np.ndarray:
     if mode is SyntheticDataMode.Zeros:
         return np.zeros(type.shape, type.dtype)
-    if type.dtype.kind in "iu" and type.dtype.itemsize == 1:  # Pixels: each of the 256 values is equally frequent.
-        values = np.arange(type.size) * 256 // max(type.size, 1) + np.iinfo(type.dtype).min
+    if type.dtype.kind in "iu" and type.dtype.itemsize == 1:  # Pixels or quantised numbers, evenly spread.
+        values = np.linspace(*((0, 255) if type.dtype.kind == "u" else (-127, 127)), type.size).round()
         return generator.permutation(values).astype(type.dtype).reshape(type.shape)
     if type.dtype.kind in "biu":  # They are often labels or indices, and these two are always in range.
         return generator.integers(0, 2, type.shape).astype(type.dtype)

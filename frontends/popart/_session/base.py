@@ -71,9 +71,8 @@ class BaseSession:
         """
         options, optimizer = self._options, self._optimizer
         shared = {**options._shared(), "batchesPerStep": self._flow.batchesPerStep()}
-        known = Traits(
-            self._name, self._device.ipuVersion, self._executable, bool(optimizer), optimizer and optimizer._core()
-        )
+        rules = optimizer._core() if optimizer else None
+        known = Traits(self._name, self._device.ipuVersion, self._executable, bool(optimizer), rules)
         self._core = core = SessionCore(program, host, self._distribution, shared, replace(known, **traits))
         self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
         self._randomness = Randomness(core, self._device, seed)

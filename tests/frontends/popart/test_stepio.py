@@ -139,7 +139,7 @@ def test_synthetic_data_replaces_the_step_io(mode, mean, deviation):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "values"), [("UINT8", range(256)), ("INT8", range(-128, 128)), ("INT32", range(2)), ("BOOL", range(2))]
+    ("dtype", "values"), [("UINT8", range(256)), ("INT8", range(-127, 128)), ("INT32", range(2)), ("BOOL", range(2))]
 )
 def test_synthetic_bytes_take_every_value_and_labels_only_two(dtype, values):
     builder = popart.Builder()
