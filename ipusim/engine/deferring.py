@@ -14,7 +14,7 @@ from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.formats import Overflow
 from ipusim.kernels import DEPTH, terms
-from ipusim.kernels.terms import Dense, Formula, Matrices, Picked, Product, Scattered, Term
+from ipusim.kernels.terms import Dense, Formula, Matrices, Product, Scattered, Term, TermRows
 from ipusim.ops.elementwise import Add
 from ipusim.ops.gather import Addressed
 from ipusim.ops.matmul import MatMul
@@ -52,10 +52,10 @@ def _product(instruction: Instruction, arguments: list[Rows], sharing: Sharing, 
     left, right = op.oriented(*(data.reshape(-1, *data.shape[-2:]) for data in (a.data, b.data)))
     factors = [(np.ascontiguousarray(left.mT), _rows(a, sharing)), (np.ascontiguousarray(right), _rows(b, sharing))]
     runs: list[Term] = [
-        Product(*(Picked(Dense(data[:, first : first + DEPTH]), rows) for data, rows in factors))
+        Product(*(TermRows(Dense(data[:, first : first + DEPTH]), rows) for data, rows in factors))
         for first in range(0, right.shape[1], DEPTH)
     ]
-    total = reduce(lambda *pair: Formula(Add.formula, [Picked(x, np.arange(count)) for x in pair]), runs)
+    total = reduce(lambda *pair: Formula(Add.formula, [TermRows(x, np.arange(count)) for x in pair]), runs)
     total = terms.rounded(total, count, instruction.outputs[0].dtype, overflow)
     return Matrices.of(total, (left.shape[1], right.shape[2]), count)
 
@@ -69,7 +69,7 @@ def _scatter(instruction: Instruction, arguments: list[Rows], sharing: Sharing, 
     vectors = updates.data.reshape(updates.sharing.count, -1, n)
     addresses = terms.line_addresses(vectors, _rows(updates, sharing))
 
-    def scattered(operands: Sequence[Picked], rows: np.ndarray | slice) -> Term:
+    def scattered(operands: Sequence[TermRows], rows: np.ndarray | slice) -> Term:
         term = Scattered(operands[0] if operands else None, lines[rows], addresses[rows], vectors, n)
         return terms.rounded(term, len(term.lines), result.dtype, overflow)
 
@@ -125,17 +125,17 @@ def _combined(
     operands: list[Matrices],
     shape: tuple[int, int],
     sharing: Sharing,
-    make: Callable[[Sequence[Picked], np.ndarray | slice], Term],
+    make: Callable[[Sequence[TermRows], np.ndarray | slice], Term],
 ) -> Matrices:
     """Call `make` for each set of rows in which every operand is one term."""
     if all(len(x.terms) == 1 for x in operands):
-        return Matrices.of(make([Picked(x.terms[0], x.rows) for x in operands], slice(None)), shape, sharing.count)
+        return Matrices.of(make([TermRows(x.terms[0], x.rows) for x in operands], slice(None)), shape, sharing.count)
     kinds, made = Sharing.of(np.stack([x.which for x in operands], axis=1)), []
     rows = np.empty(sharing.count, np.intp)
     for kind, first in enumerate(kinds.first):
         own = np.flatnonzero(kinds.row_of == kind)
         rows[own] = np.arange(len(own))
-        made.append(make([Picked(x.terms[x.which[first]], x.rows[own]) for x in operands], own))
+        made.append(make([TermRows(x.terms[x.which[first]], x.rows[own]) for x in operands], own))
     return Matrices(shape, made, kinds.row_of, rows)
 
 

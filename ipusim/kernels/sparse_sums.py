@@ -15,7 +15,7 @@ from llvmlite import ir
 from ipusim.kernels.jit import FLOATS, SIZE, Function, compiled_once
 from ipusim.kernels.term_steps import LANES, TREE_LEVELS
 from ipusim.kernels.term_tables import write_each
-from ipusim.kernels.terms import Dense, Formula, Matrices, Picked, Scattered, Term, data_of, parts_of
+from ipusim.kernels.terms import Dense, Formula, Matrices, Scattered, Term, TermRows, data_of, parts_of
 from ipusim.pool import map_shares
 
 _SPAN = 4 * LANES
@@ -51,7 +51,7 @@ def sparse_sum(matrices: Matrices) -> np.ndarray | None:
     return total[0]
 
 
-def _scatters(picks: Sequence[Picked]) -> list[list[tuple[Scattered, np.ndarray]]] | None:
+def _scatters(picks: Sequence[TermRows]) -> list[list[tuple[Scattered, np.ndarray]]] | None:
     """List the terms' scatters side by side, outermost first, or return None if anything else in them differs."""
     first = picks[0].term
     if any(type(x.term) is not type(first) or len(parts_of(x.term)) != len(parts_of(first)) for x in picks):
@@ -63,7 +63,7 @@ def _scatters(picks: Sequence[Picked]) -> list[list[tuple[Scattered, np.ndarray]
         return None
     found = [[(term, rows) for term, rows in picks if isinstance(term, Scattered)]] * isinstance(first, Scattered)
     for parts in zip(*(parts_of(x.term) for x in picks)):
-        if (inner := _scatters([Picked(part.term, part.rows[x.rows]) for part, x in zip(parts, picks)])) is None:
+        if (inner := _scatters([TermRows(part.term, part.rows[x.rows]) for part, x in zip(parts, picks)])) is None:
             return None
         found += inner
     return found
@@ -73,7 +73,7 @@ def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:
     return a.shape == b.shape and (a.ctypes.data == b.ctypes.data or np.array_equal(a.view("u4"), b.view("u4")))
 
 
-def _on_lines(pick: Picked, lines: np.ndarray | slice, entries: list[tuple[np.ndarray, np.ndarray]] | None) -> Term:
+def _on_lines(pick: TermRows, lines: np.ndarray | slice, entries: list[tuple[np.ndarray, np.ndarray]] | None) -> Term:
     """Return one row of a term at some lines. Its scatters, outermost first, use up `entries`, or else add nothing."""
     term, rows = pick
     if isinstance(term, Dense):
@@ -82,7 +82,7 @@ def _on_lines(pick: Picked, lines: np.ndarray | slice, entries: list[tuple[np.nd
     own = entries.pop(0) if entries and isinstance(term, Scattered) else (np.empty(0, np.int64),) * 2
     parts = []
     for part in parts_of(term):
-        parts.append(Picked(_on_lines(Picked(part.term, part.rows[rows]), lines, entries), _FIRST))
+        parts.append(TermRows(_on_lines(TermRows(part.term, part.rows[rows]), lines, entries), _FIRST))
     if isinstance(term, Formula):
         return Formula(term.function, parts, rounds=term.rounds, is_linear=term.is_linear)
     return Scattered(parts[0] if parts else None, own[0][None], own[1][None], None, 0)

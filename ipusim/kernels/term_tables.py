@@ -14,10 +14,10 @@ from ipusim.kernels.terms import (
     Dense,
     Formula,
     Matrices,
-    Picked,
     Product,
     Scattered,
     Term,
+    TermRows,
     data_of,
     line_addresses,
     unchanged,
@@ -197,7 +197,7 @@ class _Table:
 
 def _as_formula(term: Term) -> Formula:
     """No rows stand for the rows that the formula itself is asked for."""
-    return term if isinstance(term, Formula) else Formula(unchanged, [Picked(term, np.empty(0, np.intp))])
+    return term if isinstance(term, Formula) else Formula(unchanged, [TermRows(term, np.empty(0, np.intp))])
 
 
 def _in_order(parts: Sequence[tuple[np.ndarray, list[Fields]]]) -> np.ndarray:

@@ -30,7 +30,7 @@ class Term:
     is_linear = True
 
 
-class Picked(NamedTuple):
+class TermRows(NamedTuple):
     """Some rows of a term, in any order and with repeats."""
 
     term: Term
@@ -47,7 +47,7 @@ class Dense(Term):
 class Product(Term):
     """`left.T @ right`, for factors of (rows, k, m) and (rows, k, n) whose last axis is contiguous."""
 
-    def __init__(self, left: Picked, right: Picked) -> None:
+    def __init__(self, left: TermRows, right: TermRows) -> None:
         self.left, self.right = left, right
         (_, self.depth, m), (_, _, n) = (data_of(x.term).shape for x in (left, right))
         self.floats = self.depth * (m + n)
@@ -56,7 +56,7 @@ class Product(Term):
 class Scattered(Term):
     """`base`, or zeros, to whose lines some vectors are added in order."""
 
-    def __init__(self, base: Picked | None, lines: np.ndarray, addresses: np.ndarray, owner: Any, width: int) -> None:
+    def __init__(self, base: TermRows | None, lines: np.ndarray, addresses: np.ndarray, owner: Any, width: int) -> None:
         """`lines` and `addresses` are (rows, vectors). Line -1 is skipped. `owner` keeps the vectors alive."""
         self.base, self.lines, self.addresses, self.owner = base, lines, addresses, owner
         self.floats = lines.shape[1] * width
@@ -69,7 +69,12 @@ class Formula(Term):
     """An elementwise function of `lanes.Lanes`, applied to other terms."""
 
     def __init__(
-        self, function: Callable[..., Any], operands: Sequence[Picked], *, rounds: bool = False, is_linear: bool = True
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[TermRows],
+        *,
+        rounds: bool = False,
+        is_linear: bool = True,
     ) -> None:
         """`is_linear` promises that an operand or a rounding that is not finite gives a result that is not."""
         self.function, self.operands = function, operands
@@ -107,10 +112,10 @@ class Matrices(NamedTuple):
             terms = [terms[index] for index in used]
         return Matrices(self.shape, terms, which, self.rows[numbers])
 
-    def by_term(self) -> list[tuple[Picked, np.ndarray]]:
+    def by_term(self) -> list[tuple[TermRows, np.ndarray]]:
         """Each term's rows, and the numbers of the matrices that they are."""
         numbers = [np.flatnonzero(self.which == index) for index in range(len(self.terms))]
-        return [(Picked(term, self.rows[own]), own) for term, own in zip(self.terms, numbers)]
+        return [(TermRows(term, self.rows[own]), own) for term, own in zip(self.terms, numbers)]
 
 
 def data_of(term: Term) -> np.ndarray:
@@ -123,7 +128,7 @@ def line_addresses(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return array.ctypes.data + rows[:, None] * array.strides[0] + np.arange(array.shape[1]) * array.strides[1]
 
 
-def parts_of(term: Term) -> Sequence[Picked]:
+def parts_of(term: Term) -> Sequence[TermRows]:
     if isinstance(term, Product):
         return term.left, term.right
     if isinstance(term, Scattered):
@@ -143,7 +148,7 @@ def transposed(term: Term) -> Term | None:
     for operand, rows in term.operands:
         if (turned := transposed(operand)) is None:
             return None
-        operands.append(Picked(turned, rows))
+        operands.append(TermRows(turned, rows))
     return Formula(term.function, operands, rounds=term.rounds, is_linear=term.is_linear)
 
 
@@ -151,7 +156,7 @@ def rounded(term: Term, count: int, dtype: np.dtype, overflow: Overflow) -> Term
     """Round a term of `count` rows to the nearest values of `dtype`."""
     if dtype not in FORMATS:
         return term
-    return Formula(_rounding(dtype, overflow), [Picked(term, np.arange(count))], rounds=True)
+    return Formula(_rounding(dtype, overflow), [TermRows(term, np.arange(count))], rounds=True)
 
 
 @cache

@@ -6,7 +6,7 @@ import numpy as np
 
 from ipusim.formats import Overflow
 from ipusim.kernels.term_tables import write_each, write_sum
-from ipusim.kernels.terms import Dense, Matrices, Picked, Product, rounded
+from ipusim.kernels.terms import Dense, Matrices, Product, TermRows, rounded
 from ipusim.types import FLOAT16
 
 
@@ -25,5 +25,5 @@ def sum_of_outer_products(a: np.ndarray, b: np.ndarray, half: Overflow | None) -
 
 def _products(a: np.ndarray, b: np.ndarray, half: Overflow | None) -> Matrices:
     count = max(len(a), len(b))
-    product = Product(*(Picked(Dense(np.ascontiguousarray(x)), np.arange(count) % len(x)) for x in (a.mT, b)))
+    product = Product(*(TermRows(Dense(np.ascontiguousarray(x)), np.arange(count) % len(x)) for x in (a.mT, b)))
     return Matrices.of(rounded(product, count, FLOAT16, half) if half else product, (a.shape[1], b.shape[2]), count)

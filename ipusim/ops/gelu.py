@@ -13,7 +13,7 @@ import numpy as np
 
 from ipusim import kernels
 from ipusim.ops.activation import Activation
-from ipusim.ops.elementwise import Exp, multiply_into
+from ipusim.ops.elementwise import Exp
 from ipusim.value import Value
 
 _ERF = (1.12837927, 0.102769056, -1.91830921e-4, -6.19784563e-4, 8.76372931e-5, -5.66847029e-6, 1.41851932e-7)
@@ -60,29 +60,36 @@ class GeluGrad(Activation):
 
 
 class GeluErf(Activation):
+    @staticmethod
+    def formula(x: Any) -> Any:
+        return x * _normal_cdf(x)
+
     def compute(self, x: np.ndarray) -> np.ndarray:
-        return multiply_into(_normal_cdf(x, x * x), x)
+        return _evaluate(self.formula, x)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (GeluErfGrad()(dy, x),)
 
 
 class GeluErfGrad(Activation):
+    @staticmethod
+    def formula(dy: Any, x: Any) -> Any:
+        return dy * (_normal_cdf(x) + _exp(x * x * -0.5) * x * (1 / math.sqrt(2 * math.pi)))
+
     def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-        square = x * x
-        slope = _normal_cdf(x, square)
-        square *= -0.5
-        density = np.exp(square, out=square)
-        density *= x
-        density *= 1 / math.sqrt(2 * math.pi)
-        slope += density
-        return multiply_into(slope, dy)
+        return _evaluate(self.formula, dy, x)
 
 
-def _gate(x: Any) -> Any:
-    """(1 + tanh(u)) / 2, which is the sigmoid of 2u."""
-    doubled = x * (x * x * (2 * _CUBIC[1]) + 2 * _CUBIC[0])
-    return 1 / (1 + np.exp(-doubled)) if isinstance(doubled, np.ndarray) else doubled.sigmoid()
+def _gate(x: Any, coefficients: Sequence[float] = _CUBIC) -> Any:
+    """(1 + tanh(u)) / 2 of an odd polynomial u, which is the sigmoid of 2u."""
+    square, doubled = x * x, 2 * coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        doubled = square * doubled + 2 * coefficient
+    return 1 / (_exp(-(x * doubled)) + 1)
+
+
+def _exp(x: Any) -> Any:
+    return np.exp(x) if isinstance(x, np.ndarray) else x.exp()
 
 
 def _evaluate(formula: Callable[..., Any], *inputs: np.ndarray) -> np.ndarray:
@@ -91,8 +98,8 @@ def _evaluate(formula: Callable[..., Any], *inputs: np.ndarray) -> np.ndarray:
     return kernels.evaluate(formula, *inputs)
 
 
-def _normal_cdf(x: np.ndarray, square: np.ndarray) -> np.ndarray:
-    return _to_unit_range(_tanh_of_odd(_NORMAL, x, square) if x.dtype == np.float32 else _exact_erf(x / math.sqrt(2)))
+def _normal_cdf(x: Any) -> Any:
+    return (_exact_erf(x / math.sqrt(2)) + 1) / 2 if isinstance(x, np.ndarray) else _gate(x, _NORMAL)
 
 
 def _exact_erf(x: np.ndarray) -> np.ndarray:
@@ -110,9 +117,3 @@ def _tanh_of_odd(coefficients: Sequence[float], x: np.ndarray, square: np.ndarra
     result += coefficients[0]
     result *= x
     return np.tanh(result, out=result)
-
-
-def _to_unit_range(scratch: np.ndarray) -> np.ndarray:
-    scratch += 1
-    scratch *= 0.5
-    return scratch

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -26,7 +28,7 @@ def test_an_element_has_the_same_bits_in_a_vector_and_in_the_remainder(rng):
 def test_a_formula_has_the_bits_of_its_op(kind, rng):
     op = kind(FLOAT32) if kind is Cast else kind()
     x = np.concatenate([SPECIAL, rng.standard_normal(90, np.float32)])
-    inputs = [x[:, None], x[None]] if kind.__name__ in ("Add", "Sub", "Mul", "Div", "ReluGrad", "GeluGrad") else [x]
+    inputs = [x[:, None], x[None]] if len(inspect.signature(kind.formula).parameters) == 2 else [x]
     inputs = [np.ascontiguousarray(array) for array in np.broadcast_arrays(*inputs)]
     with np.errstate(all="ignore"):
         assert_same_bits(evaluate(kind.formula, *inputs), op.compute(*inputs))
