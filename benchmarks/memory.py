@@ -8,6 +8,7 @@ import resource
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import poprep
@@ -24,19 +25,18 @@ def written(kind, layers, width, folder="."):
     with tempfile.TemporaryDirectory(dir=folder) as name:
         model = Model(kind, layers, width, Path(name).resolve())
         model.write()
+        model.clear()
         yield model
 
 
-def measure(model, ranks, launcher="mpirun", limit=None, in_files=False):
+def measure(model, ranks, launcher="mpirun", work=train_save_restore, env=None):
     """Return each phase's peak on the worst rank, and a digest of the outputs and the saved weights.
 
-    `limit` is each rank's RLIMIT_DATA. `in_files` keeps remote buffers on the disk.
+    Each rank calls `work`, which does `train_save_restore`.
     """
-    env = {"POPREP_REMOTE_FOLDER": model.folder} if in_files else {}
     options = {"replicas": 8} if launcher == "poprun" else {}
-    with open(model.folder / "zeros", "wb") as file:  # Restoring may write to the file that it starts from.
-        file.truncate(model.size)
-    results = run_on_ranks(_limited, ranks, model, limit, launcher=launcher, env=env, timeout=3600, **options)
+    model.clear()
+    results = run_on_ranks(work, ranks, model, launcher=launcher, env=env, timeout=3600, **options)
     (outputs,) = {digest for _, digest in results}
     digest, path = hashlib.sha256(outputs.encode()), model.folder / "state.h5"
     with poprep.read_checkpoint(path) as saved:
@@ -46,9 +46,8 @@ def measure(model, ranks, launcher="mpirun", limit=None, in_files=False):
     return {phase: max(peaks[phase] for peaks, _ in results) for phase in results[0][0]}, digest.hexdigest()
 
 
-def _limited(model, limit):
-    if limit:
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+def limited(model, limit):
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     return train_save_restore(model)
 
 
@@ -67,7 +66,8 @@ def shares(kind, layers, width, jobs):
 
 def under_a_limit(kind, layers, ranks, limit, in_files=False):
     with written(kind, layers, 2048) as model:
-        peaks, digest = measure(model, ranks, limit=int(limit * GB), in_files=in_files)
+        env = {"POPREP_REMOTE_FOLDER": model.folder} if in_files else {}
+        peaks, digest = measure(model, ranks, work=partial(limited, limit=int(limit * GB)), env=env)
         label = f"{kind}, {model.size / GB:g} GB on {ranks} x {limit:g} GB: peak of a rank"
         report(label, max(peaks.values()) / GB, at_most=limit, unit="GB")
         report("  different results, with an unlimited run", len({digest, measure(model, 1)[1]}), at_most=1, unit="")

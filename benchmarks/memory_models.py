@@ -55,6 +55,11 @@ class Model:
                 for values in layers:
                     values.tofile(file)
 
+    def clear(self):
+        """Write the zeros that the restored session starts from. Restoring overwrites them."""
+        with open(self.folder / "zeros", "wb") as file:
+            file.truncate(self.size)
+
 
 def train_save_restore(model):
     """Return the peak private bytes in each phase, and a digest of the steps that follow the save."""

@@ -20,8 +20,9 @@ from ipusim.program import Instruction, Region, Slot
 from ipusim.types import carrier
 
 _SMALLEST_BYTES = 1 << 18  # Smaller gathers gain more from sharing one exchange.
-_STAGE_BYTES = 1 << 24  # A replica's copies may take this much at once.
+_STAGE_BYTES = 1 << 24  # A replica gathers about this much for one stage, if stages may be added.
 _STAGES_KEPT = 2  # After a reader, in case another follows.
+_WORTH_MOVING = 1 << 25  # With fewer bytes of copies on a rank, making any twice would only cost time.
 _WORTH_MORE_STAGES = 1 << 27  # The fewest gathered bytes for which stages are added.
 _ACTIVATIONS_PER_RESULT = 8  # About how many tensors of its size a layer keeps for each product with a weight.
 
@@ -40,6 +41,8 @@ class WeightCopies:
         """`replicas` is the number on one rank. The `fixed` values are left where they are."""
         self._is_barrier, self._place = is_barrier, place
         self._makers = _copies(region, fixed)
+        if sum(_rank_bytes(maker, replicas) for maker in self._makers.values()) <= _WORTH_MOVING:
+            self._makers.clear()
         self._latest: dict[Slot, tuple[Slot, range]] = {}
         """The newest instance of each copy, and the stages that may read it: from its first reader to past its last."""
         self._gathered: Counter[int] = Counter()
@@ -105,8 +108,14 @@ def _copies(region: Region, fixed: Collection[Slot]) -> dict[Slot, Instruction]:
             is_copy = isinstance(op, AllGather) or x in makers or (x in held and not isinstance(op, Slice))
             if is_copy and _bytes(y) >= _SMALLEST_BYTES and y not in results and y not in fixed:
                 makers[y] = instruction
-    total = sum(_bytes(y) for y, maker in makers.items() if not isinstance(maker.op, Reshape))
-    return makers if total > 2 * _STAGE_BYTES else {}
+    return makers
+
+
+def _rank_bytes(maker: Instruction, replicas: int) -> int:
+    """A gather has a result for each of the rank's groups. Other copies may be equal on all replicas."""
+    op = maker.op
+    count = min(replicas, op.grouping.count) if isinstance(op, AllGather) else not isinstance(op, Reshape)
+    return count * _bytes(maker.outputs[0])
 
 
 def _bytes(x: Slot) -> int:

@@ -26,6 +26,7 @@ ACROSS, ALONG = Grouping.strided(8, 1, 2), Grouping.strided(8, 2, 4)
 def lower_thresholds(monkeypatch, stage_bytes):
     monkeypatch.setattr(weight_copies, "_SMALLEST_BYTES", 1024)
     monkeypatch.setattr(weight_copies, "_STAGE_BYTES", stage_bytes)
+    monkeypatch.setattr(weight_copies, "_WORTH_MOVING", 0)
     monkeypatch.setattr(weight_copies, "_WORTH_MORE_STAGES", 0)
 
 
