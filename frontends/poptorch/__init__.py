@@ -5,7 +5,7 @@
     for x, labels in poptorch.DataLoader(options, dataset, batch_size=4):
         loss = step(x, labels)
 
-It needs PyTorch: `pip install 'poprep[torch]'`.
+It needs PyTorch 2.13 or newer: `pip install torch`.
 """
 
 import poprep

@@ -47,7 +47,7 @@ class CPU:
                 raise Error(f"The CPU op '{self._id}' returned {made}, but {types} when the model was compiled.")
             return [to_array(y, f"a result of the CPU op '{self._id}'") for y in results]
 
-        return rebuild(example, iter(recorder.emit("CPU", HostCall(self._id, call, types).apply, *tensors)))
+        return rebuild(example, iter(recorder.emit("CPU", HostCall(self._id, types, call).apply, *tensors)))
 
 
 def computed(op_type: str, op: Op, *tensors: torch.Tensor) -> list[torch.Tensor]:

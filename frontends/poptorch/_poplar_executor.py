@@ -40,6 +40,9 @@ class PoplarExecutor:
     Attributes that it lacks are the model's. `poprep.save_checkpoint` and `poprep.report` take it once it is compiled.
     """
 
+    _model: Any
+    _original: Any
+
     def __init__(self, model: Any, options: Options | None, optimizer: Any = None) -> None:
         """Without an optimizer it does inference."""
         original = model._original if isinstance(model, PoplarExecutor) else model
@@ -97,12 +100,13 @@ class PoplarExecutor:
         with _as_errors():
             compiled.transfers.catch_up()
             self._send_loaded_state()
-            if self._optimizer is not None:  # Before the run, which may be interrupted after an update.
-                compiled.transfers.mark_stale(compiled.changing, self.copyWeightsToHostIfNeeded)
             ready = time.perf_counter()
-            result = compiled.run(arguments)
-            if self._optimizer is not None:  # A CPU op may have fetched the weights.
-                compiled.transfers.mark_stale(compiled.changing, self.copyWeightsToHostIfNeeded)
+            try:
+                result = compiled.run(arguments)
+            finally:  # A run may be interrupted after an update.
+                if self._optimizer is not None:
+                    compiled.transfers.mark_stale(compiled.changing, self.copyWeightsToHostIfNeeded)
+                    self._optimizer._opt_called = True  # Schedulers would warn that no step has been taken.
         ended = time.perf_counter()
         self._timestamps = {"input": started, "input_complete": ready, "output": ended, "output_complete": ended}
         return result
@@ -336,7 +340,8 @@ class PoplarExecutor:
     def _load(self, saved: Executable, contents: Mapping[str, Any]) -> None:
         self.destroy()
         self._sharings = contents["sharings"] | self._sharings
-        self._compile(*contents["example"], saved)
+        args, kwargs = contents["example"]
+        self._compile(args, kwargs, saved)
         if contents["rng_state"]:
             self.rng_state = contents["rng_state"]
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ipusim.ops.ctc import CtcBeamSearch
 from ipusim.ops.debugging import FLOAT_FORMATS, PrintTensor
@@ -29,8 +31,6 @@ from poptorch._recording.recorder import active
 from poptorch._trees import rebuild, tensors_of
 from poptorch.enums import MatMulSerializationMode, OverlapMode
 from poptorch.poptorch_core import Error
-
-Tensor = torch.Tensor
 
 _REDUCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "mean": torch.mean, "none": lambda x: x}
 _REDUCTIONS |= dict(enumerate(_REDUCTIONS.values()))
@@ -105,8 +105,10 @@ def ipu_print_tensor(
         return tensor
     title = title or recorder.value(tensor).id  # type: ignore[attr-defined]
     layout: Any = summarise_threshold, edge_items, max_line_width or 0, digits, float_format, separator
-    gradient_title = f"{title}_gradient" if print_gradient else None
-    op = PrintTensor(title, *layout, (open_bracket, close_bracket), gradient_title=gradient_title)  # type: ignore[misc, arg-type]
+    op = PrintTensor(title, *layout)
+    op = replace(
+        op, brackets=(open_bracket, close_bracket), gradient_title=f"{title}_gradient" if print_gradient else None
+    )
     return recorder.emit("PrintTensor", op, tensor).to(tensor.dtype)
 
 

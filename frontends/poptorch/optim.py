@@ -58,6 +58,7 @@ class Optimizer:
     """What this module's optimizers add to PyTorch's: a `state_dict` that holds the device's state."""
 
     variable_attrs: VariableAttributes
+    loss_scaling: float
     _kept: DeviceState | None = None
     """State that no device holds: it was loaded, or its executor is gone."""
     _read_device: Callable[[], DeviceState] | None = None
@@ -79,7 +80,7 @@ class Optimizer:
         Both are None until a model has been compiled with this optimizer.
         """
         empty = {"ipu_state": None, "ipu_param": None}
-        return {**torch.optim.Optimizer.state_dict(self), **(self._state() or empty)}  # type: ignore[arg-type]
+        return {**torch.optim.Optimizer.state_dict(self), **(self._state() or empty)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. It reaches the device before the next step."""
@@ -88,7 +89,7 @@ class Optimizer:
                 "Only IPU optimizer states can be loaded onto the IPU. This one lacks 'ipu_state' or 'ipu_param', so "
                 "it does not come from an optimizer of poptorch.optim."
             )
-        torch.optim.Optimizer.load_state_dict(self, dict(state))  # type: ignore[arg-type]
+        torch.optim.Optimizer.load_state_dict(self, dict(state))
         if state["ipu_state"] is not None:
             keys = ("ipu_state", "ipu_param")
             self._kept = {key: {name: x.clone() for name, x in state[key].items()} for key in keys}
@@ -102,14 +103,19 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: x for key, x in vars(self).items() if key in (*_DEFAULTS, "variable_attrs")}
-        return {**torch.optim.Optimizer.__getstate__(self), **own, "_kept": self._state()}  # type: ignore[arg-type]
+        return {**torch.optim.Optimizer.__getstate__(self), **own, "_kept": self._state()}
 
 
-class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
+class SGD(Optimizer, torch.optim.SGD):
     """`torch.optim.SGD`, with loss scaling and clipping of the gradients' joint norm.
 
     With `use_combined_accum` the velocity is also the gradient accumulator, and is kept times `velocity_scaling`.
     """
+
+    use_combined_accum: bool
+    accum_type: torch.dtype
+    velocity_accum_type: torch.dtype
+    max_grad_norm: float
 
     def __init__(
         self,
@@ -138,8 +144,13 @@ class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
             group.setdefault("velocity_scaling", velocity_scaling)
 
 
-class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
+class Adam(Optimizer, torch.optim.Adam):
     """`torch.optim.Adam`, with loss scaling, clipping of the gradients' joint norm, and types for its state."""
+
+    accum_type: torch.dtype
+    first_order_momentum_accum_type: torch.dtype
+    second_order_momentum_accum_type: torch.dtype
+    max_grad_norm: float
 
     def __init__(
         self,
@@ -163,10 +174,14 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
         self._construct(torch.optim.Adam.__init__, locals())
 
 
-class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
+class AdamW(Optimizer, torch.optim.AdamW):
     """`torch.optim.AdamW`, with the additions of `Adam`, and optionally without bias correction."""
 
     bias_correction: bool
+    accum_type: torch.dtype
+    first_order_momentum_accum_type: torch.dtype
+    second_order_momentum_accum_type: torch.dtype
+    max_grad_norm: float
 
     def __init__(
         self,
@@ -195,7 +210,7 @@ class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
         return super().step(closure) if self.bias_correction else _step_on_cpu(self, closure)
 
 
-class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
+class LAMB(Optimizer, torch.optim.Optimizer):
     """AdamW whose step for each weight is scaled to that weight's norm, which counts up to `max_weight_norm`.
 
     A group whose "max_weight_norm" is 0 takes plain AdamW steps.
@@ -203,6 +218,9 @@ class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
 
     bias_correction: bool
     max_weight_norm: float
+    accum_type: torch.dtype
+    first_order_momentum_accum_type: torch.dtype
+    second_order_momentum_accum_type: torch.dtype
 
     def __init__(
         self,
@@ -229,8 +247,13 @@ class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
         return _step_on_cpu(self, closure)
 
 
-class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
+class RMSprop(Optimizer, torch.optim.RMSprop):
     """`torch.optim.RMSprop`, with loss scaling and types for its state. `use_tf_variant` follows TensorFlow's."""
+
+    accum_type: torch.dtype
+    first_order_momentum_accum_type: torch.dtype
+    second_order_momentum_accum_type: torch.dtype
+    use_tf_variant: bool
 
     def __init__(
         self,

@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ipusim.ops import activation, arithmetic, elementwise, gelu, logic, trigonometry
 from ipusim.ops.arithmetic import Ceil, Floor, Fmod, Remainder, Round, power
 from ipusim.ops.elementwise import Abs, Equal, Exp, Log, Maximum, Minimum, Sqrt, Where, where, widened
@@ -15,7 +13,6 @@ from ipusim.ops.logic import Not
 from ipusim.types import BOOL, INT32, is_float
 from ipusim.value import Value
 from poptorch._aten.registry import Call, as_value, converts
-from poptorch._tensors import device_dtype
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "abs": Abs(),
@@ -108,8 +105,7 @@ def _binary(c: Call, a: Any, b: Any) -> Value:
 
 @converts(" ".join(_COMPARISONS))
 def _compare(c: Call, a: Any, b: Any) -> Value:
-    dtype = device_dtype(torch.result_type(*c.args))
-    dtype = dtype if is_float(dtype) else INT32
+    dtype = c.operands_dtype if is_float(c.operands_dtype) else INT32
     return _COMPARISONS[c.name](as_value(a, dtype), as_value(b, dtype))
 
 

@@ -21,9 +21,12 @@ from ipusim.types import BOOL, INT32, Shape, broadcast_shape, is_float
 from ipusim.value import Value, constant, full
 from poptorch._aten.registry import Call, Unsupported, axis_of, converts, with_axis
 
-_REDUCTIONS = {
-    **dict.fromkeys(("add", "sum", "mean"), "add"),
-    **dict.fromkeys(("multiply", "prod"), "mul"),
+_REDUCTIONS: dict[Any, str] = {
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "mul",
+    "prod": "mul",
     "amax": "max",
     "amin": "min",
     None: "none",

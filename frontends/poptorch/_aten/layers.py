@@ -138,7 +138,9 @@ def _adaptive_max_pool(c: Call, x: Value, size: Sizes) -> tuple[Value, Value]:
         pixels = (pixels[:, None, :, None] * length + own[:, None]).reshape(len(pixels) * count, -1).astype(INT32)
     flat = x.reshape((planes, math.prod(space)))
     winners = ArgMax(2)(Gather(1)(flat, constant(pixels)))
-    indices = Gather(0)(constant(pixels.ravel()), winners + constant(np.arange(0, pixels.size, pixels.shape[1], INT32)))
+    indices = Gather(0)(
+        constant(pixels.ravel()), winners + constant(np.arange(0, pixels.size, pixels.shape[1], dtype=INT32))
+    )
     return gather_elements(flat, indices, 1), indices
 
 

@@ -28,6 +28,8 @@ def _product(c: Call, a: Value, b: Value) -> Value:
 
 @converts("addmm addmv baddbmm addbmm")
 def _product_and_sum(c: Call, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    if alpha == 0:  # As in PyTorch, a NaN in a term that counts for nothing does not spread.
+        return x * beta if beta else c.cast(0)
     y = _product(c, a, b)
     y = reduce_sum(y, (0,)) if c.name == "addbmm" else y
     y = y if alpha == 1 else y * alpha

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from ipusim.ops.arithmetic import power
 from ipusim.ops.elementwise import Abs, Equal, where, widened
@@ -35,7 +34,6 @@ from ipusim.ops.sorting import Bucketize, TopK
 from ipusim.types import BOOL, INT32
 from ipusim.value import Value, constant
 from poptorch._aten.registry import Call, as_value, axes_of, axis_of, converts, with_axis
-from poptorch._tensors import device_dtype
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "amax": ReduceMax,
@@ -178,7 +176,7 @@ def _kth_value(c: Call, x: Value, k: int, dim: int = -1, keepdim: bool = False) 
 
 @converts("bucketize")
 def _bucketize(c: Call, x: Any, boundaries: Value, out_int32: bool = False, right: bool = False) -> Value:
-    dtype = device_dtype(torch.result_type(*c.args[:2]))
+    dtype = c.operands_dtype
     return Bucketize(right)(as_value(x, dtype), boundaries.astype(dtype))
 
 
@@ -187,7 +185,7 @@ def _search_sorted(
     c: Call, lines: Value, x: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Value:
     """The number of smaller elements does not depend on their order, so `sorter` is not needed."""
-    dtype = device_dtype(torch.result_type(*c.args[:2]))
+    dtype = c.operands_dtype
     x, lines, right = as_value(x, dtype), lines.astype(dtype), right or side == "right"
     if lines.rank == 1 and sorter is None:
         return Bucketize(right)(x, lines)

@@ -51,6 +51,12 @@ class Call:
         """That of the first result, on the device."""
         return device_dtype(self._dtypes[0])
 
+    @property
+    def operands_dtype(self) -> np.dtype:
+        """The type in which PyTorch compares the first two arguments, on the device."""
+        like = [torch.empty((1,) * x.dim(), dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in self.args[:2]]
+        return device_dtype(torch.result_type(*like))
+
     def cast(self, x: Any) -> Value:
         """Return a value or a number in the first result's type."""
         return as_value(x, self.dtype)

@@ -92,7 +92,7 @@ class DataLoader(torch.utils.data.DataLoader):
         if self._accessor is not None:
             self._accessor.terminate()
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:
         if self._accessor is not None:
             return (batch for batch in self._accessor)
         if self._groups:

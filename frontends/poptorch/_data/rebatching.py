@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from poptorch._trees import leaves, rebuild, tensors_of
+from poptorch._trees import rebuild, tensors_of
 
 
 def grouped(batches: Iterable[Any], count: int, drop_last: bool) -> Iterator[Any]:
@@ -34,7 +34,9 @@ def rebatched(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[An
 
 
 def _length(batch: Any) -> int:
-    return len(next(iter(tensors_of(batch)), None) if tensors_of(batch) else next(leaves(batch))[1])
+    lengths: list[int] = []
+    _combined([batch], lambda columns: lengths.append(len(columns[0])) or columns[0])  # type: ignore[func-returns-value]
+    return lengths[0]
 
 
 def _joined(parts: Sequence[Any]) -> Any:

@@ -55,8 +55,8 @@ class Compiled:
         self.changing = [x.name for x in weights if x.name in self.trained or x.name in recording.written_weights]
         self._names = [name for name, x in recording.model.tensors.items() if not x.is_constant]
         with _as_errors():
-            settings = session_options(options, recording.layout, training)
             self.device = devices.device_for(options, recording.layout.ipus)
+            settings = session_options(options, recording.layout, training)
             translated = self._first_optimizer(optimizer, settings) if training else None
             name = options.toDict().get("model_name", "training" if training else "inference")
             flow = data_flow(recording, options)
@@ -150,6 +150,7 @@ class Compiled:
     def _first_optimizer(self, optimizer: Any, settings: popart.SessionOptions) -> popart.Optimizer:
         optimizers.warn_of_ignored(optimizer, self.trained, self.options._relaxed)
         self._variable_settings = optimizers.variable_settings(optimizer, settings.automaticLossScalingSettings.enabled)
+        optimizers.warn_of_clipping(optimizer, settings)
         if any(group.get("nesterov") for group in optimizer.param_groups):
             # With the Post strategy, PopART's look-ahead uses the sum of the gradients where PyTorch's has their mean.
             settings.meanAccumulationAndReplicationReductionStrategy = popart.MeanReductionStrategy.Running

@@ -44,4 +44,4 @@ def replicaGrouping(
     raise Error("Wrap the model first, and reach the parameter through the executor: executor.W.replicaGrouping(...).")
 
 
-torch.nn.Parameter.replicaGrouping = replicaGrouping  # type: ignore[attr-defined]
+torch.nn.Parameter.replicaGrouping = replicaGrouping

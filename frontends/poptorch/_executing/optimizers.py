@@ -108,6 +108,17 @@ def warn_of_ignored(optimizer: Any, trained: Mapping[str, torch.Tensor], is_rela
             logger.warning(f"'{key}' in a parameter group is ignored. Set it on an optimizer of poptorch.optim.")
 
 
+def warn_of_clipping(optimizer: Any, settings: popart.SessionOptions) -> None:
+    """PopART clips SGD's step after the momentum, but before the divisions by the loss scale and the batch."""
+    if base_of(optimizer) is torch.optim.SGD and math.isfinite(_own(optimizer, "max_grad_norm")):
+        factor = _own(optimizer, "loss_scaling") * settings.getGlobalReplicationFactor() * settings.accumulationFactor
+        if factor != 1 or any(group["momentum"] for group in optimizer.param_groups):
+            logger.warning(
+                "As on an IPU, SGD's max_grad_norm limits the velocity or, without momentum, the sum of all "
+                "micro-batches' scaled gradients. Adam and AdamW clip the mean gradient, as PyTorch does."
+            )
+
+
 def _construct(optimizer: Any, base: type, values: Mapping[str, Any]) -> popart.Optimizer:
     limit = _own(optimizer, "max_grad_norm")
     clipping = [popart.ClipNormSettings.clipAllWeights(limit)] if math.isfinite(limit) else []

@@ -26,7 +26,7 @@ def mark(tensors: Iterable[torch.Tensor], fetch: Callable[[], Any]) -> None:
     """Call `fetch` before the next use of any of these tensors. It must `unmark` them."""
     for tensor in tensors:
         if _FETCH not in vars(tensor):
-            tensor.__class__ = _watched(type(tensor))
+            tensor.__class__ = _watched(tensor.__class__)
         vars(tensor)[_FETCH] = fetch
 
 

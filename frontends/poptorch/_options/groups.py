@@ -34,7 +34,7 @@ class _PrecisionOptions(OptionStore):
         super().__init__(floating_point_exceptions=False, stochastic_rounding=False, partials_type=torch.float32)
 
     def enableFloatingPointExceptions(self, enabled: bool) -> Self:
-        """Make a call fail when an op overflows, divides by zero or meets a NaN."""
+        """Make a call fail when an op makes a NaN or an infinity out of finite values."""
         return self._with(floating_point_exceptions=bool(enabled))
 
     def enableStochasticRounding(self, enabled: bool) -> Self:

@@ -25,6 +25,7 @@ from poptorch._recording.recorder import Recorder
 from poptorch._tensors import is_supported, type_of
 from poptorch._torch_internals import (
     DispatchMode,
+    DynamicOutputShapeException,
     FakeTensor,
     decomposition,
     fake_tensor,
@@ -42,10 +43,13 @@ _SHAPE_ONLY = set(
 )
 """These take nothing but a shape and a type from their argument, so their results are constants."""
 _QUERIES = set(str.split("device layout dim size stride numel is_contiguous is_same_size sym_size sym_numel"))
-_ASSERTIONS = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar"}
+_ASSERTIONS = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar", "_linalg_check_errors"}
 _WIDEST_TYPE = set(str.split("addbmm addmm addmv baddbmm bmm dot mm mv"))
 _INPUT_S_TYPE = {"convolution", "native_layer_norm", "native_group_norm", "_prelu_kernel"}
 """A CPU needs one type for the operands of these. An IPU takes the widest, or that of the first."""
+
+_DEEPEST = 8
+"""A decomposition may call its own op, once for each axis. One that goes on has met a primitive that leads back."""
 
 Arguments = tuple[Any, ...]
 Keywords = Mapping[str, Any]
@@ -125,9 +129,13 @@ class Dispatcher(DispatchMode):
             return op(*_mapped(args, recorder.known), **kwargs)
         if recorder.training and in_autograd_function():
             _warn_of_custom_backward(recorder)
-        with recorder.fake_mode:
-            twins = _mapped((args, kwargs), self._twin)
-            result = op(*twins[0], **twins[1])
+        try:
+            with recorder.fake_mode:
+                twins = _mapped((args, kwargs), self._twin)
+                result = op(*twins[0], **twins[1])
+        except DynamicOutputShapeException:
+            self._note_unsupported(op, "whose shape depends on the data,")
+            raise
         outputs = list(targets or _tensors(result))
         try:
             if unknown := [x.dtype for x in _tensors((args, outputs)) if not is_supported(x.dtype)]:
@@ -143,13 +151,16 @@ class Dispatcher(DispatchMode):
         except Unsupported as reason:
             if self._decomposing:
                 raise
-            recorder.unsupported[" ".join(filter(None, [str(op), str(reason), recorder.describe_caller()]))] = None
+            self._note_unsupported(op, str(reason))
             with recorder.building(_op_type(op)):  # Go on, to find the other unsupported ops too.
                 for tensor in () if targets else outputs:
                     recorder.bind(tensor, full(tensor.shape, type_of(tensor.real).dtype, 0))
         if targets and result is not None:
             return targets[0] if isinstance(result, torch.Tensor) else tuple(targets)
         return result
+
+    def _note_unsupported(self, op: Any, reason: str) -> None:
+        self.recorder.unsupported[" ".join(filter(None, [str(op), reason, self.recorder.describe_caller()]))] = None
 
     def _store(self, outputs: Sequence[torch.Tensor], values: Sequence[Value | None], in_place: bool) -> None:
         recorder = self.recorder
@@ -163,7 +174,7 @@ class Dispatcher(DispatchMode):
     def _decomposed(self, op: Any, args: Arguments, kwargs: Keywords, in_place: bool) -> Any:
         """Return tensors that hold the op's results, computed by other ops."""
         function = _out_of_place(op) if in_place else decomposition(op)
-        if function is None or self._decomposing.count(op) > 1:  # A primitive leads back to the op that it serves.
+        if function is None or self._decomposing.count(op) > _DEEPEST:
             raise Unsupported
         written = {key for _, key in written_arguments(op)}
         self._decomposing.append(op)
@@ -181,24 +192,27 @@ class Dispatcher(DispatchMode):
         recorder, name = self.recorder, op.overloadpacket.__name__
         parent, result = recorder.alias(args[0]), op(*args, **kwargs)
         outputs, memory, converter = list(_tensors(result)), parent.memory, converter_for(op)
-        detached = parent.detached or name == "detach" or recorder.stops_gradients
         if any(y.dtype != args[0].dtype for y in outputs):
             if memory.value is None:
                 return result
             raise recorder.error(f"{op} reinterprets {args[0].dtype} as another type, which a device cannot do.")
         if converter is None:
+            whole = parent.root if name == "as_strided" else parent  # Only this view can reach beyond its argument.
             for y in outputs:
-                view = functools.partial(_strided, _geometry(memory.tensor), _geometry(y))
-                recorder.add(Alias(y, memory, Alias(memory.tensor, memory), view, detached))
-            return result
-        call, shapes = Call(recorder, op, args, outputs), [tuple(y.shape) for y in outputs]
+                recorder.add(
+                    Alias(y, memory, whole, functools.partial(_strided, _geometry(whole.tensor), _geometry(y)))
+                )
+        else:
+            call, shapes = Call(recorder, op, args, outputs), [tuple(y.shape) for y in outputs]
 
-        def views(x: Value) -> list[Value]:
-            return [y.reshape(shape) for y, shape in zip(as_tuple(converter(call, x, *args[1:], **kwargs)), shapes)]
+            def views(x: Value) -> list[Value]:
+                return [y.reshape(shape) for y, shape in zip(as_tuple(converter(call, x, *args[1:], **kwargs)), shapes)]
 
-        together = Alias(args[0], memory, parent, views)
-        for index, y in enumerate(outputs):
-            recorder.add(Alias(y, memory, together, operator.itemgetter(index), detached))
+            together = Alias(args[0], memory, parent, views)
+            for index, y in enumerate(outputs):
+                recorder.add(Alias(y, memory, together, operator.itemgetter(index)))
+        for y in outputs if name == "detach" or recorder.stops_gradients else ():
+            recorder.detach(y)
         return result
 
     def _reshape_in_place(self, op: Any, args: Arguments, kwargs: Keywords) -> torch.Tensor:

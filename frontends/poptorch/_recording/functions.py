@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from poptorch._aten import counting, losses, products, recurrent
-from poptorch._recording.memory import Alias
 from poptorch._recording.recorder import Recorder
+from poptorch._torch_internals import FakeTensor
 
-Tensor = torch.Tensor
 Replacement = Callable[..., Any]
 """Takes the Recorder, the function that was called, and its arguments."""
 
@@ -40,11 +40,19 @@ class FunctionCatcher(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
 
+    def __enter__(self) -> FunctionCatcher:
+        self._own_device = own = FakeTensor.device  # A property in Python, which no mode sees.
+        FakeTensor.device = property(lambda x: _IPU if _is_model_asking() else own.fget(x), own.fset)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        FakeTensor.device = self._own_device
+        super().__exit__(*exception)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if func == Tensor.device.__get__:
-            # PyTorch's own code would look for an IPU backend.
-            return _CPU if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.") else _IPU
+            return _IPU if _is_model_asking() else _CPU
         if "device" in kwargs:
             kwargs["device"] = _on_host(kwargs["device"])
         if name == "to":
@@ -66,6 +74,11 @@ def _replaces(*functions: Any) -> Callable[[Replacement], Replacement]:
         return replacement
 
     return register
+
+
+def _is_model_asking() -> bool:
+    """PyTorch's own code would look for an IPU backend."""
+    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] not in ("torch", "poptorch")
 
 
 def _on_host(device: Any) -> Any:
@@ -95,8 +108,7 @@ def _moved(recorder: Recorder, func: Any, x: Tensor, *args: Any, **kwargs: Any) 
 
 @_replaces(Tensor.detach_, torch.detach_)
 def _detach_in_place(recorder: Recorder, func: Any, x: Tensor) -> Tensor:
-    old = recorder.alias(x)
-    recorder.add(Alias(x, old.memory, old, lambda value: value, detached=True))
+    recorder.detach(x)
     return func(x)
 
 

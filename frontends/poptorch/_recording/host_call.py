@@ -16,8 +16,8 @@ class HostCall(Op, abstract=True):
     """Calls `function` for each replica, with one array for each input. No file can hold it, so it is not listed."""
 
     label: str
-    function: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]] = field(repr=False)
     types: tuple[TensorType, ...]
+    function: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]] = field(repr=False)
     differentiable = False
     effect = "host call"
 

@@ -18,7 +18,7 @@ import torch
 from ipusim.graph import Graph, Tensor
 from ipusim.op import Composite
 from ipusim.ops.gather import Gather, Scatter
-from ipusim.ops.shape import BroadcastTo, broadcast_to
+from ipusim.ops.shape import BroadcastTo, Detach, broadcast_to
 from ipusim.ops.slicing import Split, UpdateSlice, spans_of
 from ipusim.value import Value, constant, full
 from poptorch._tensors import to_array, within_int32
@@ -56,32 +56,61 @@ class Alias:
     parent: Alias | None = None
     view: Callable[[Any], Any] | None = None
     """From the parent's value to this one's."""
-    detached: bool = False
     _key: Hashable = None
     _value: Any = None
+
+    @property
+    def root(self) -> Alias:
+        """The tensor that autograd takes for the base of this one."""
+        return self.parent.root if self.parent else self
 
     def read(self, place: Hashable) -> Any:
         """Return the present value. Each `place`, a block or a subgraph, derives its own views."""
         if self._key != (key := (self.memory.writes, place)):
-            if self.memory.value is None:
-                self._value = constant_of(self.tensor)
-            elif self.parent and self.view:
-                self._value = self.view(self.parent.read(place))
-            else:
-                self._value = self.memory.value
+            self._value = constant_of(self.tensor) if self.memory.value is None else self._derived(place)
             self._key = key
         return self._value
 
     def write(self, new: Value, place: Hashable) -> None:
-        """Give these elements of the memory a new value, by undoing each step from the memory to this view."""
-        memory = self.memory
+        """Give these elements of the memory a new value, by undoing each step from the root to this view."""
+        memory, root = self.memory, self.root
         if self.parent:
             if memory.value is None:
                 memory.value, memory.writes = constant_of(memory.tensor), memory.writes + 1
-            part = self.read(place)
-            while part is not memory.value:
+            part, whole = self.read(place), root.read(place)
+            while part is not whole:
                 new, part = _written_back(new, part)
-        memory.value, memory.writes = new, memory.writes + 1
+        root._replace(new, place)
+
+    def _derived(self, place: Hashable) -> Any:
+        return self.view(self.parent.read(place)) if self.parent and self.view else self.memory.value
+
+    def _replace(self, new: Value, place: Hashable) -> None:
+        self.memory.value, self.memory.writes = new, self.memory.writes + 1
+
+
+@dataclass(eq=False)
+class Detached(Alias):
+    """A tensor with its parent's elements, but a history of its own: each sees the other's writes as constants."""
+
+    _written: Value | None = None
+    _written_at: int = -1
+
+    @property
+    def root(self) -> Alias:
+        return self
+
+    def _derived(self, place: Hashable) -> Any:
+        assert self.parent
+        if self._written_at == self.memory.writes:
+            return self._written
+        value = Detach()(self.parent.read(place))
+        return UnseenWrite()(self._written, value) if self._written else value
+
+    def _replace(self, new: Value, place: Hashable) -> None:
+        assert self.parent
+        self.parent.write(UnseenWrite()(self.parent.read(place), Detach()(new)), place)
+        self._written, self._written_at = new, self.memory.writes
 
 
 def constant_of(tensor: torch.Tensor) -> Value:

@@ -24,7 +24,7 @@ from ipusim.types import INT32, is_float
 from ipusim.value import Value
 from poprep.training.seeds import Seeds
 from poptorch._logging import logger
-from poptorch._recording.memory import Alias, Memory, UnseenWrite
+from poptorch._recording.memory import Alias, Detached, Memory, UnseenWrite
 from poptorch._recording.placing import Placer
 from poptorch._tensors import to_tensor, torch_dtype
 from poptorch._torch_internals import FakeTensor, FakeTensorMode, fake_tensor, in_autograd_function, unrecorded
@@ -113,6 +113,12 @@ class Recorder:
         self._aliases[id(alias.tensor if tensor is None else tensor)] = alias
         return alias
 
+    def detach(self, tensor: torch.Tensor) -> None:
+        """Let no gradient flow from the tensor's later uses to what it has been made from."""
+        if self.training and tensor.is_floating_point():
+            alias = self.alias(tensor)
+            self.add(Detached(tensor, alias.memory, alias))
+
     def bind(self, tensor: torch.Tensor, value: Value | None) -> Alias:
         """Give the tensor a memory of its own, with this value, or with None its own data."""
         return self.add(Alias(tensor, Memory(tensor, self.graph, value)))
@@ -129,9 +135,7 @@ class Recorder:
 
     def read(self, tensor: torch.Tensor) -> Value:
         """Return the tensor's present value. Call it within `building`."""
-        alias = self.alias(tensor)
-        value = alias.read(self._place)
-        return self.detached(value) if alias.detached else value
+        return self.alias(tensor).read(self._place)
 
     def write(self, tensor: torch.Tensor, new: Value) -> None:
         """Replace the tensor's value, for all its aliases. Call it within `building`."""
@@ -139,7 +143,7 @@ class Recorder:
         memory = alias.memory
         if memory.graph is not scope.graph:
             scope.outer_values.setdefault(memory, memory.value)
-        if self.training and is_float(new.dtype) and (alias.detached or self.stops_gradients):
+        if self.training and is_float(new.dtype) and self.stops_gradients:
             new = UnseenWrite()(alias.read(self._place), Detach()(new))
         alias.write(new, self._place)
         self.write_sites[memory] = self.graph.site
