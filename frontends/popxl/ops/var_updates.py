@@ -195,6 +195,7 @@ def _update(rule: Rule, **arguments: Any) -> Tensor:
 def _updater(rule: Rule, m: Tensor, v: Tensor, weight: Tensor | None, step: Tensor | None, **factors: Any) -> Tensor:
     if step is not None:
         step = apply_in_place(lambda old: old + 1, time_step=step)
+        assert step._core.producer is not None
         del step._core.producer.notes["function"]  # Upstream's one op stands for the update that follows.
     return with_factors(apply, rule, acc_first_order=m, acc_second_order=v, weight=weight, time_step=step, **factors)
 

@@ -191,3 +191,17 @@ def test_each_call_makes_one_op_of_upstream_s_class(ir):
     found = ir.main_graph._pb_graph.getOps()
     for name in ("Subtract", "Negate", "GroupNorm", "ReshapeInplace", "ReluInplace", "Accumulate"):
         assert sum(isinstance(op, getattr(_ir.op, f"{name}Op")) for op in found) == 1, name
+
+
+def test_a_layer_norm_is_one_op_that_saves_two_numbers_for_each_row(ir):
+    x, scale, bias = floats([[0, 2, 4], [1, 1, 4]]), floats([1, 2, 3]), floats([0, 0, 0])
+    graph = ir.create_graph(ops.layer_norm, x, scale, bias, 0)
+    backward = popxl.transforms.autodiff(graph)
+    assert [op.opType() for op in graph._pb_graph.getOps()] == ["GroupNorm"]
+    assert [t.shape for t in backward.inputs] == [(2, 3), (2, 3), (3,), (2,), (2,)]
+    saved = backward.inputs_dict(ops.call_with_info(graph, x, scale, bias))
+    dx, dscale, dbias = map(
+        np.float32, values(*ops.call(backward.graph, floats([[0, 1, 0], [0, 0, 0]]), inputs_dict=saved))
+    )
+    assert_close(dx, np.array([[-2, 4, -2], [0, 0, 0]]) / 3 / np.sqrt(8 / 3))
+    assert (dscale.tolist(), dbias.tolist()) == ([0, 0, 0], [0, 1, 0])
