@@ -1,4 +1,8 @@
-"""Keeping popxl-addons from drawing initial values while weights are left out (see `poprep.without_weights`)."""
+"""The initial values of popxl-addons' variables.
+
+None are drawn while weights are left out (see `poprep.without_weights`). Those that a program leaves undefined, with
+`empty=True`, are zeros rather than `np.empty`: benchmarks run on them, and every rank must have the same weights.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +16,25 @@ import numpy as np
 from poprep.weightless import is_weightless, placeholder
 
 
-def skip_addons_initialisers() -> None:
-    """Wrap the methods of `VariableFactory` that make data, if weights are left out and the program uses addons."""
-    if is_weightless() and (module := sys.modules.get("popxl_addons.variable_factory")):
+def wrap_addons_initialisers() -> None:
+    """Wrap the methods of `VariableFactory` that make data, if the program uses addons."""
+    if module := sys.modules.get("popxl_addons.variable_factory"):
         _wrap(module.VariableFactory)
 
 
 @cache
 def _wrap(factory: Any) -> None:
-    construct = factory.__init__
+    construct, draw = factory.__init__, factory.next_data
 
     def construct_undrawn(self: Any, data_iter: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, _undrawn(data_iter), *args, **kwargs)
 
+    @wraps(draw)
+    def next_data(self: Any, empty: bool = False) -> Any:
+        return np.zeros(_host_shape(self), self.dtype.as_numpy()) if empty else draw(self)
+
     factory.__init__ = _while_weightless(construct_undrawn, construct)
-    factory.next_data = _while_weightless(_no_data, factory.next_data)
+    factory.next_data = _while_weightless(_no_data, next_data)
     # It would create files of zeros, which the next real run would take for its weights.
     factory.next_memmap = _while_weightless(_no_data, factory.next_memmap)
 
@@ -49,5 +57,9 @@ def _undrawn(data_iter: Any) -> Any:
 
 
 def _no_data(factory: Any, *_: Any, **__: Any) -> np.ndarray:
+    return placeholder(_host_shape(factory), factory.dtype.as_numpy())
+
+
+def _host_shape(factory: Any) -> tuple[int, ...]:
     groups, shape = factory.replica_grouping.num_groups, factory.meta_shape or factory.shape
-    return placeholder((groups, *shape) if groups > 1 else shape, factory.dtype.as_numpy())
+    return (groups, *shape) if groups > 1 else shape

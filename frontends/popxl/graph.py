@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ipusim import graph as core
 from ipusim.ops.control import subgraphs
 from popart._internal import ir as _ir
-from popxl.addons_initialisers import skip_addons_initialisers
+from popxl.addons_initialisers import wrap_addons_initialisers
 from popxl.context import Hook, Hooks, get_current_context
 from popxl.tensor import Constant, Tensor, Variable
 
@@ -134,7 +134,7 @@ class Graph:
         return value._core.graph is self._core
 
     def __enter__(self) -> Graph:
-        skip_addons_initialisers()
+        wrap_addons_initialisers()
         get_current_context().push_graph(self)
         return self
 

@@ -1,7 +1,9 @@
 """What upstream PopXL accepts or computes, where a stricter or a more usual reading would differ."""
 
 import importlib
+import sys
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -205,3 +207,18 @@ def test_a_layer_norm_is_one_op_that_saves_two_numbers_for_each_row(ir):
     )
     assert_close(dx, np.array([[-2, 4, -2], [0, 0, 0]]) / 3 / np.sqrt(8 / 3))
     assert (dscale.tolist(), dbias.tolist()) == ([0, 0, 0], [0, 1, 0])
+
+
+def test_weights_that_addons_leaves_undefined_are_zeros(monkeypatch):
+    class VariableFactory:
+        shape, meta_shape, dtype, replica_grouping = (1,), (3,), popxl.float16, SimpleNamespace(num_groups=2)
+
+        def next_data(self, empty=False):
+            return np.full((2, 3), np.nan if empty else 1)
+
+        next_memmap = next_data
+
+    monkeypatch.setitem(sys.modules, "popxl_addons.variable_factory", SimpleNamespace(VariableFactory=VariableFactory))
+    with popxl.Ir().main_graph:
+        undefined, drawn = VariableFactory().next_data(empty=True), VariableFactory().next_data()
+    assert (undefined.dtype, undefined.tolist(), drawn.tolist()) == (np.float16, [[0] * 3] * 2, [[1] * 3] * 2)
