@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import poprep
-from benchmarks.memory_models import Model, train_save_restore
+from benchmarks.memory_models import Model, train_save_restore, train_through_onnx
 from benchmarks.targets import report
 from poprep.testing import run_on_ranks
 
@@ -57,11 +57,21 @@ def shares(kind, layers, width, jobs):
         for launcher, ranks in jobs:
             peaks, digest = measure(model, ranks, launcher)
             digests.add(digest)
-            share = model.size / ranks / MB
             print(f"  {kind}, {model.size / MB:,.0f} MB, {launcher} with {ranks} rank{'s' * (ranks > 1)}")
-            for phase, peak in peaks.items():
-                report(f"  {phase}", peak / MB, at_most=round(1.3 * share + 200), unit="MB")
+            _report_peaks(peaks, model.size / ranks)
         report("  different results among these jobs", len(digests), at_most=1, unit="")
+
+
+def through_onnx(layers):
+    with written("popart", layers, 2048) as model:
+        ((peaks, _),) = run_on_ranks(train_through_onnx, 1, model, timeout=3600)
+        print(f"  ONNX with external data, {model.size / MB:,.0f} MB, saved by modelToHost")
+        _report_peaks(peaks, model.size)
+
+
+def _report_peaks(peaks, share):
+    for phase, peak in peaks.items():
+        report(f"  {phase}", peak / MB, at_most=round(1.3 * share / MB + 200), unit="MB")
 
 
 def under_a_limit(kind, layers, ranks, limit, in_files=False):
@@ -79,6 +89,7 @@ CASES = {
     "popart": lambda: shares("popart", 48, 1024, JOBS),
     "large-popxl": lambda: shares("popxl", 120, 2048, JOBS[:2]),
     "large-popart": lambda: shares("popart", 120, 2048, JOBS[:2]),
+    "onnx": lambda: through_onnx(36),
     "limited": lambda: under_a_limit("popxl", 96, ranks=4, limit=2.5),
     "phased": lambda: under_a_limit("phased", 128, ranks=1, limit=2, in_files=True),
 }

@@ -80,9 +80,33 @@ def train_save_restore(model):
             poprep.load_checkpoint(session, model.folder / "state.h5")
             enter("training")
             resumed = step()
+    return peaks, _checked_digest(first, onward, resumed)
+
+
+def train_through_onnx(model):
+    """Like `train_save_restore`, for a PopART model that is saved as ONNX."""
+    peaks, saved = {}, model.folder / "trained.onnx"
+    with _watched(peaks) as enter:
+        enter("building")
+        with _popart_session(model) as (session, step):
+            enter("training")
+            first = step()
+            enter("saving")
+            session.modelToHost(str(saved))
+            enter("training")
+            onward = step()
+        del session, step
+        enter("loading")
+        with _popart_session(model, path=saved) as (_, step):
+            enter("training")
+            resumed = step()
+    return peaks, _checked_digest(first, onward, resumed)
+
+
+def _checked_digest(first, onward, resumed):
     assert np.isfinite(onward).all() and (onward != first).any(), "The model does not train."
     assert onward.tobytes() == resumed.tobytes(), "The restored session goes on differently."
-    return peaks, hashlib.sha256(onward).hexdigest()
+    return hashlib.sha256(onward).hexdigest()
 
 
 @contextmanager
@@ -177,9 +201,9 @@ def _write_onnx(model, layers):
 
 
 @contextmanager
-def _popart_session(model, _file):
-    """Both sessions start from the initial weights, which the checkpoint's have moved away from."""
-    path, options = str(model.folder / "model.onnx"), popart.SessionOptions()
+def _popart_session(model, _file=None, path=None):
+    """Without `path` it starts from the initial weights, which a checkpoint's have moved away from."""
+    path, options = str(path or model.folder / "model.onnx"), popart.SessionOptions()
     output, loss = (value.name for value in onnx.load(path, load_external_data=False).graph.output)
     options.enableReplicatedGraphs, options.replicatedGraphCount = True, REPLICAS
     if popdist.isPopdistEnvSet():
