@@ -60,14 +60,14 @@ def check_capacity(program: Program, layout: Layout, host: Mapping[str, np.ndarr
     host, folder, written = host or {}, os.environ.get("POPREP_REMOTE_FOLDER", "").strip(), _written(program)
     held = [x for name, x in program.variables.items() if name in written or not _is_mapped(host.get(name))]
     resident = resident_entries(program)
-    in_files = {x.name for x in held if folder and x.remote and x.remote not in resident}
-    in_memory = [x for x in held if x.name not in in_files]
+    movable = {x.name for x in held if x.remote and x.remote not in resident}
+    in_memory = [x for x in held if not (folder and x.name in movable)]
     ranks_here = min(owning_launch().local_size, layout.ranks)
     # The device may take over the host's arrays, so they count as part of the share and not beside it.
     reusable = sum(host[x.name].nbytes for x in in_memory if x.name in host and not _is_mapped(host[x.name]))
-    _check_memory(_Shares(in_memory), layout, ranks_here, reusable)
+    _check_memory(_Shares(in_memory), layout, ranks_here, reusable, suggest_files=bool(movable) and not folder)
     if folder:
-        _check_disk(_Shares(x for x in held if x.name in in_files and x.name in written).of(layout), ranks_here, folder)
+        _check_disk(_Shares(x for x in held if x.name in movable and x.name in written).of(layout), ranks_here, folder)
 
 
 def check_tensors(program: Program, layout: Layout, host: Mapping[str, np.ndarray]) -> None:
@@ -81,11 +81,11 @@ class _Shares:
     """The bytes that some variables take on a rank, where replicas that are loaded alike share one copy."""
 
     def __init__(self, variables: Iterable[Variable]) -> None:
-        self.variables = list(variables)
+        variables = list(variables)
         self._sizes: Counter[tuple[Grouping, int]] = Counter()
-        for x in self.variables:
+        for x in variables:
             self._sizes[x.grouping, x.shards] += x.type.size * x.type.dtype.itemsize
-        samples = {(x.grouping, x.shards): x for x in self.variables}
+        samples = {(x.grouping, x.shards): x for x in variables}
         self._holdings = {key: x.holdings for key, x in samples.items()}
 
     def by_rank(self, replicas: int, ranks: int) -> np.ndarray:
@@ -101,7 +101,7 @@ class _Shares:
         return int(self.by_rank(layout.replicas, layout.ranks)[layout.rank])
 
 
-def _check_memory(shares: _Shares, layout: Layout, ranks_here: int, reusable: int) -> None:
+def _check_memory(shares: _Shares, layout: Layout, ranks_here: int, reusable: int, suggest_files: bool) -> None:
     share = shares.of(layout)
     if share < _NEGLIGIBLE_BYTES:
         return
@@ -117,12 +117,11 @@ def _check_memory(shares: _Shares, layout: Layout, ranks_here: int, reusable: in
         gc.collect()  # An earlier session may only be waiting for this.
     if limit := exceeded():
         together = f", or {_gib(limit.ranks * share)} for the {limit.ranks} ranks here" if limit.ranks > 1 else ""
-        remote = any(x.remote for x in shares.variables)
         raise popart_exception(
             f"The variables take {_gib(share)} ({share:,} bytes) on rank {layout.rank} of {layout.ranks}{together}, "
             f"and the process holds {_gib(other(limit))} besides, but {limit.source} has {_gib(limit.size)} of memory. "
             + _ranks_that_fit(shares, layout.replicas, {limit: limit.in_use() for limit in limits})
-            + " POPREP_REMOTE_FOLDER=<a local folder> keeps remote variables in files." * remote
+            + " POPREP_REMOTE_FOLDER=<a local folder> keeps remote variables in files." * suggest_files
             + " POPREP_MEMORY_CHECK=0 turns this check off."
         )
 

@@ -112,6 +112,18 @@ def test_remote_variables_in_files_need_the_disk_instead(check, monkeypatch, tmp
     assert "take 8.00 GiB" in refusal(check, 1, remote=True, ranks=2, here=2)
 
 
+def test_files_are_no_remedy_for_shards_on_the_chip(monkeypatch, tmp_path):
+    monkeypatch.setenv("POPREP_REMOTE_FOLDER", str(tmp_path))
+    monkeypatch.setattr(capacity, "memory_limits", lambda ranks=1: [MemoryLimit("this host", GIB // 2)])
+    monkeypatch.setattr(capacity, "host_memory", lambda: 1 << 60)
+    ir = popxl.Ir(2)
+    with ir.main_graph:
+        _, shard = popxl.replica_sharded_variable(np.memmap(tmp_path / "sparse", np.float32, "w+", shape=GIB // 4))
+        shard += 1
+    message = refusal(popxl.Session(ir, "ipu_hw").__enter__)
+    assert "1.00 GiB" in message and "POPREP_REMOTE_FOLDER" not in message
+
+
 def test_the_check_can_be_turned_off(check, monkeypatch):
     monkeypatch.setenv("POPREP_MEMORY_CHECK", "0")
     check(1)

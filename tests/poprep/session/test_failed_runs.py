@@ -69,19 +69,39 @@ def test_a_failed_run_is_undone(place, dtype):
         assert counters.values() == [2, 2]
 
 
-@pytest.mark.parametrize("runs", [0, 1])
-def test_a_store_to_a_plain_buffer_is_undone_too(runs):
+def buffer_counter():
+    """Return a session whose runs add 1 to a buffer that holds no variable, and a function that runs it."""
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         buffer, offset = popxl.remote_buffer((SIZE,), popxl.float32), popxl.h2d_stream((), popxl.uint32)
         ops.remote_store(buffer, 0, ops.remote_load(buffer, 0) + 1)
         ops.host_store(seen := popxl.d2h_stream((), popxl.float32), ops.remote_load(buffer, ops.host_load(offset))[0])
-    with popxl.Session(ir) as session:
+    session = popxl.Session(ir)
+    return session, lambda at: session.run({offset: np.uint32(at)})[seen]
+
+
+@pytest.mark.parametrize("runs", [0, 1])
+def test_a_store_to_a_plain_buffer_is_undone_too(runs):
+    session, run = buffer_counter()
+    with session:
         for _ in range(runs):
-            session.run({offset: np.uint32(0)})
+            run(0)
         with pytest.raises(popart.poplar_application_runtime_error, match="offset 9"):
-            session.run({offset: np.uint32(9)})
-        assert session.run({offset: np.uint32(0)})[seen] == runs + 1
+            run(9)
+        assert run(0) == runs + 1
+
+
+def test_past_the_budget_a_plain_buffer_starts_again_from_zeros(monkeypatch):
+    monkeypatch.setenv("POPREP_UNDO_MB", "0")
+    session, run = buffer_counter()
+    with session:
+        run(0)
+        with pytest.raises(popart.poplar_application_runtime_error, match="offset 9"):
+            run(9)
+        with pytest.raises(popart.popart_runtime_error, match=r"entry 0 of remote buffer \d"):
+            run(0)
+        session.weights_from_host()
+        assert run(0) == 1
 
 
 @places

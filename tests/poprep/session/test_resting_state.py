@@ -137,7 +137,9 @@ def test_one_rank_gathers_shards_that_lie_apart_in_the_file(dtype, tmp_path):
         np.testing.assert_array_equal(session.run()[ends][:, -1], np.tile(values[:, -1], 2))
 
 
-def test_a_sharded_variable_is_held_once():
+@pytest.mark.parametrize("with_folder", [False, True])
+def test_a_sharded_variable_is_held_once_and_in_memory(with_folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("POPREP_REMOTE_FOLDER", str(tmp_path) * with_folder)
     ir, variable, shard, _ = sharded_model(values := small_integers()[:4])
     with ir.main_graph:
         shard += 1
