@@ -85,6 +85,7 @@ def test_no_stage_is_added_when_activations_outweigh_the_weights(rng, monkeypatc
 
 def test_casts_of_weights_are_not_all_held_at_once(monkeypatch):
     lower_thresholds(monkeypatch, 1 << 20)
+    monkeypatch.setenv("POPREP_THREADS", "1")
     ir, layers, size = popxl.Ir(2), 16, 4 * 1024 * 1024
     with ir.main_graph:
         x = popxl.variable(np.ones((2, 1, 1024), np.float16), replica_grouping=ir.replica_grouping(group_size=1))

@@ -156,6 +156,7 @@ def test_what_a_failed_run_did_not_reach_is_kept_past_the_budget(monkeypatch):
 @pytest.mark.parametrize(("budget", "copies"), [("0", range(3)), ("128", range(8, 11))])
 def test_only_the_undo_keeps_a_second_copy_of_the_state(place, budget, copies, monkeypatch):
     monkeypatch.setenv("POPREP_UNDO_MB", budget)
+    monkeypatch.setenv("POPREP_THREADS", "1")
     counters = Counters(place, count=8)
     with counters.session:
         counters.run()

@@ -12,6 +12,7 @@ import popart
 import poprep
 import popxl
 from ipusim.engine import store
+from ipusim.kernels import calls
 from poprep.session import core_of, device_variables, host_arrays
 from poprep.testing import run_on_ranks
 from popxl import ops
@@ -24,6 +25,7 @@ ELEMENTS = SIZE * COUNT
 def tracing():
     """Yield a function that gives the bytes which NumPy has allocated in the block, and still holds."""
     arrays = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+    arrays += [tracemalloc.Filter(False, calls.__file__)]  # Each thread's scratch space for kernels.
     tracemalloc.start()
     try:
         yield lambda: sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(arrays).traces)
@@ -51,13 +53,6 @@ def negating(values, remote=False, dtype=None):
                 variables.append(w := popxl.variable(value, dtype))
                 ops.var_updates.copy_var_update_(w, negated(w))
     return popxl.Session(ir, "ipu_hw"), variables
-
-
-@pytest.fixture(scope="module", autouse=True)
-def kernels_have_their_tables():
-    """They are made at first use, and would count as state."""
-    with negating(small_integers(np.float16)[:1])[0] as session:
-        session.run()
 
 
 def small_integers(dtype=np.float32):
@@ -122,7 +117,7 @@ def test_ranks_read_their_shards_from_the_file(dtype, tmp_path):
             poprep.save_checkpoint(session, tmp_path / "state.h5")
             return held(), outputs
 
-    for _, (held, outputs) in run_on_ranks(lambda: (read(), read()), 4):  # The first fills the kernels' tables.
+    for held, outputs in run_on_ranks(read, 4):
         assert held < SIZE
         shards = values.reshape(4, 2, -1).swapaxes(0, 1).reshape(8, -1)
         np.testing.assert_array_equal(outputs.T, [shards[:, 0], shards[:, -1], np.tile(values[:, -1], 2)])
