@@ -222,3 +222,9 @@ def test_weights_that_addons_leaves_undefined_are_zeros(monkeypatch):
     with popxl.Ir().main_graph:
         undefined, drawn = VariableFactory().next_data(empty=True), VariableFactory().next_data()
     assert (undefined.dtype, undefined.tolist(), drawn.tolist()) == (np.float16, [[0] * 3] * 2, [[1] * 3] * 2)
+
+
+def test_more_starts_than_axes_give_a_warning(ir):
+    with pytest.warns(UserWarning, match="has 3 elements.*Only the first 2"):
+        y = ops.dynamic_slice(floats(X), ints([[1], [2], [0]]), [0, 1], [1, 2], False)
+    assert values(y) == [[[6, 7]]]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import builtins
 import operator
+import warnings
 from collections.abc import Iterable, Sequence
 
 from ipusim.ops.dynamic import DynamicSlice, DynamicUpdate, as_window
 from ipusim.ops.slicing import Concat, Slice, Split, spans_of, subsample_slices
+from ipusim.site import user_source
 from ipusim.types import INT32, Shape
 from ipusim.value import Value
 from popxl.building import Rule, apply, apply_in_place, apply_view
@@ -66,7 +68,7 @@ def dynamic_slice(t: Tensor, index: Tensor, axes: Iterable[int], sizes: Iterable
     Gradients of overlapping slices add up, whatever `no_overlap` says.
     """
     op = DynamicSlice(_axes(t, axes), _integers(sizes))
-    return apply(lambda x, at: op(x, _start(at)), t=t, index=index)
+    return apply(lambda x, at: op(x, _starts(at, op.axes)), t=t, index=index)
 
 
 def dynamic_update(
@@ -105,10 +107,19 @@ def _joining(ts: Sequence[Tensor], axis: int) -> Concat:
 
 
 def _updating(axes: Shape, sizes: Shape, no_overlap: bool) -> Rule:
-    return lambda x, at, update: DynamicUpdate(axes, bool(no_overlap))(x, _start(at), as_window(update, x, axes, sizes))
+    op = DynamicUpdate(axes, bool(no_overlap))
+    return lambda x, at, update: op(x, _starts(at, axes), as_window(update, x, axes, sizes))
 
 
-def _start(index: Value) -> Value:
+def _starts(index: Value, axes: Shape) -> Value:
+    """Return an integer start for each axis. Llama's KV cache passes one for each sequence, so extras are allowed."""
+    if index.type.size > len(axes):
+        warnings.warn(
+            f"The index at {user_source()} has {index.type.size} elements, but a slice has one start for each of the "
+            f"axes {list(axes)}. Only the first {len(axes)} are used.",
+            stacklevel=2,
+        )
+        index = Slice(((0, len(axes), 1),))(index.reshape((index.type.size,)))
     return index if index.dtype.kind in "iu" else index.astype(INT32)
 
 
