@@ -67,8 +67,12 @@ def prepare(
     stochastic=False,
     stages=1,
     group=None,
+    cast=False,
 ):
-    """`sharded` shards the weights, `stages` pipelines the layers, and each `group` of replicas has its own weights."""
+    """`sharded` shards the weights, `stages` pipelines the layers, and each `group` of replicas has its own weights.
+
+    With `cast`, the weights are kept in float32, and cast to `dtype` where they are used.
+    """
     x, labels = workload.batches()
     builder = popart.Builder(opsets={"ai.onnx": 11, "ai.graphcore": 1})
     host = x if workload.vocabulary else x.astype(dtype), labels
@@ -76,14 +80,17 @@ def prepare(
     x_id, labels_id = inputs
     weights = {}
     for name, w in workload.weights().items():
+        w = w if cast else w.astype(dtype)
         if name in workload.frozen:
-            weights[name] = builder.aiOnnx.constant(w.astype(dtype))
+            weights[name] = builder.aiOnnx.constant(w)
         elif group:
             settings = popart.VariableSettings(popart.CommGroup(popart.CommGroupType.Consecutive, group))
-            copies = np.repeat(w.astype(dtype)[None], workload.replicas // group, 0)
+            copies = np.repeat(w[None], workload.replicas // group, 0)
             weights[name] = builder.addInitializedInputTensor(copies, settings, name)
         else:
-            weights[name] = builder.addInitializedInputTensor(w.astype(dtype), name)
+            weights[name] = builder.addInitializedInputTensor(w, name)
+        if cast:
+            weights[name] = builder.aiOnnx.cast([weights[name]], dtype.upper())
     with ExitStack() as scopes:
         layers = Layers(builder, dtype) if stages == 1 else PipelinedLayers(builder, dtype, scopes, stages)
         logits = workload.forward(layers, weights, x_id)

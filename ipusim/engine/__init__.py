@@ -1,7 +1,7 @@
 """Runs a Program for the replicas that one rank owns.
 
 A value is rows plus a map from replica to row (`rows`), so what is equal on several replicas is stored and computed
-once. A region is cut into stages at the ops that need every replica (`stages`). Within a stage, shared work runs once
+once. A region is cut into stages at the ops that need every replica (`segments`). Within a stage, shared work runs once
 and the rest runs a block of replicas at a time on the thread pool, folding reductions as it goes (`blocks`).
 """
 

@@ -1,4 +1,4 @@
-"""Running a stretch a block of replicas at a time, so that memory and cache hold a few replicas, not all."""
+"""Running a stage a few replicas at a time, so that memory and cache hold a few replicas, not all."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ _folds = _Folds()
 
 
 class _BlockSum(Op, abstract=True):
-    """The sum over a block that is one node of the tree. Inside a run, it spares the addends the trip to memory."""
+    """The sum over a block that is one node of the tree. It can join a run, and so adds values that are in cache."""
 
     def is_compiled(self, x: TensorType) -> bool:
         return True
@@ -73,14 +73,14 @@ def fold_deferred(deferred: list[tuple[Instruction, Team, Deferred]], folded: Fo
 
 
 def with_folds(steps: list[Step], folds: list[Instruction]) -> list[Step]:
-    """Return the steps with one more for each of `folds`, which shows an observer no result."""
+    """Insert a step that adds the block's values to each of `folds`. It has no result for an observer to see."""
     return _followed_by([_add_rows(instruction) for instruction in folds], steps)
 
 
 def joined_with_folds(
     steps: list[Step], folds: list[Instruction], teams: Sequence[Team], keep: frozenset[Slot], deferred: set[Slot]
 ) -> list[Step]:
-    """Return the steps, joined into runs, with those that fold each of `folds` on each of the teams."""
+    """As `with_folds`, and join the steps into runs. `teams` are the blocks that will run them."""
     makers = {x: step for step in steps for x in step.outputs}
     sums, additions = [], []
     for instruction in folds:

@@ -1,4 +1,4 @@
-"""Runs of steps whose kernels are all compiled, as one step that costs the Python of one."""
+"""Joining consecutive compiled ops into one step, so that Python is entered once for all of them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from ipusim.pool import thread_count
 from ipusim.program import Literal, Slot
 from ipusim.types import FLOAT32, Shape, carrier
 
-# A run holds its inputs and results until it ends. These bound that memory; a larger op hides its Python anyway.
+# A run holds its inputs and results until it ends, and these limits bound that memory. They are in steps and floats.
+# Beside an op that is larger, Python's time is small anyway.
 _LONGEST_RUN = 128
 _LARGEST_RESULT = 1 << 19
 _MOST_KEPT = 1 << 23

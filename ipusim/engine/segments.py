@@ -32,7 +32,7 @@ _FEWEST_UNITS = 4
 
 @dataclass(eq=False)
 class Stage:
-    """A stretch that replicas can run independently, then collectives, then the other barriers in program order."""
+    """Steps that replicas run independently (the stretch), then collectives, then other barriers in program order."""
 
     stretch: list[Step] = field(default_factory=list)
     joined: list[Step] = field(default_factory=list)

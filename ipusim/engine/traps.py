@@ -10,18 +10,24 @@ from ipusim.engine.exchange import reduces
 from ipusim.engine.rows import Rows
 from ipusim.engine.team import Team
 from ipusim.errors import popart_runtime_error, poplar_application_runtime_error
+from ipusim.ops.elementwise import Greater, Less
 from ipusim.ops.transfer import HostLoad
 from ipusim.program import Instruction
 
 
 def trap_faults(instruction: Instruction, team: Team, inputs: list[Rows], outputs: list[Rows]) -> None:
-    """An observer that raises when arithmetic makes a NaN or an infinity out of finite inputs."""
+    """An observer that raises when arithmetic makes a new NaN or infinity, or when a NaN is put in order."""
     if instruction.op.exact or instruction.regions or not inputs:
         return
-    if (faulty := _not_finite(outputs, team)).any() and (faulty := faulty & ~_not_finite(inputs, team)).any():
+    if isinstance(instruction.op, Greater | Less):
+        faulty, event = _holding(np.isnan, inputs, team), "compared a NaN"
+    elif (faulty := _not_finite(outputs, team)).any():
+        new_nan = _holding(np.isnan, outputs, team) & ~_holding(np.isnan, inputs, team)  # Such as 0 times infinity.
+        faulty, event = new_nan | (faulty & ~_not_finite(inputs, team)), "made a NaN or an infinity"
+    if faulty.any():
         raise poplar_application_runtime_error(
-            f"Floating-point exception: {instruction} made a NaN or an infinity on replica "
-            f"{team.replicas[faulty.argmax()]}. Check its inputs, or turn enableFloatingPointChecks off."
+            f"Floating-point exception: {instruction} {event} on replica {team.replicas[faulty.argmax()]}. Check its "
+            "inputs, or turn enableFloatingPointChecks off."
         )
 
 

@@ -112,7 +112,7 @@ class Shares:
 
 
 def threads_for(work: int, worth_waking: int) -> int:
-    """How many shares to cut an operation into. The threads of a replay are awake already, so it cuts smaller ones."""
+    """How many shares to cut an operation into. In a replay the threads are awake, so less work is worth cutting."""
     if current := _recording.get():
         return current.threads if work >= worth_waking // 8 else 1
     return free_threads() if work >= worth_waking else 1

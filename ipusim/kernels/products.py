@@ -1,7 +1,7 @@
 """Matrix products of strided views, whose rows and terms may each span several axes.
 
-BLAS needs two strides an operand, and gives a row bits that depend on the size of the call. This kernel reads any view
-in place, and its bits depend on neither, so replicas that share `b` become one product, which threads cut freely.
+BLAS takes only two strides for an operand, and a row's bits depend on how many rows are in the call. This kernel reads
+any view in place, and always gives the same bits. So replicas that share `b` become one product, which threads can cut.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ipusim.types import Shape
 _THREADED_PRODUCTS = 1 << 23
 _PRODUCTS_PER_READ = 8  # Reading a float of `b` from memory takes as long as this many.
 _STREAMED_FLOATS = 1 << 16
-_PACKED_TILES = 4  # In each direction, for packing a transposed `a` to pay.
+_PACKED_TILES = 4  # A transposed `a` is packed if the result is this many tiles high and wide.
 # For each width in vectors, the rows of a tile. There are 32 registers with AVX-512, and otherwise at least 16.
 _HEIGHTS = {4: 4, 2: 8, 1: 8} if LANES == 16 else {2: 6, 1: 8}
 

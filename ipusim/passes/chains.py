@@ -36,7 +36,7 @@ class Link(NamedTuple):
 
 
 class Chain(Op):
-    """Each result but the last is read once, by a later link."""
+    """Elementwise ops in a row. Each one's result, but the last, is read only once, by a later one."""
 
     links: tuple[Link, ...]
     shape: Shape

@@ -21,7 +21,7 @@ _LONGEST_CHAIN = 64
 
 
 def fuse_elementwise(region: Region, overflow: Overflow) -> Region:
-    """Afterwards an elementwise op absorbs each same-shaped elementwise op that only it reads.
+    """Merge each elementwise op into its reader, if that is its only one, is elementwise and has the same shape.
 
     A chain has one result, so its rows are shared exactly as that result's would have been.
     """

@@ -8,7 +8,7 @@ from ipusim.program import Instruction, Region, Repeat, Slot
 
 
 def hoist_invariants(region: Region) -> Region:
-    """Afterwards no plain op of a counted loop depends on unchanging inputs alone.
+    """Move each op that has no effect, and whose inputs never change, in front of its counted loop.
 
     A cast or a transpose of the weights is then shared work before the blocks, not repeated in each of them.
     """

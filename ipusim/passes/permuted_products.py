@@ -42,7 +42,7 @@ class PermutedProduct(Op):
 
 
 def fuse_permuted_products(region: Region) -> Region:
-    """Afterwards a compiled product has absorbed the transposes of its inputs, and one that alone reads its result."""
+    """Merge into each compiled product the transposes of its inputs, and a transpose that is its only reader."""
     uses = use_counts(region)
     transposes = {i: i.op.permutation for i in region.instructions if isinstance(i.op, Transpose)}
     # Without copying, the kernel can only reach an array whose contiguous axis is one of the matrices' two.

@@ -26,7 +26,7 @@ from ipusim.types import FLOAT32, Shape, TensorType, broadcast_shape
 
 
 def simplify(region: Region) -> Region:
-    """Afterwards no two plain instructions are equal, and no transpose or reshape reads another."""
+    """Merge equal instructions that have no effect, and join transposes or reshapes that follow each other."""
     rewriter = _Rewriter()
     uses = use_counts(region)
     renamed = {x: x for x in region.parameters}
