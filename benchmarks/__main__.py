@@ -6,6 +6,7 @@ import importlib
 SECTIONS = [
     "peers",
     "real_jobs",
+    "neighbours",
     "scaling",
     "compile_time",
     "all_reduce",

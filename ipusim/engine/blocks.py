@@ -63,7 +63,7 @@ def plan_blocks(stage: Stage, values: Values, team: Team, runtime: Runtime, stag
     needed = stage.after_collectives | {c.inputs[0] for c in stage.collectives if c not in folds}
     inputs = list(dict.fromkeys(x for step in blocked for x in step.inputs if x not in made))
     outputs = {x: sharing[x] for x in made if x in needed}
-    footprint = Footprint.of([step.instruction for step in blocked], sharing, stager.deferred, outputs)
+    footprint = Footprint.of([step.instruction for step in blocked], sharing, stager.deferred, inputs, outputs)
     waves = _cut(team, stager.unit_of, footprint)
     if len(teams := [block.team for wave in waves for block in wave]) == 1:
         return None

@@ -24,7 +24,7 @@ from ipusim.program import Instruction
 from ipusim.state import Numerics
 from ipusim.types import FLOAT32, Shape
 
-_MOST_STEPS = 200  # Terms are walked recursively.
+MOST_STEPS = 200  # Terms are walked recursively.
 
 _Builder = Callable[[Instruction, list[Rows], Sharing, Overflow], Matrices | None]
 """Returns None if the op has to be computed after all."""
@@ -40,7 +40,7 @@ def deferring(instruction: Instruction, numerics: Numerics) -> Performer:
         if (matrices := build(instruction, arguments, sharing, numerics.overflow)) is None:
             return compute(arguments, team, runtime)
         value = Deferred(matrices, result.shape, sharing)
-        is_full = any(term.floats > result.size or term.steps > _MOST_STEPS for term in matrices.terms)
+        is_full = any(term.floats > result.size or term.steps > MOST_STEPS for term in matrices.terms)
         return [Rows(value.data, sharing) if is_full or sharing.count == 1 < team.size else value]
 
     return perform

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from ipusim.engine.deferring import MOST_STEPS
 from ipusim.engine.rows import Sharing
 from ipusim.ops.shape import Reshape
 from ipusim.passes.deferral import term_floats
@@ -14,6 +15,7 @@ from ipusim.types import carrier
 _THREADED_OP_BYTES = 1 << 16  # Below this in an average op, threads lose more to the GIL than they gain.
 _WAVE_BYTES = 1 << 28
 _CACHED_WEIGHT_BYTES = 1 << 23
+_STEPS_PER_TERM = 3  # Its own, a rounding, and an addition to the total.
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Footprint:
     own: int
     """What the ops read and write of those tensors."""
     shared: int
-    """What their arithmetic reads of tensors that are the same on all replicas, such as weights."""
+    """What their arithmetic reads of tensors that several replicas share, such as weights."""
     terms: int
     """What deferred gradients keep until they are summed."""
     gradients: int
@@ -41,11 +43,15 @@ class Footprint:
         instructions: Sequence[Instruction],
         sharing: Mapping[Slot, Sharing],
         deferred: Collection[Slot],
+        inputs: Iterable[Slot],
         kept: Iterable[Slot],
     ) -> Footprint:
+        weights = _weights(instructions, {x for x in inputs if sharing[x].count < sharing[x].replicas})
+        weights = {x for x in weights if sharing[x].count < sharing[x].replicas}  # A loop may make one differ.
+
         def sizes(slots: Iterable[Slot], are_shared: bool = False) -> list[int]:
-            chosen = (x for x in slots if x not in deferred and (sharing[x].count == 1) == are_shared)
-            return [x.type.size * carrier(x.dtype).itemsize for x in chosen]
+            chosen = (x for x in slots if x not in deferred and (sharing[x].count == 1 or x in weights) == are_shared)
+            return [x.type.size * carrier(x.dtype).itemsize * (sharing[x].count if are_shared else 1) for x in chosen]
 
         runs = list(_repeated(instructions, 1))
         own = sizes(x for instruction, _ in runs for x in (*instruction.inputs, *instruction.outputs))
@@ -57,8 +63,7 @@ class Footprint:
             average=sum(own) // max(1, len(own)),
             own=sum(sizes(x for i in work for x in (*i.inputs, *i.outputs))),
             shared=sum(sizes((x for i in work if not i.op.exact for x in i.inputs), True)),
-            # A formula that outgrows its gradient is computed, and then grows again.
-            terms=sum(4 * min(times * term_floats(i), 2 * i.outputs[0].type.size) for i, times in sources),
+            terms=sum(4 * _held_floats(i, times) for i, times in sources),
             gradients=gradients,
             kept=sum(sizes(kept)),
             made=sum(sizes(x for i, times in runs if not isinstance(i.op, Reshape) for x in i.outputs * min(times, 2))),
@@ -77,6 +82,25 @@ class Footprint:
             per_block = units  # Blocks would save little memory, and copy much. An optimizer's step on shards is such.
         per_wave, per_block = (n if n >= units else _power_of_two(n) for n in (per_wave, min(per_block, per_wave)))
         return per_block, per_wave if per_wave < units else units * per_block
+
+
+def _held_floats(source: Instruction, times: int) -> int:
+    """A formula that outgrows its gradient, or has too many steps, is computed. It then starts to grow again."""
+    terms, size = times * term_floats(source), source.outputs[0].type.size
+    return min(terms, size) + size * (terms > size or times * _STEPS_PER_TERM > MOST_STEPS)
+
+
+def _weights(instructions: Iterable[Instruction], found: set[Slot]) -> set[Slot]:
+    """Add what is made from the slots in `found` alone, such as their casts, in nested regions too."""
+    for instruction in instructions:
+        op, inputs = instruction.op, instruction.inputs
+        if not instruction.regions and not op.effect and inputs and found.issuperset(inputs):
+            found.update(instruction.outputs)
+        for region in instruction.regions:
+            arguments = inputs if isinstance(op, Repeat) else inputs[1:]
+            found.update(inner for inner, outer in zip(region.parameters, arguments) if outer in found)
+            _weights(region.instructions, found)
+    return found
 
 
 def _repeated(instructions: Iterable[Instruction], times: int) -> Iterator[tuple[Instruction, int]]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from ipusim.engine.rows import Rows, is_exclusive, owner_of
+from ipusim.engine.rows import Rows, Sharing, is_exclusive, owner_of, selector
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.errors import popart_exception, popart_internal_exception, poplar_exception
 from ipusim.formats import carrier, round_to
+from ipusim.op import Op, as_tuple
 from ipusim.program import Instruction, Slot
 from ipusim.state import Numerics
 
 _OVERWRITTEN_ELEMENTS = 1 << 13
+_HEAVY_ELEMENTS = 1 << 15
 
 
 def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
@@ -25,6 +27,9 @@ def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
         target = None
     # Finding out whether an input may be overwritten takes longer than allocating a few kilobytes.
     fewest_rows = _OVERWRITTEN_ELEMENTS // max(1, outputs[0].type.size) if outputs else 0
+    sizes = [x.type.size for x in instruction.inputs]
+    is_heavy = max(sizes, default=0) >= max(_HEAVY_ELEMENTS, 2 * sum(y.type.size for y in outputs))
+    heavy = sizes.index(max(sizes)) if is_heavy else None
 
     def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         sharing = team.same
@@ -40,7 +45,10 @@ def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
         if in_place:
             runtime.store.overwritten.add(id(owner_of(arguments[target or 0].data)))
         try:
-            results = (op.run_in_place if in_place else op.run)(*[x.aligned(sharing) for x in arguments])
+            if heavy is not None and 1 < arguments[heavy].sharing.count < sharing.count and not in_place:
+                results = _for_each_row_of(arguments[heavy], op, arguments, sharing)
+            else:
+                results = (op.run_in_place if in_place else op.run)(*[x.aligned(sharing) for x in arguments])
         except (popart_exception, poplar_exception) as error:
             raise type(error)(f"{error} [{instruction}]") from None
         except MemoryError as error:
@@ -52,6 +60,20 @@ def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
         return [Rows(data, sharing if len(data) > 1 else team.same) for data in finished]
 
     return perform
+
+
+def _for_each_row_of(heavy: Rows, op: Op, arguments: list[Rows], sharing: Sharing) -> Sequence[np.ndarray]:
+    """Run the op once for each row of a large argument, such as a grouped weight, to avoid a copy per replica."""
+    data = [(x.data, x.sharing.row_of[sharing.first]) for x in arguments]
+    owners = heavy.sharing.row_of[sharing.first]
+    results: list[np.ndarray] = []
+    for rows in (np.flatnonzero(owners == row) for row in range(heavy.sharing.count)):
+        picks = [(array, own[rows]) for array, own in data]
+        parts = as_tuple(op.run(*(array[selector(own if (own != own[0]).any() else own[:1])] for array, own in picks)))
+        results = results or [np.empty((sharing.count, *part.shape[1:]), part.dtype) for part in parts]
+        for result, part in zip(results, parts):
+            result[rows] = part
+    return results
 
 
 def finisher(instruction: Instruction, slot: Slot, numerics: Numerics) -> Callable[[np.ndarray], np.ndarray]:
