@@ -78,7 +78,7 @@ class Footprint:
             per_block = min(per_block, units // threads)
         if self.shared > _CACHED_WEIGHT_BYTES:  # Each block reads the weights from memory again.
             per_block = max(per_block, _power_of_two(4 * self.shared // max(1, self.own * unit_size)))
-        if self.largest * unit_size * units > block_bytes and 2 * self.kept >= self.made:
+        if max(self.largest, self.kept // 8) * unit_size * units > block_bytes and 2 * self.kept >= self.made:
             per_block = units  # Blocks would save little memory, and copy much. An optimizer's step on shards is such.
         per_wave, per_block = (n if n >= units else _power_of_two(n) for n in (per_wave, min(per_block, per_wave)))
         return per_block, per_wave if per_wave < units else units * per_block

@@ -44,6 +44,7 @@ def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
         )
         if in_place:
             runtime.store.overwritten.add(id(owner_of(arguments[target or 0].data)))
+        results: np.ndarray | Sequence[np.ndarray]
         try:
             if heavy is not None and 1 < arguments[heavy].sharing.count < sharing.count and not in_place:
                 results = _for_each_row_of(arguments[heavy], op, arguments, sharing)

@@ -25,7 +25,7 @@ def summed(x: np.ndarray, axes: Shape, keepdims: bool = False, dtype: np.dtype |
     last = max([0, *(axis for axis in range(x.ndim) if axis not in axes and x.shape[axis] != 1)])
     leading = sorted(axis for axis in axes if axis < last)
     if x.dtype.kind != "f" or math.prod(x.shape[axis] for axis in leading) <= _RUN or not x.size:
-        return np.add.reduce(x, axes, dtype, keepdims=keepdims)
+        return x.sum(axes, dtype, keepdims=keepdims)
     if trailing := tuple(axis for axis in axes if axis > last):
         x = np.add.reduce(x, trailing, keepdims=True)
     for axis in leading:
