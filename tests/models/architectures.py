@@ -19,7 +19,9 @@ def _gpt2():
 
 def _t5():
     sizes = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, dropout_rate=0.0, use_cache=False))
+    # PyTorch's exporter fails on T5's scaled_dot_product_attention, whose mask is a position bias that learns.
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, use_cache=False, attn_implementation="eager")
+    return transformers.T5ForConditionalGeneration(config)
 
 
 def _bert():
@@ -37,6 +39,12 @@ def _resnet():
     return transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes, num_labels=CLASSES))
 
 
+def _mixtral():
+    # The default experts loop over those that were chosen, which depends on the data.
+    config = transformers.MixtralConfig(**_DECODER, num_local_experts=4, experts_implementation="batched_mm")
+    return transformers.MixtralForCausalLM(config)
+
+
 ARCHITECTURES = {
     "gpt2": _gpt2,
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**_DECODER)),
@@ -44,6 +52,8 @@ ARCHITECTURES = {
     "bert": _bert,
     "vit": _vit,
     "resnet": _resnet,
+    "qwen3": lambda: transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**_DECODER, head_dim=8)),
+    "mixtral": _mixtral,
 }
 
 
