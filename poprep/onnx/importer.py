@@ -257,7 +257,8 @@ def _check_form(node: OnnxNode) -> None:
         optional = declared.option == schema.FormalParameterOption.Optional
         check(x is not None or optional, f"{node.op_type} needs its input '{declared.name}', which is empty.")
     for given in (attribute for attribute in node.proto.attribute if attribute.name in schema.attributes):
-        actual, wanted = given.AttributeType.Name(given.type), schema.attributes[given.name].type.name
+        actual = given.AttributeType.Name(given.type)
+        wanted = schema.attributes[given.name].type.name  # type: ignore[attr-defined]
         check(actual == wanted, f"The attribute '{given.name}' of {node.op_type} must be {wanted}, but it is {actual}.")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import logging
 import mmap
 import os
 import secrets
@@ -79,6 +80,7 @@ def write_model(
     for earlier in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"):
         if earlier != data_file and str(earlier) not in read_by_model:
             earlier.unlink()
+    _warn_of_distant_data(model, path)
 
 
 def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: str | os.PathLike[str]) -> None:
@@ -104,6 +106,21 @@ def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: st
     for name, (offset, length) in zip(names, spans):
         external.point_to(initializers[name], os.path.expanduser(filename), offset, length)
     model.producer_name = BUILDER
+
+
+def _warn_of_distant_data(model: onnx.ModelProto, path: Path) -> None:
+    """A model that is opened by its name may read only data in its own folder, so say now if that will fail."""
+    names = {external.location(x)[0] for x in all_tensors(model.graph) if external.is_updated_in_place(x)}
+    for name in sorted(names - {LEFT_OUT_FILE}):
+        file = Path(name).resolve()
+        if file != (path.parent / name).resolve() or not file.is_relative_to(path.parent):
+            logging.getLogger("popart.builder").warning(
+                "'%s' cannot be opened by its name, because its data file '%s' is not found within its folder. Pass "
+                "the model's bytes instead, or save it beside that file. To give a session's next save a data file of "
+                "its own, call updateExternallySavedTensorLocations.",
+                path,
+                name,
+            )
 
 
 class _Writer:

@@ -88,3 +88,19 @@ def test_a_builders_data_stays_external_and_is_found_from_another_directory(tmp_
     (weight,) = read_model(tmp_path / "model.onnx").graph.initializer
     assert external.is_external(weight)
     np.testing.assert_array_equal(to_array(weight), [1, 2])
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_saving_a_model_away_from_its_data_warns_and_its_bytes_still_open(is_absolute, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "epoch").mkdir()
+    builder = popart.Builder()
+    builder.addInitializedInputTensor(np.float32([1, 2]), "w")
+    builder.saveInitializersExternally(["w"], tmp_path / "data" if is_absolute else "data")
+    builder.saveModelProto("model.onnx")
+    assert not caplog.records
+    builder.saveModelProto("epoch/model.onnx")
+    assert "Pass the model's bytes instead" in caplog.text
+    with pytest.raises(popart.popart_exception, match="Keep a model and its data files together"):
+        popart.Builder("epoch/model.onnx")
+    assert popart.Builder((tmp_path / "epoch/model.onnx").read_bytes()).getTensorShape("w") == [2]
