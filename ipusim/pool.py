@@ -11,11 +11,11 @@ from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
+from ipusim import blas
 from ipusim.errors import popart_exception
 from poprep_collectives.host import core_share
 
@@ -107,31 +107,8 @@ def run_jointly(work: Callable[[], None], threads: int) -> None:
 def kernel_environment() -> Iterator[None]:
     """Run kernels with one BLAS thread, since its results depend on their number, and without NumPy's warnings."""
     _keep_freed_memory()
-    with _one_blas_thread, np.errstate(all="ignore"):
+    with blas.one_thread(), np.errstate(all="ignore"):
         yield
-
-
-class _BlasLimit:
-    """The limit belongs to the process, so it holds from the start of the first run to the end of the last."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._runs = 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._runs:
-                self._limit = _blas().limit(limits=1)
-            self._runs += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._runs -= 1
-            if not self._runs:
-                self._limit.restore_original_limits()
-
-
-_one_blas_thread = _BlasLimit()
 
 
 def _as_task(
@@ -144,6 +121,7 @@ def _as_task(
     outer = _status.threads, _status.stops
     _status.threads, _status.stops = threads, stops
     try:
+        blas.join_limit()
         with np.errstate(all="ignore"):  # Threads do not inherit it.
             result = work(share)
         with suppress(KeyError):
@@ -183,11 +161,6 @@ def _start(task: Callable[[], R]) -> Future[R]:
 def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
     while True:
         inbox.get()()
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
 
 
 @cache

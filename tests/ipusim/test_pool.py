@@ -1,9 +1,12 @@
+import subprocess
+import sys
 import threading
 import time
 
 import pytest
+import threadpoolctl
 
-from ipusim.pool import free_threads, map_shares, run_jointly
+from ipusim.pool import check_cancelled, free_threads, kernel_environment, map_shares, run_jointly
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +55,60 @@ def test_a_thread_that_finishes_joins_work_in_progress(slow):
 
     map_shares(lambda share: run_jointly(joint, 2) if share[0] == slow else started.wait(60), range(2))
     assert len(members) == 2
+
+
+def blas_threads():
+    return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+
+def test_blas_has_one_thread_until_the_last_of_two_threads_ends_its_run():
+    started, joined = threading.Event(), threading.Event()
+
+    def first():
+        with kernel_environment():
+            started.set()
+            joined.wait(60)
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = blas_threads()
+        (thread := threading.Thread(target=first)).start()
+        started.wait(60)
+        assert 1 in blas_threads()
+        with kernel_environment():
+            joined.set()
+            thread.join()
+            assert 1 in blas_threads()
+        assert blas_threads() == before
+
+
+def test_an_interrupt_ends_the_other_threads_tasks():
+    def work(share):
+        if share[0] == 0:
+            raise KeyboardInterrupt
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline:
+            check_cancelled()
+        finished.append(share)
+
+    finished = []
+    with pytest.raises(KeyboardInterrupt):
+        map_shares(work, range(2))
+    assert not finished
+
+
+def test_products_run_on_a_small_stack_and_after_the_main_thread_has_ended():
+    script = """
+import atexit, threading
+import numpy as np
+from ipusim.kernels import multiply
+
+def product():
+    a = np.ones((600, 600), np.float32)
+    print(multiply(a.T, a[None], np.empty_like(a)).min(), flush=True)
+
+threading.stack_size(256 << 10)
+threading.Thread(target=lambda: (threading.main_thread().join(), product())).start()
+atexit.register(product)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["600.0"] * 2, done.stderr
