@@ -21,7 +21,7 @@ KERNEL = (SIZES, FLOATS.as_pointer())
 
 Address -1 is that of the thread's own `SCRATCH_FLOATS`, which would be too many for a small stack.
 """
-SCRATCH_FLOATS = 160 << 10
+SCRATCH_FLOATS = 168 << 10
 
 Place = tuple[int, int]
 """An index into the arrays that a table is run on, and an offset in floats."""

@@ -18,7 +18,7 @@ from ipusim.kernels.calls import KERNEL, SCRATCH_FLOATS
 from ipusim.kernels.jit import CACHE_LINE, FLOAT, SIZE, SIZES, Function, compiled_once, vector_lanes
 
 LANES = vector_lanes()
-BAND = 480
+BAND = 528
 """The rows that use a panel of `b` once it is packed. Their part of `a` stays in the second-level cache."""
 _STRIPE = 128  # The columns that are packed at once. Shorter reads of a large `b` would each wait for memory.
 _PITCH = DEPTH + 4  # Panels a power of two apart would evict each other.
