@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# Without cached bytecode, each of the hundreds of ranks that the tests start would compile NumPy and poprep again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from inspect import get_annotations
 from typing import Any, ClassVar
 
 import numpy as np
@@ -34,7 +35,15 @@ class Op:
     """What the op touches outside its outputs. Ops with the same effect keep their order and are never pruned."""
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
-        dataclass(frozen=True)(cls)
+        # Making a dataclass takes a millisecond of every rank's start, and most ops add nothing to their base's.
+        adds_fields = any("ClassVar" not in str(kind) for kind in get_annotations(cls).values())
+        if (
+            adds_fields
+            or len(cls.__bases__) > 1
+            or {"__post_init__", "__eq__"} & set(vars(cls))
+            or not is_dataclass(cls)
+        ):
+            dataclass(frozen=True)(cls)
         if "run" in vars(cls) and "is_compiled" not in vars(cls):  # What it would inherit describes another kernel.
             cls.is_compiled = Op.is_compiled  # type: ignore[method-assign]
         if not abstract:

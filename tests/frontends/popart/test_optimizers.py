@@ -43,7 +43,7 @@ def test_defaults_and_given_values_can_be_read_back():
         (lambda: Adam({"defaultEps": (np.nan, False)}), "'defaultEps' is NaN"),
         (lambda: Adam({}, accl1_type=DataType.INT32), "must be DataType.FLOAT, FLOAT16 or UNDEFINED"),
         (lambda: Adaptive({}, popart.AdaptiveMode.AdaGrad, rmsprop_tf_variant=True), "only valid with RMSProp"),
-        (lambda: SGD({}, [popart.ClipNormSettings(["a"], 0)]), "must be positive"),
+        (lambda: SGD({}, [popart.ClipNormSettings(["a"], -1)]), "must be positive"),
         (lambda: with_specific(with_specific(SGD({}), "a"), "a"), "already a specific value"),
         (lambda: with_specific(SGD({}), "a", momentum=(-1, True)), "Negative momentum"),
     ],
