@@ -28,6 +28,7 @@ from poptorch._points import fps as fps
 from poptorch._points import nearest as nearest
 from poptorch._recording.control import record_branch, record_loop
 from poptorch._recording.recorder import active
+from poptorch._recording.slicing import positions
 from poptorch._trees import rebuild, tensors_of
 from poptorch.enums import MatMulSerializationMode, OverlapMode
 from poptorch.poptorch_core import Error
@@ -158,7 +159,7 @@ def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int)
             raise Error(
                 f"The size of the slice ({size}) must be a factor of the slicing dimension ({tensor.shape[dim]})."
             )
-        return tensor.index_select(dim, _positions(tensor, dim, start, size, step))
+        return tensor.index_select(dim, positions(start, size, step, tensor.shape[dim]))
     first = int(start)
     return tensor[(slice(None),) * (dim % tensor.dim()) + (slice(first, first + size, step),)]
 
@@ -171,7 +172,7 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
             f"dynamic_update needs a src with the input's type and number of axes, and {size} entries along axis "
             f"{dim}, but the input is {input.dtype}{list(input.shape)} and src is {src.dtype}{list(src.shape)}."
         )
-    return input.index_copy_(dim, _positions(input, dim, start, size, 1), src)
+    return input.index_copy_(dim, positions(start, size, 1, input.shape[dim]), src)
 
 
 def ctc_beam_search_decoder(
@@ -225,8 +226,3 @@ def _check_size(size: int) -> None:
         raise Error("The start and end of a slice must be different.")
     if size < 0:
         raise Error("Taking a slice of a tensor with the end less than the start is not supported.")
-
-
-def _positions(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
-    """As on an IPU, a slice that runs past the end goes on from the beginning."""
-    return (torch.as_tensor(start).reshape(1).long() + torch.arange(0, size, step)) % tensor.shape[dim]

@@ -10,9 +10,11 @@ from ipusim.ops import activation, arithmetic, elementwise, gelu, logic, trigono
 from ipusim.ops.arithmetic import Ceil, Floor, Fmod, Remainder, Round, power
 from ipusim.ops.elementwise import Abs, Equal, Exp, Log, Maximum, Minimum, Sqrt, Where, where, widened
 from ipusim.ops.logic import Not
+from ipusim.ops.shape import Detach
 from ipusim.types import BOOL, INT32, is_float
 from ipusim.value import Value
 from poptorch._aten.registry import Call, as_value, converts
+from poptorch._recording.memory import UnseenWrite
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "abs": Abs(),
@@ -62,12 +64,10 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "bitwise_xor": logic.BitwiseXor(),
     "fmax": lambda a, b: where(logic.Or()(a > b, logic.IsNaN()(b)), a, b) if is_float(a.dtype) else Maximum()(a, b),
     "fmin": lambda a, b: where(logic.Or()(a < b, logic.IsNaN()(b)), a, b) if is_float(a.dtype) else Minimum()(a, b),
-    "fmod": Fmod(),
     "hypot": lambda a, b: Sqrt()(widened(a) * widened(a) + widened(b) * widened(b)),
     "maximum": Maximum(),
     "minimum": Minimum(),
     "mul": elementwise.Mul(),
-    "remainder": Remainder(),
 }
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "eq": Equal(),
@@ -152,6 +152,15 @@ def _divide(c: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
         quotient = (widened(a) - Remainder()(widened(a), widened(b))) / widened(b)
         return where(Equal()(b, b.lift(0)), widened(a / b), Round()(quotient)) if is_float(a.dtype) else quotient
     return _ROUNDINGS["trunc"](a / b) if rounding_mode and is_float(a.dtype) else a / b
+
+
+@converts("fmod remainder")
+def _remainder(c: Call, a: Any, b: Any) -> Value:
+    """poprep's ops follow PopART, which gives the divisor no gradient."""
+    is_learnt = c.recorder.training and is_float(c.dtype) and isinstance(b, Value)
+    a, b = _number(c, a), _number(c, b)
+    y = (Fmod() if c.name == "fmod" else Remainder())(a, b)
+    return UnseenWrite()(a - Detach()(Round()((a - y) / b)) * b, y) if is_learnt else y
 
 
 @converts("floor_divide")

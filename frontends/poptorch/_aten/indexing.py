@@ -104,6 +104,19 @@ def _index_select(c: Call, x: Value, dim: int, indices: Value) -> Value:
     return Gather(axis_of(x, dim))(with_axis(x), with_axis(indices))
 
 
+@converts("take")
+def _take(c: Call, x: Value, indices: Value) -> Value:
+    return Gather(0)(x.reshape((x.type.size,)), indices)
+
+
+@converts("index_fill")
+def _index_fill(c: Call, x: Value, dim: int, indices: Value, value: Any) -> Value:
+    """With a mask, an index that is repeated counts once towards the value's gradient."""
+    x, axis, indices = with_axis(x), axis_of(x, dim), with_axis(indices)
+    marks = Scatter(0)(full(x.shape[axis : axis + 1], INT32, 0), indices, full(indices.shape, INT32, 1))
+    return where((marks > 0).reshape(marks.shape + (1,) * (x.rank - axis - 1)), c.cast(value), x)
+
+
 @converts("embedding")
 def _embedding(
     c: Call, table: Value, indices: Value, padding: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False

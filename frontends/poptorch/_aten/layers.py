@@ -166,7 +166,7 @@ def _group_norm(
 @converts("native_batch_norm")
 def _batch_norm(
     c: Call, x: Value, scale: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, epsilon: float
-) -> Value:
+) -> Value | tuple[Value, ...]:
     """Training moves the running statistics in place, although the op's schema does not say so."""
     recorder, (scale, bias) = c.recorder, _affine(x, x.shape[1:2], scale, bias)
     if not training:
@@ -179,4 +179,4 @@ def _batch_norm(
             moved = running.astype(own.dtype) * (1 - momentum) + own * momentum
             recorder.write(tensor, recorder.detached(moved.astype(running.dtype)))
             recorder.own_statistics.add(recorder.alias(tensor).memory)
-    return y
+    return y, own_mean, 1 / Sqrt()(own_variance + epsilon)

@@ -67,7 +67,7 @@ class Transfers:
                     tensor.detach().copy_(value)
                 else:
                     tensor.data = value.to(tensor.dtype)
-        self.announce(values)
+        self._note_copied(values)
 
     def mark_stale(self, names: Collection[str], fetch: Callable[[], Any]) -> None:
         """The device has changed these weights, so call `fetch` before the module next uses one."""

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from poptorch._aten import counting, losses, products, recurrent
 from poptorch._recording.recorder import Recorder
+from poptorch._recording.slicing import positions, without_dynamic_slices
 from poptorch._torch_internals import FakeTensor
 
 Replacement = Callable[..., Any]
@@ -131,6 +132,33 @@ def _backward(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> None:
     raise recorder.error(
         "`forward` cannot compute gradients. A trainingModel differentiates its loss; read gradients with anchorTensor."
     )
+
+
+@_replaces(Tensor.__getitem__)
+def _get_item(recorder: Recorder, func: Any, x: Tensor, key: Any) -> Tensor:
+    return func(*without_dynamic_slices(recorder, x, key))
+
+
+@_replaces(torch.narrow, Tensor.narrow)
+def _narrow(recorder: Recorder, func: Any, input: Tensor, dim: int, start: Any, length: int) -> Tensor:
+    if isinstance(start, Tensor) and not recorder.is_constant(start):
+        return input.index_select(dim, positions(start, length, 1, input.shape[dim]))
+    return func(input, dim, start, length)
+
+
+@_replaces(torch.diagonal_scatter, Tensor.diagonal_scatter)
+def _diagonal_scatter(recorder: Recorder, func: Any, input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    result = input.clone()
+    result.diagonal(*args, **kwargs).copy_(src)
+    return result
+
+
+@_replaces(functional.bilinear)
+def _bilinear(
+    recorder: Recorder, func: Any, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    result = torch.einsum("...i,oij,...j->...o", input1, weight.to(input1.dtype), input2.to(input1.dtype))
+    return result if bias is None else result + bias.to(result.dtype)
 
 
 @_replaces(functional.linear)

@@ -146,8 +146,7 @@ def _recording(recorder: Recorder, module: torch.nn.Module) -> Iterator[None]:
         stack.callback(distribution.set_default_validate_args, distribution._validate_args)
         distribution.set_default_validate_args(False)
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        setattr(torch.backends.mkldnn, "enabled", False)  # noqa: B010
+        stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
         with FunctionCatcher(recorder), Dispatcher(recorder):
             yield
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import poprep
 import poptorch
@@ -65,6 +66,11 @@ CASES = {
     "reductions": lambda x: x.logsumexp(0) + x.var(0) + x.max(0).values + x.norm(dim=0) + x.cumsum(1).mean(0),
     "sort and topk": lambda x: x.sort(1).values[:, :2] * x.topk(2).values,
     "indexing": lambda x: x[INDEX, INDEX.flip(1)] + x.gather(0, INDEX) + x[:, torch.tensor([True] * 4)],
+    "slice at a tensor": lambda x: x[None, ..., (i := x[0].argmax() // 2 + 0) : 2 + i] + x.narrow(1, i, 2),
+    "remainder": lambda x: (x * 5) % x[0] + torch.fmod(x * 3, x[1]),
+    "bilinear": lambda x: F.bilinear(x[:, :2], x[:, 2:], x.view(3, 2, 2), x[0, :3]),
+    "fill and take": lambda x: x.index_fill(1, INDEX[0], x[0, 0]).take(INDEX * 3).diagonal_scatter(x[0, :3], 1),
+    "checkpointed": lambda x: checkpoint(torch.sin, checkpoint(torch.exp, x, use_reentrant=False), use_reentrant=False),
     "one hot": lambda x: F.one_hot(x.argmax(1), 4) * x,
     "roll": lambda x: x.view(2, 2, 3).roll((1, 1, 2), (0, 1, 2)),
     "unfold and pad": lambda x: F.pad(x[None], (2, 1), "reflect").unfold(2, 3, 2),
