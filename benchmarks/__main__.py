@@ -11,6 +11,7 @@ SECTIONS = [
     "compile_time",
     "all_reduce",
     "minilm",
+    "poptorch_gpt2",
     "waiting",
     "checkpoints",
     "memory",

@@ -73,10 +73,10 @@ def _training_step(model, workload, x, labels):
     return step
 
 
-def _replica_step(workload, rank, store):
+def _replica_step(workload, build, rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=workload.replicas)
-    model = torch.nn.parallel.DistributedDataParallel(Model(workload))
+    model = torch.nn.parallel.DistributedDataParallel(build(workload))
     local_step = _training_step(model, workload, *(torch.from_numpy(array[0, rank]) for array in workload.batches()))
 
     def step():
@@ -87,23 +87,23 @@ def _replica_step(workload, rank, store):
     return step
 
 
-def _follow(workload, rank, store, go):
-    step = _replica_step(workload, rank, store)
+def _follow(workload, build, rank, store, go):
+    step = _replica_step(workload, build, rank, store)
     while go.acquire():  # Asleep between steps, so that the other engines have the machine.
         step()
 
 
-def prepare(workload, form):
+def prepare(workload, form, build=Model):
     if form == "flat":
         return _training_step(
-            Model(workload), workload, *(torch.from_numpy(a).flatten(0, 2) for a in workload.batches())
+            build(workload), workload, *(torch.from_numpy(a).flatten(0, 2) for a in workload.batches())
         )
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     folder, context = tempfile.TemporaryDirectory(), torch.multiprocessing.get_context("fork")
     signals = [context.Semaphore(0) for _ in range(1, workload.replicas)]
     for rank, go in enumerate(signals, start=1):
-        context.Process(target=_follow, args=(workload, rank, f"{folder.name}/store", go), daemon=True).start()
-    own_step = _replica_step(workload, 0, f"{folder.name}/store")
+        context.Process(target=_follow, args=(workload, build, rank, f"{folder.name}/store", go), daemon=True).start()
+    own_step = _replica_step(workload, build, 0, f"{folder.name}/store")
 
     def step(folder=folder):  # Holds the folder, which is deleted with its last reference.
         for go in signals:
