@@ -211,6 +211,25 @@ def _attention(
     return result if attends is None else torch.where(attends, result, 0)
 
 
+@_replaces(functional.gaussian_nll_loss)
+def _gaussian_loss(
+    recorder: Recorder,
+    func: Any,
+    input: Tensor,
+    target: Tensor,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """PyTorch's own first checks that no variance is negative, which needs data."""
+    var = torch.as_tensor(var, dtype=input.dtype)
+    var = var[..., None] if var.shape == input.shape[:-1] else var
+    var = var + (var.clamp(min=eps) - var).detach()
+    losses = (var.log() + (input - target) ** 2 / var + full * math.log(2 * math.pi)) / 2
+    return {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}[reduction](losses)
+
+
 @_replaces(functional.ctc_loss)
 def _ctc_loss(
     recorder: Recorder,

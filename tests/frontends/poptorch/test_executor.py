@@ -258,3 +258,31 @@ def test_every_listed_name_can_be_anchored():
     anchoring = adam_trainer(options)
     assert_same(anchoring(*batch()), anchoring.getAnchoredTensor("loss"))
     assert_same(anchoring.getAnchoredTensor("UpdatedVar___head.bias")[:3], anchoring.head.bias)
+
+
+def test_replicas_may_write_to_a_buffer_only_if_they_may_drift():
+    model = Function(lambda x: (model.total.add_(x), torch.ones(1)))
+    model.register_buffer("total", torch.zeros(1))
+    x = torch.tensor([1.0, 10])
+    with pytest.raises(poptorch.Error, match="writes to 'total'"):
+        poptorch.inferenceModel(model, replicated(2))(x)
+    executor = poptorch.inferenceModel(model, replicated(2).broadcastBuffers(False))
+    executor(x)
+    totals, constant = executor(x)
+    assert totals.tolist() == [2, 20] and constant.tolist() == [1]
+
+
+def test_a_float16_model_trains_in_float16():
+    model, reference, (x, labels) = Classifier().half(), Classifier(), batch()
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=0.5, loss_scaling=128, accum_type=torch.half)
+    executor = poptorch.trainingModel(model, replicated(2, accumulation=2), optimizer)
+    executor(x.half(), labels)
+    step_in_pytorch(reference, sgd(reference), (x, labels))
+    assert poprep.testing.replica_values(executor, "head.weight").dtype == "float16"
+    torch.testing.assert_close(model.state_dict(), reference.half().state_dict(), rtol=0, atol=2e-3)
+
+
+def test_a_model_that_cannot_fit_an_ipu_is_refused_with_the_remedy():
+    model = Function(lambda x: (x[:, None] * x).softmax(0).sort(1).values.sum())
+    with pytest.raises(poptorch.Error, match="useIpuModel"):
+        poptorch.inferenceModel(model).compile(torch.ones(20_000))

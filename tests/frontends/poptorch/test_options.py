@@ -52,6 +52,7 @@ def test_popart_s_options_are_reached_by_name():
 def test_the_environment_can_choose_the_model_device(monkeypatch):
     with pytest.raises(poptorch.Error, match="power of 2"):
         on_device(torch.neg, torch.ones(3), options=replicated(3))
+    assert on_device(torch.neg, torch.ones(3), options=replicated(3).autoRoundNumIPUs()).tolist() == [-1] * 3
     monkeypatch.setenv("POPTORCH_IPU_MODEL", "1")
     assert not poptorch.ipuHardwareIsAvailable()
     assert on_device(torch.neg, torch.ones(3), options=replicated(3)).tolist() == [-1] * 3

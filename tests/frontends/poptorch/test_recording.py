@@ -71,6 +71,7 @@ CASES = {
     "bilinear": lambda x: F.bilinear(x[:, :2], x[:, 2:], x.view(3, 2, 2), x[0, :3]),
     "fill and take": lambda x: x.index_fill(1, INDEX[0], x[0, 0]).take(INDEX * 3).diagonal_scatter(x[0, :3], 1),
     "checkpointed": lambda x: checkpoint(torch.sin, checkpoint(torch.exp, x, use_reentrant=False), use_reentrant=False),
+    "gaussian loss": lambda x: F.gaussian_nll_loss(x, x.cos(), x[:, 0].abs(), full=True, eps=0.5, reduction="none"),
     "one hot": lambda x: F.one_hot(x.argmax(1), 4) * x,
     "roll": lambda x: x.view(2, 2, 3).roll((1, 1, 2), (0, 1, 2)),
     "unfold and pad": lambda x: F.pad(x[None], (2, 1), "reflect").unfold(2, 3, 2),
