@@ -283,6 +283,6 @@ def test_a_float16_model_trains_in_float16():
 
 
 def test_a_model_that_cannot_fit_an_ipu_is_refused_with_the_remedy():
-    model = Function(lambda x: (x[:, None] * x).softmax(0).sort(1).values.sum())
+    model = Function(lambda w: poptorch.identity_loss(w, "sum"), torch.zeros(100_000_000, dtype=torch.half))
     with pytest.raises(poptorch.Error, match="useIpuModel"):
-        poptorch.inferenceModel(model).compile(torch.ones(20_000))
+        poptorch.trainingModel(model, optimizer=torch.optim.Adam(model.parameters())).compile()
