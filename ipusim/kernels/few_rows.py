@@ -16,7 +16,7 @@ from ipusim.kernels.tiles import LANES, Extent, Span
 
 MOST_ROWS = 4
 _COLUMNS = 2048  # Their sums stay in the nearest cache.
-_TERMS_AT_ONCE = 4
+_TERMS_AT_ONCE = 8
 _ZERO = ir.VectorType(FLOAT, LANES)(None)
 
 
