@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -29,11 +30,15 @@ from poptorch._recording.memory import Memory
 from poptorch._recording.placing import Layout
 from poptorch._recording.recorder import Recorder, active
 from poptorch._tensors import device_dtype
-from poptorch._torch_internals import FakeTensor
+from poptorch._torch_internals import DynamicOutputShapeException, FakeTensor
 from poptorch._trees import rebuild, tensors_of
 from poptorch._weights import Weight
 from poptorch.options import Options
 from poptorch.poptorch_core import Error, _as_errors
+
+
+class _DynamicShapeError(Error, DynamicOutputShapeException):
+    """Upstream lets PyTorch's own exception through, so programs may catch either."""
 
 
 @dataclass
@@ -77,7 +82,8 @@ def record(
         finally:
             if recorder.unsupported:
                 lines = ["The model uses ops that are not supported:", *recorder.unsupported]
-                raise Error("\n  ".join(lines) + "\nWrite them with other ops, or as a poprep.CustomOp.")
+                kind = _DynamicShapeError if isinstance(sys.exc_info()[1], DynamicOutputShapeException) else Error
+                raise kind("\n  ".join(lines) + "\nWrite them with other ops, or as a poprep.CustomOp.")
         _check_not_rebound(weights, tensors)
         outputs = [x.detach().clone() if recorder.is_constant(x) else _output(recorder, x) for x in tensors_of(result)]
         written = {path: _copied(recorder, x).id for path, x in inputs.items() if recorder.alias(x).memory.writes}
