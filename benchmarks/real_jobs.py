@@ -25,9 +25,9 @@ FORMS = {
 FEW_REPLICAS = 16
 
 
-def against_the_floor(workload, most_times, most_gigabytes):
+def against_the_floor(workload, most_times, most_gigabytes, forms=FORMS):
     print(WORKLOADS[workload].title)
-    forms = {name: form for name, form in FORMS.items() if WORKLOADS[workload].accumulation > 1 or "mean" not in name}
+    forms = {name: form for name, form in forms.items() if WORKLOADS[workload].accumulation > 1 or "mean" not in name}
     contenders = {name: Contender(engine, workload, options) for name, (engine, options) in forms.items()}
     results = measure({"floor": Contender("torch", workload, {"form": "flat"})} | contenders, rounds=3)
     floor = results.pop("floor")

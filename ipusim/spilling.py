@@ -26,6 +26,8 @@ FEWEST_BYTES = 1 << 16
 """A smaller array is not worth a place in a file."""
 
 _FILE_BYTES = 1 << 30
+_places: dict[int, tuple[mmap.mmap, int, int]] = {}
+"""By the id of an array on disk, its map and its range in that."""
 
 
 def chosen_folder() -> Path | None:
@@ -53,6 +55,14 @@ def copy_to_disk(array: np.ndarray, folder: Path) -> np.ndarray:
     return _shelf(folder, os.getpid()).add(array.nbytes, contents).view(array.dtype).reshape(array.shape)
 
 
+def page_out(array: np.ndarray) -> None:
+    """Stop counting an array in the process's resident memory, if it is one of those on disk. Its values stay."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if place := _places.get(id(array)):
+        place[0].madvise(mmap.MADV_DONTNEED, *place[1:])
+
+
 class _Shelf:
     """Hands out consecutive ranges of a sparse file. A range goes back to the disk when its last view is dropped."""
 
@@ -68,7 +78,8 @@ class _Shelf:
                 self._start_file(max(length, _FILE_BYTES))
             start, self._used = self._used, self._used + length
             array = np.frombuffer(self._map, np.uint8, size, start)
-            weakref.finalize(array, _give_back, self._map, start, length, os.getpid()).atexit = False
+            _places[id(array)] = self._map, start, length
+            weakref.finalize(array, _give_back, id(array), os.getpid()).atexit = False
             # The space is claimed here, since a write through the map to a full disk would kill the process.
             done = 0
             while done < size:
@@ -92,7 +103,8 @@ def _shelf(folder: Path, pid: int) -> _Shelf:
     return _Shelf(folder)
 
 
-def _give_back(memory: mmap.mmap, start: int, length: int, pid: int) -> None:
+def _give_back(key: int, pid: int) -> None:
+    memory, start, length = _places.pop(key)
     if pid == os.getpid() and hasattr(mmap, "MADV_REMOVE"):
         with suppress(OSError):  # Without holes, the space comes back when the whole file has been dropped.
             memory.madvise(mmap.MADV_REMOVE, start, length)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import mmap
+
 import numpy as np
 
 from ipusim.formats import carrier
 from ipusim.op import Op
-from ipusim.types import UINT32, TensorType, check
+from ipusim.types import UINT32, Shape, TensorType, check
+
+_MAPPED_BYTES = 1 << 20
 
 
 class Full(Op):
@@ -29,7 +34,14 @@ class Full(Op):
 
     def run(self) -> np.ndarray:
         shape, dtype = (1, *self.type.shape), carrier(self.type.dtype)
-        return np.zeros(shape, dtype) if str(self.value) in ("0", "0.0") else np.full(shape, self.value, dtype)
+        return zeros(shape, dtype) if str(self.value) in ("0", "0.0") else np.full(shape, self.value, dtype)
+
+
+def zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Large ones take no memory until they are written. `np.zeros` would clear pages of the heap that kernels keep."""
+    if (size := math.prod(shape) * dtype.itemsize) < _MAPPED_BYTES:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
 class ReplicaIndex(Op):

@@ -13,6 +13,7 @@ from ipusim.engine import Rows
 from ipusim.engine.mapped import Picked, memory_of
 from ipusim.formats import narrowed
 from ipusim.site import WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
+from ipusim.spilling import page_out
 from ipusim.state import Variable
 from poprep import weightless
 from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, describe, exchange
@@ -86,6 +87,7 @@ class HostWeights:
                 self.device.run_transfer(WEIGHTS_TO_HOST)
             for name in names:
                 self._send(name)
+                page_out(self.values[name])
             self._finish_writing(names)
 
     def read(self, names: Collection[str]) -> dict[str, np.ndarray]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import mmap
 from dataclasses import replace
 from typing import cast
 
@@ -12,6 +10,7 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Tensor
 from ipusim.ops.collective import ReduceScatter, gather_shards
+from ipusim.ops.creation import zeros
 from ipusim.site import Site
 from ipusim.state import Variable
 from ipusim.types import TensorType
@@ -21,8 +20,6 @@ from poprep.training.model import Model
 from poprep.training.settings import Location, Locations
 from poprep_collectives import Grouping, Operator
 from poprep_collectives.shards import shard_length
-
-_MAPPED_BYTES = 1 << 20
 
 
 def variable_of(tensor: Tensor) -> Variable:
@@ -82,11 +79,7 @@ def add_state(model: Model, variable: Variable, initial: np.ndarray | float) -> 
 def filled(variable: Variable, value: np.ndarray | float) -> np.ndarray:
     """Return a new host array for the variable."""
     shape, dtype = variable.host_shape, variable.type.dtype
-    nbytes = math.prod(shape) * dtype.itemsize
-    if np.ndim(value) or value or nbytes < _MAPPED_BYTES:
-        return np.full(shape, value, dtype)
-    # Fresh pages take no memory until they are written. `np.zeros` would clear pages of the heap that kernels keep.
-    return np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype).reshape(shape)
+    return np.full(shape, value, dtype) if np.ndim(value) or value else zeros(shape, dtype)
 
 
 def shard_grouping(variable: Variable) -> Grouping | None:
