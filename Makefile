@@ -9,14 +9,17 @@ PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 TORCH_TESTS := $(wildcard tests/models tests/frontends/poptorch) tests/test_docstrings.py \
 	tests/test_docs.py::test_the_samples_that_need_pytorch_run_in_order
 
-.PHONY: demo test test-quick test-oldest test-newest test-install test-models test-models-quick bench lint
+.PHONY: demo test test-slow test-quick test-oldest test-newest test-install test-models test-models-quick bench lint
 
 demo: $(VENV)/.examples
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/train_digits.py --replicas 8
 
 test: lint
-	$(PYTEST) -m "not mpi"
+	$(PYTEST) -m "not mpi and not slow"
 	$(BIN)/mpiexec -n 3 $(BIN)/python -m mpi4py -m pytest -qx -p no:cacheprovider --with-mpi -m mpi tests/mpi
+
+test-slow: $(VENV)/.examples $(VENV)/.test
+	$(PYTEST) -m slow
 
 test-quick: $(VENV)/.examples $(VENV)/.test
 	$(PYTEST) -m "not mpi" --quick
@@ -31,10 +34,10 @@ test-install:
 	PYTHON=$(PYTHON) tests/check_install.sh
 
 test-models: $(VENV)/.examples $(VENV)/.test $(VENV)/.models
-	$(PYTEST) $(TORCH_TESTS)
+	OMP_NUM_THREADS=1 $(PYTEST) $(TORCH_TESTS)
 
 test-models-quick: $(VENV)/.examples $(VENV)/.test $(VENV)/.models
-	$(PYTEST) $(TORCH_TESTS) -m "not slow"
+	OMP_NUM_THREADS=1 $(PYTEST) $(TORCH_TESTS) -m "not slow"
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

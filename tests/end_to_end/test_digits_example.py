@@ -3,6 +3,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 EXAMPLE = [sys.executable, Path(__file__).parents[2] / "examples" / "train_digits.py", "--epochs", "10"]
 

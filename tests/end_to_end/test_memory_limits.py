@@ -13,7 +13,7 @@ import popart
 from benchmarks.memory import MB, limited, measure, written
 from benchmarks.memory_models import train_save_restore
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")]
 
 WIDTH, LAYERS, ROOM = 512, 32, 96 * MB
 # By default the undo and malloc may each keep more than this whole model.

@@ -110,7 +110,7 @@ def test_an_unoptimised_export_follows_pytorch(name, form, tmp_path, caplog, rec
     start, end, exact = (flat(as_array(state[key]) for key in names) for state in (first, everyone, wide.state_dict()))
     ours = flat(trained[key] for key in names)
     error, rounding = (np.linalg.norm(x - end) / np.linalg.norm(end - start) for x in (ours, exact))
-    record_property("error", error)
+    record_property("error", str(error))
     # In bfloat16, PyTorch's own ResNet ends 0.2 to 0.4 from its float32 run, so no tighter bound means anything.
     assert error < max(tolerance, 1.5 * rounding)
     for key, buffer in module.named_buffers():

@@ -33,6 +33,7 @@ REFUSALS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() != 29, reason="The lists are those for onnx 1.24's cases.")
 def test_each_case_passes_or_has_a_known_reason(record_property):
     with warnings.catch_warnings():
