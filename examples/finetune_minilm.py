@@ -9,7 +9,7 @@ import argparse
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from transformers import AutoTokenizer
 
 import popart
 import poprep
@@ -50,11 +50,9 @@ def build_classifier(path):
 
 
 def encode(sentences):
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.truncation, tokenizer.padding = Truncation(max_length=LENGTH), Padding(length=LENGTH)
-    encodings = tokenizer.compile().encode_batch(sentences)
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: np.array([getattr(e, field) for e in encodings], np.int32) for name, field in fields.items()}
+    tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
+    tokens = tokenizer(sentences, padding="max_length", truncation=True, max_length=LENGTH, return_token_type_ids=True)
+    return {name: np.array(values, np.int32) for name, values in tokens.items()}
 
 
 def main():
