@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ipusim.arrays import owner_of
 from ipusim.errors import popart_exception
 from ipusim.types import Shape
 
@@ -57,9 +58,7 @@ def copy_to_disk(array: np.ndarray, folder: Path) -> np.ndarray:
 
 def page_out(array: np.ndarray) -> None:
     """Stop counting an array in the process's resident memory, if it is one of those on disk. Its values stay."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    if place := _places.get(id(array)):
+    if place := _places.get(id(owner_of(array))):
         place[0].madvise(mmap.MADV_DONTNEED, *place[1:])
 
 

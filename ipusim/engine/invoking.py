@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from ipusim.engine.rows import Rows, Sharing, is_exclusive, owner_of, selector
+from ipusim.arrays import owner_of
+from ipusim.engine.rows import Rows, Sharing, is_exclusive, selector
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.errors import popart_exception, popart_internal_exception, poplar_exception
 from ipusim.formats import carrier, round_to

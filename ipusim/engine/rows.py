@@ -160,13 +160,6 @@ class Packed(Rows):
         return Packed(stored, sharing)
 
 
-def owner_of(array: np.ndarray) -> np.ndarray:
-    """Return the array whose memory `array` views, or itself."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
-
-
 def is_exclusive(values: list[Rows], index: int) -> bool:
     """Tell whether only `values[index]` can reach its memory, so that nobody would notice a write to it.
 

@@ -16,10 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim import spilling
+from ipusim.arrays import owner_of
 from ipusim.engine.deferred import Deferred
 from ipusim.engine.mapped import Picked, is_same_view, memory_of
 from ipusim.engine.resident import resident_entries
-from ipusim.engine.rows import Packed, Rows, Sharing, owner_of
+from ipusim.engine.rows import Packed, Rows, Sharing
 from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.formats import narrowed, widened
 from ipusim.ops.transfer import RemoteLoad
@@ -93,7 +94,7 @@ class Store:
         if isinstance(value, Picked) or (isinstance(value, Deferred) and folder is None and value.can_rest):
             return value
         data = value.stored
-        if data.flags.writeable or not _maps_file(data):
+        if not _maps_file(data):
             spills = folder is not None and data.size * dtype.itemsize >= spilling.FEWEST_BYTES
             if spills or (self._packs and data.size >= _FEWEST_PACKED):
                 data = narrowed(data, dtype)
@@ -213,7 +214,8 @@ def _undo_budget() -> int:
 
 
 def _maps_file(array: np.ndarray) -> bool:
-    return not owner_of(array).flags.owndata
+    """Files are given to the engine read-only. Its own large zeros are mapped too, but writeable."""
+    return not (array.flags.writeable or owner_of(array).flags.owndata)
 
 
 def _private_bytes(value: Rows | None) -> int:

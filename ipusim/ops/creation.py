@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import mmap
-
 import numpy as np
 
+from ipusim.arrays import zeros
 from ipusim.formats import carrier
 from ipusim.op import Op
-from ipusim.types import UINT32, Shape, TensorType, check
-
-_MAPPED_BYTES = 1 << 20
+from ipusim.types import UINT32, TensorType, check
 
 
 class Full(Op):
@@ -35,13 +31,6 @@ class Full(Op):
     def run(self) -> np.ndarray:
         shape, dtype = (1, *self.type.shape), carrier(self.type.dtype)
         return zeros(shape, dtype) if str(self.value) in ("0", "0.0") else np.full(shape, self.value, dtype)
-
-
-def zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """Large ones take no memory until they are written. `np.zeros` would clear pages of the heap that kernels keep."""
-    if (size := math.prod(shape) * dtype.itemsize) < _MAPPED_BYTES:
-        return np.zeros(shape, dtype)
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
 class ReplicaIndex(Op):

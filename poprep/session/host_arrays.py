@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from ipusim import spilling
-from ipusim.engine.rows import owner_of
+from ipusim.arrays import owner_of
 from ipusim.types import Shape
 
 _ALLOWANCE = 64 << 20

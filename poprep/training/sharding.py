@@ -7,10 +7,10 @@ from typing import cast
 
 import numpy as np
 
+from ipusim.arrays import zeros
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Tensor
 from ipusim.ops.collective import ReduceScatter, gather_shards
-from ipusim.ops.creation import zeros
 from ipusim.site import Site
 from ipusim.state import Variable
 from ipusim.types import TensorType

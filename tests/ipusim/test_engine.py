@@ -166,3 +166,31 @@ def test_a_trapped_run_names_the_op_and_keeps_the_variables():
     with pytest.raises(poplar_application_runtime_error, match=r"Log.*replica 1"):
         run_once(engine, [np.array([1, -1], np.float32)])
     assert engine.read("w").data.tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("step", "bad", "message"), [(lambda x: x * 0, np.inf, "made a NaN"), (lambda x: x > 0, np.nan, "compared a NaN")]
+)
+def test_an_invalid_operation_on_a_value_that_was_not_finite_is_trapped(step, bad, message):
+    ir = build(step, [TensorType((), np.float32)], 2)
+    ir.numerics = Numerics(trap=True)
+    with pytest.raises(poplar_application_runtime_error, match=f"{message}.*replica 1"):
+        run_once(Engine(lower(ir)), [np.array([1, bad], np.float32)])
+
+
+def test_clearing_a_large_variable_allocates_nothing():
+    def step(x):
+        total = variable("total", (1024, 1024))
+        in_place(Assign(), total, zeros_like(total))
+        return x
+
+    engine, inputs = Engine(lower(build(step, [TensorType((), np.float32)], 2))), [np.ones(2, np.float32)]
+    run_once(engine, inputs)
+    engine.write("total", Rows.of(np.ones((1, 1024, 1024), np.float32), 2))
+    tracemalloc.start()
+    try:
+        run_once(engine, inputs)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1 << 20 and not engine.read("total").data.any()

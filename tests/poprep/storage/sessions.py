@@ -6,6 +6,7 @@ import numpy as np
 import popart
 import popdist
 import popdist.popart
+import poprep
 import popxl
 from popxl import ops
 from tests.frontends.popart.sessions import floats, ipus, options, prepared, scaling
@@ -148,3 +149,10 @@ def damage(path, dataset):
     with h5py.File(path) as file:
         offset = file[dataset].id.get_offset()
     flip(path, offset)
+
+
+def trained(path, **arguments):
+    session = ready(make(**arguments))
+    steps(session, 0, 2)
+    poprep.save_checkpoint(session, path)
+    return session

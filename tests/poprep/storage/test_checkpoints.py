@@ -12,7 +12,7 @@ import popart
 import poprep
 import popxl
 from poprep.testing import replica_values
-from tests.poprep.storage.sessions import adam, as_bytes, counting, holding, make, mlp, on_device, ready, steps
+from tests.poprep.storage.sessions import adam, as_bytes, counting, holding, make, mlp, on_device, ready, steps, trained
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -22,13 +22,6 @@ SEED = "randomSeed___fromHost"
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "state.h5"
-
-
-def trained(path, **arguments):
-    session = ready(make(**arguments))
-    steps(session, 0, 2)
-    poprep.save_checkpoint(session, path)
-    return session
 
 
 def test_a_checkpoint_holds_the_state_of_the_device_for_plain_h5py(path):

@@ -10,7 +10,7 @@ import poprep
 import popxl
 from poprep.testing import replica_values
 from tests.frontends.popart.sessions import floats, run
-from tests.poprep.storage.sessions import as_bytes, holding, make, mlp, on_device, ready, steps, two_factors
+from tests.poprep.storage.sessions import as_bytes, holding, make, mlp, on_device, ready, steps, trained, two_factors
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -20,13 +20,6 @@ WEIGHTS = ("w1", "w2")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "state.h5"
-
-
-def trained(path, **arguments):
-    session = ready(make(**arguments))
-    steps(session, 0, 2)
-    poprep.save_checkpoint(session, path)
-    return session
 
 
 def weights_of(session):
