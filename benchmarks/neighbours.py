@@ -27,6 +27,7 @@ def changes(workload):
 
 
 def seconds_per_sample(workload, options, sizes):
+    options = options | {"ipu_model": True}  # distilgpt2's state, sharded over 2 replicas, does not fit a real IPU.
     (result,) = measure({workload: Contender("popart", workload, options, sizes)}, rounds=2).values()
     spec = replace(WORKLOADS[workload], **sizes)
     return result.seconds / (spec.replicas * spec.accumulation * spec.micro_batch)

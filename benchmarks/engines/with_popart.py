@@ -68,10 +68,12 @@ def prepare(
     stages=1,
     group=None,
     cast=False,
+    ipu_model=False,
 ):
     """`sharded` shards the weights, `stages` pipelines the layers, and each `group` of replicas has its own weights.
 
     With `cast`, the weights are kept in float32, and cast to `dtype` where they are used.
+    An `ipu_model` device has no memory limit, and no stochastic rounding.
     """
     x, labels = workload.batches()
     builder = popart.Builder(opsets={"ai.onnx": 11, "ai.graphcore": 1})
@@ -97,7 +99,8 @@ def prepare(
         loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax([logits]), labels_id])
 
     options = _options(workload, sharded, running_mean, stochastic, stages)
-    device = popart.DeviceManager().acquireAvailableDevice(1 << (workload.replicas * stages - 1).bit_length())
+    manager, ipus = popart.DeviceManager(), 1 << (workload.replicas * stages - 1).bit_length()
+    device = manager.createIpuModelDevice({"numIPUs": ipus}) if ipu_model else manager.acquireAvailableDevice(ipus)
     model, flow = builder.getModelProto(), popart.DataFlow(1, [loss])
     if workload.optimizer:
         optimizer = _optimizer(workload, streamed_rate)
