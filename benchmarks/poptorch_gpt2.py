@@ -21,6 +21,6 @@ def compare(replicas, optimizer, peer):
 def main():
     ours, flat = compare(64, "adam", "flat")
     report("time against PyTorch on the whole batch", ours.seconds / flat.seconds, at_most=1.5)
-    ours, ddp = compare(8, "sgd", "ddp")  # With 16 processes, or with Adam, it does not fit in 24 GB.
+    ours, ddp = compare(8, "sgd", "ddp")  # Its 16 processes would take more than 20 GB.
     report("time against DistributedDataParallel", ours.seconds / ddp.seconds, at_most=1)
     report("memory against DistributedDataParallel", ours.megabytes / ddp.megabytes, at_most=1)

@@ -76,7 +76,7 @@ def _training_step(model, workload, x, labels):
 def _replica_step(workload, build, rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=workload.replicas)
-    model = torch.nn.parallel.DistributedDataParallel(build(workload))
+    model = torch.nn.parallel.DistributedDataParallel(build(workload), gradient_as_bucket_view=True)
     local_step = _training_step(model, workload, *(torch.from_numpy(array[0, rank]) for array in workload.batches()))
 
     def step():
