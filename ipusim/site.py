@@ -13,9 +13,9 @@ MAIN = "main"
 WEIGHTS_FROM_HOST = "weights_from_host"
 WEIGHTS_TO_HOST = "weights_to_host"
 
-_OUR_PACKAGES = {"poprep_collectives", "ipusim", "poprep", "popart", "popdist", "poptorch", "popxl"}
+OUR_PACKAGES = {"poprep_collectives", "ipusim", "poprep", "popart", "popdist", "poptorch", "popxl"}
 # popxl-addons is usually a checkout on PYTHONPATH, so its path does not show that it is a library.
-_SKIPPED_PACKAGES = frozenset({*_OUR_PACKAGES, "contextlib", "popxl_addons"})
+_SKIPPED_PACKAGES = frozenset({*OUR_PACKAGES, "contextlib", "popxl_addons"})
 _PYTHON_S_OWN = ("<frozen ", *(os.path.dirname(file) + os.sep for file in (os.__file__, sys.executable) if file))
 
 
@@ -55,7 +55,7 @@ def user_source() -> str:
     while frame:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _SKIPPED_PACKAGES:
             file = frame.f_code.co_filename
-            if not _is_installed(file):
+            if not is_installed(file):
                 return f"{file}:{frame.f_lineno}"
             installed = installed or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
@@ -63,5 +63,5 @@ def user_source() -> str:
 
 
 @cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(_PYTHON_S_OWN) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))

@@ -65,6 +65,8 @@ class Store:
         self._budget = _undo_budget()
         self._folder = spilling.chosen_folder()
         self._packs = _narrow_bytes(program, owned) > _WIDE_BYTES
+        self.can_undo = _most_bytes(program, owned) <= self._budget
+        """Every run that fails is undone."""
         self._writes: dict[Region, _Writes] = {}  # Filled on demand, as new constants bring a new engine.
 
     def __getitem__(self, key: Key) -> Rows:
@@ -103,6 +105,14 @@ class Store:
             if spills:
                 data = self._spilled(data)
         return (Rows if data.dtype == carrier(dtype) else Packed)(data, value.sharing)
+
+    @property
+    def is_intact(self) -> bool:
+        return not self._lost
+
+    def drop(self, key: Key) -> None:
+        """Free a value, which reads as zeros from now on."""
+        self._values.pop(self._home(key), None)
 
     def check_intact(self) -> None:
         """Raise if a failed run has used up some of the state, since the rest is then no whole set of weights."""
@@ -220,6 +230,12 @@ def _maps_file(array: np.ndarray) -> bool:
 
 def _private_bytes(value: Rows | None) -> int:
     return 0 if value is None or _maps_file(memory_of(value)) else memory_of(value).nbytes
+
+
+def _most_bytes(program: Program, owned: range) -> int:
+    """What this rank's state would take as float32, if no two replicas shared any."""
+    sizes = [x.type.size for entry in program.entries.values() for x in entry.region.results]
+    return 4 * len(owned) * (sum(sizes) + sum(b.type.size * b.entries for b in program.buffers.values()))
 
 
 def _narrow_bytes(program: Program, owned: range) -> int:

@@ -11,10 +11,9 @@ from ipusim.ops.elementwise import Abs, Equal, Maximum, Minimum, Sqrt, where
 from ipusim.types import FLOAT32
 from ipusim.value import Value
 from poprep import reserved
-from poprep.optimizers.base import FIRST, SECOND, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
+from poprep.optimizers.base import FIRST, SECOND, STEP, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
 from poprep.optimizers.hyper import Hyper, Scalar, average, is_number, plus, times
 
-STEP = reserved.STEP + "{}"
 PREVIOUS_SCALE = reserved.PREVIOUS_LOSS_SCALING + "{}"
 
 Mode = Literal["Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias"]

@@ -16,6 +16,7 @@ from poprep.optimizers.hyper import Hyper, Scalar
 WEIGHT = "{}"
 ACCUMULATOR = reserved.ACCUM + "{}"
 FIRST, SECOND, THIRD = reserved.ACCL1 + "{}", reserved.ACCL2 + "{}", reserved.ACCL3 + "{}"
+STEP = reserved.STEP + "{}"
 
 Settings = Mapping[str, Hyper]
 

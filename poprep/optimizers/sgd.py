@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ipusim.ops.elementwise import Minimum
+from ipusim.types import FLOAT32
 from ipusim.value import Value
 from poprep import reserved
-from poprep.optimizers.base import FIRST, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
+from poprep.optimizers.base import FIRST, STEP, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
 from poprep.optimizers.hyper import Hyper, plus, times
 
 VELOCITY = reserved.ACCL + "{}"
@@ -31,6 +33,40 @@ class Sgd(Optimizer):
         if settings["momentum"].is_zero:
             return _Plain(self, settings, batching)
         return (_Separate if self.separate else _Combined)(self, settings, batching)
+
+
+@dataclass(frozen=True)
+class TorchSgd(Sgd):
+    """SGD as PyTorch has it: clipping limits the mean gradient, and dampening spares the first step."""
+
+    def _rule(self, settings: Settings, batching: Batching) -> Rule:
+        return _Torch(self, settings, batching)
+
+
+class _Torch(Rule):
+    def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
+        names = ("learningRate", "weightDecay", "momentum", "dampening", "velocityScaling")
+        self.hyperparameters = {name: settings[name] for name in names}
+        self.hyperparameters["gradientScaling"] = 1 / (optimizer.loss_scale * batching.divisor)
+        self.nesterov, self.is_dampened = bool(settings["nesterov"].value), not settings["dampening"].is_zero
+        if not settings["momentum"].is_zero:
+            self.states = (State(FIRST, optimizer.velocity_dtype),)
+            self.states += (State(STEP, FLOAT32, scalar=True),) if self.is_dampened else ()
+
+    def prepare(self, tensors: Tensors) -> Value:
+        return times(tensors.gradient(), tensors.scalar("gradientScaling"))
+
+    def apply(self, tensors: Tensors, prepared: Value) -> None:
+        weight, momentum, scale = tensors.read(WEIGHT), tensors.scalar("momentum"), tensors.scalar("velocityScaling")
+        step = added = plus(prepared, weight, tensors.scalar("weightDecay"))
+        if self.states:
+            if self.is_dampened:
+                steps = tensors.read(STEP)
+                added = added * (1 - Minimum()(steps, steps.lift(1)) * tensors.scalar("dampening"))
+                tensors.write(STEP, steps + 1)
+            velocity = times(tensors.write(FIRST, plus(times(added, scale), tensors.read(FIRST), momentum)), 1 / scale)
+            step = plus(step, velocity, momentum) if self.nesterov else velocity
+        tensors.write(WEIGHT, weight - times(step, tensors.scalar("learningRate")))
 
 
 class _Plain(Rule):

@@ -14,6 +14,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ipusim.errors import popart_runtime_error
 from ipusim.site import user_source
@@ -28,7 +29,6 @@ SEEDING_REMEDY = (
 )
 
 _LABEL = "the handshake of a session call"
-_SAMPLED_ELEMENTS = 1 << 14
 _LONGEST_VALUE = 400
 
 _joint_runs = 0
@@ -89,16 +89,12 @@ def exchange(distribution: Distribution, value: Any, call: str = "a session call
 
 
 def checksum(array: np.ndarray, start: int = 0) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, start)
+    """Return 63 bits that depend on every byte, and on `start`, which may be the checksum of what came before."""
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, start) >> 1
 
 
-def sample(array: np.ndarray) -> np.ndarray:
-    """All of a small array, and evenly spaced elements of a large one: inputs are checked on every run."""
-    return array if array.size <= _SAMPLED_ELEMENTS else array.flat[:: array.size // _SAMPLED_ELEMENTS | 1]
-
-
-def describe(array: np.ndarray, sampled: bool = False) -> str:
-    return f"{array.dtype.name}{list(array.shape)} with checksum {checksum(sample(array) if sampled else array):08x}"
+def describe(array: np.ndarray) -> str:
+    return f"{array.dtype.name}{list(array.shape)} with checksum {checksum(array):016x}"
 
 
 def _first_difference(facts: Mapping[int, Mapping[str, list[str]]]) -> str | None:

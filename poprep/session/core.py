@@ -15,14 +15,15 @@ from ipusim.program import Program
 from ipusim.site import MAIN, WEIGHTS_TO_HOST
 from ipusim.state import Variable
 from poprep import weightless
-from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, joint_runs, sample
+from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, joint_runs
 from poprep.session.capacity import check_tensors
 from poprep.session.checks import requested_checks
 from poprep.session.device_variables import DeviceVariables
 from poprep.session.distribution import Distribution, translated_errors
-from poprep.session.drift import out_of_sync
+from poprep.session.drift import check_instances_start_alike, out_of_sync
 from poprep.session.facts import program_facts
 from poprep.session.host_arrays import collect_dropped_sessions
+from poprep.session.interrupts import interrupts_deferred
 from poprep.session.protocol import Traits
 from poprep.session.weights import HostWeights
 
@@ -102,7 +103,7 @@ class SessionCore:
 
     def run(self, inputs: Arrays, outputs: Arrays, entry: str = MAIN) -> None:
         """Run with the caller's arrays. An output stream that `outputs` lacks is dropped."""
-        with self._running(entry, self._described("input", inputs, sampled=True)):
+        with self._running(entry, self._described("input", inputs)):
             self._run_arrays(inputs, outputs, entry)
 
     def _run_arrays(self, inputs: Arrays, outputs: Arrays, entry: str) -> None:
@@ -128,7 +129,7 @@ class SessionCore:
         def give_own(name: str) -> np.ndarray:
             rows = give(name)
             if spread:
-                checksums[name] = checksum(sample(rows), checksums.get(name, 0))
+                checksums[name] = checksum(rows, checksums.get(name, 0))
             return rows if len(rows) == 1 else rows[self._own]
 
         def take_all(name: str, rows: np.ndarray) -> None:
@@ -137,7 +138,7 @@ class SessionCore:
         with self._running(entry, {}) as call:
             self.device.run(entry, CallbackIO(give_own, take_all))
             if spread:
-                facts = {f"input '{name}'": f"checksum {value:08x}" for name, value in checksums.items()}
+                facts = {f"input '{name}'": f"checksum {value:016x}" for name, value in checksums.items()}
                 agree(self.distribution, call, facts, SEEDING_REMEDY)
 
     def replica_values(self, name: str) -> np.ndarray:
@@ -158,9 +159,14 @@ class SessionCore:
         """Start a run once the ranks agree on its weights and on `facts`. Yield its name for later handshakes."""
         with self.weights.lock:
             call = f"run {joint_runs() + 1}" + (f" of '{entry}'" if entry != MAIN else "")
-            agree(self.distribution, call, self.weights.before_run() | dict(facts), SEEDING_REMEDY)
-            yield call
-            self._finish_run()
+            written = self.weights.before_run()
+            described = {f"variable '{name}'": description for name, description in written.items()}
+            agree(self.distribution, call, described | dict(facts), SEEDING_REMEDY)
+            if written and self.distribution.mode == "instances" and not self.distribution.is_confined:
+                check_instances_start_alike(self.device, entry, written)
+            with interrupts_deferred(not self.engine.store.can_undo):
+                yield call
+                self._finish_run()
 
     def _finish_run(self) -> None:
         self.runs += 1
@@ -186,6 +192,6 @@ class SessionCore:
         with translated_errors():
             return self.distribution.collect(own, np.arange(self.program.replicas), f"gathering the output '{name}'")
 
-    def _described(self, kind: str, arrays: Arrays, sampled: bool = False) -> dict[str, str]:
+    def _described(self, kind: str, arrays: Arrays) -> dict[str, str]:
         checked = sorted(arrays) if self.distribution.mode == "spread" else []
-        return {f"{kind} '{name}'": describe(arrays[name], sampled) for name in checked}
+        return {f"{kind} '{name}'": describe(arrays[name]) for name in checked}

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 
 from ipusim.engine import Rows
+from ipusim.errors import popart_runtime_error
 from ipusim.state import Variable
-from poprep.session.agreement import agree, exchange
+from poprep.session.agreement import agree, checksum, exchange
 from poprep.session.device_variables import DeviceVariables
 from poprep.session.distribution import translated_errors
 
@@ -27,21 +27,31 @@ def out_of_sync(device: DeviceVariables, ignore: Collection[str] = ()) -> str:
         if variable.role not in _PRIVATE_ROLES and not any(name == x or fnmatchcase(name, x) for x in ignore)
     ]
     agree(device.distribution, _CALL, {"the list of variables": repr([variable.name for variable in variables])})
+    return "".join(f"\n  {line}" for line in _differences(device, variables))
+
+
+def check_instances_start_alike(device: DeviceVariables, entry: str, written: Collection[str]) -> None:
+    """Refuse to run if instances have given different values to a weight that the Program keeps equal on replicas."""
+    names = set(written) - device.uniformity.may_drift(entry)
+    roles = ("weight", "optimizer_state")
+    variables = [variable for name, variable in device.variables.items() if name in names and variable.role in roles]
+    if line := next(_differences(device, variables), None):
+        raise popart_runtime_error(
+            f"The instances hold different values of a replicated weight, {line}. Seed every generator with one number "
+            "in all instances before building the model, or broadcast one instance's weights before the first run."
+        )
+
+
+def _differences(device: DeviceVariables, variables: Sequence[Variable]) -> Iterator[str]:
     own = [_digests(device.engine.read(variable.name)) for variable in variables]
-    by_rank = exchange(device.distribution, own, _CALL).values()
-    lines: list[str] = []
-    for variable, *parts in zip(variables, *by_rank):
+    for variable, *parts in zip(variables, *exchange(device.distribution, own, _CALL).values()):
         digests = np.concatenate([np.array(distinct, np.uint64)[row_of] for distinct, row_of in parts])
-        lines += _drift(device, variable, digests)
-    return "".join(f"\n  {line}" for line in lines)
+        yield from _drift(device, variable, digests)
 
 
 def _digests(value: Rows) -> tuple[list[int], list[int]]:
     """Return a digest of each distinct row, and each replica's row."""
-    data = value.data
-    rows = data.reshape(len(data), data[0].size).view(np.uint8)
-    digests = [int.from_bytes(hashlib.blake2b(row.data, digest_size=8).digest(), "little") for row in rows]
-    return digests, value.sharing.row_of.tolist()
+    return [checksum(row) for row in value.data], value.sharing.row_of.tolist()
 
 
 def _drift(device: DeviceVariables, variable: Variable, digests: np.ndarray) -> Iterator[str]:

@@ -32,6 +32,17 @@ class Uniformity:
         inputs = tuple(self.sharing.get(name, self.everyone.same) for name in entry.reads)
         self.sharing.update(zip(entry.writes, self._predict(entry_name, inputs, shared_streams)))
 
+    def may_drift(self, entry_name: str) -> set[str]:
+        """Return the variables that a run may leave different on replicas that were loaded alike."""
+        entry, variables = self.program.entries[entry_name], self.program.variables
+        loaded = {name: Sharing.of(variable.holdings) for name, variable in variables.items()}
+        inputs = tuple(loaded.get(name, self.everyone.same) for name in entry.reads)
+        return {
+            name
+            for name, after in zip(entry.writes, self._predict(entry_name, inputs, frozenset()))
+            if name in loaded and (after.row_of != after.row_of[loaded[name].first][loaded[name].row_of]).any()
+        }
+
     def is_uniform(self, name: str) -> bool:
         variable = self.program.variables[name]
         rows = self.sharing.get(name, self.everyone.same).row_of[variable.grouping.members]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 
+from ipusim.arrays import zeros
 from ipusim.engine import Rows
 from ipusim.engine.mapped import Picked, memory_of
 from ipusim.formats import narrowed
@@ -19,6 +21,7 @@ from poprep import weightless
 from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, describe, exchange
 from poprep.session.device_variables import DeviceVariables
 from poprep.session.host_arrays import adopted, host_array, host_copy
+from poprep.session.viewed_files import ViewedFile
 
 _viewers: weakref.WeakSet[HostWeights] = weakref.WeakSet()
 """Those whose device reads some variable straight from the user's file."""
@@ -49,10 +52,12 @@ class HostWeights:
         """The next run uses the device's copies. If not, the host's are sent first, and so count as the newer."""
         self.lock = threading.RLock()
         """Held by runs and transfers, so that another thread sees the state between two of them."""
+        self.after_loading: Callable[[], None] = lambda: None
+        """Lets the front end follow when a checkpoint has been loaded."""
         self._by_replica: dict[str, np.ndarray] = {}
         self._restored: dict[str, tuple[Rows, int]] = {}
         self._unchecked: dict[str, str] = {}
-        self._viewed: set[str] = set()
+        self._viewed: dict[str, ViewedFile] = {}
 
     @property
     def read_only(self) -> list[str]:
@@ -92,12 +97,38 @@ class HostWeights:
 
     def read(self, names: Collection[str]) -> dict[str, np.ndarray]:
         """Return new arrays with the device's values, in their retrieval mode. The host's copies are untouched."""
+        arrays = {name: host_array(retrieved_shape(v := self.variables[name]), v.type.dtype) for name in names}
+        self.read_into(arrays)
+        return arrays
+
+    def read_into(self, targets: Mapping[str, np.ndarray]) -> None:
+        """Like `read`, into the caller's C-ordered arrays."""
         with self.lock:
-            self._before_reading(names)
-            arrays = {name: host_array(retrieved_shape(v := self.variables[name]), v.type.dtype) for name in names}
-            for name, array in arrays.items():
+            self._before_reading(targets)
+            for name, array in targets.items():
                 self.device.read_into(name, array, self.variables[name].all_replicas)
-            return arrays
+
+    def take_from(self, other: HostWeights, names: Collection[str]) -> None:
+        """Move variables here, without a copy, from a session of the same replicas that declares them alike."""
+        with self.lock, other.lock:
+            for name in names:
+                self.device.engine.write(name, other.device.engine.read(name))
+                self.device.uniformity.sharing[name] = other.device.uniformity.sharing[name]
+                self.values[name] = other.values[name]
+                if name in other._unchecked:
+                    self._unchecked[name] = other._unchecked[name]
+            self.sent.update(names)
+            other.drop(names)
+
+    def drop(self, names: Collection[str]) -> None:
+        """Free both copies of these variables. They must be stored and sent again before the next run."""
+        with self.lock:
+            for name in names:
+                if name in self.sent:
+                    self.device.engine.store.drop(name)
+                self.values[name] = zeros(self.values[name].shape, self.values[name].dtype)
+                self._unchecked.pop(name, None)
+            self.sent.difference_update(names)
 
     def fetch(self, names: Collection[str]) -> None:
         """Update the host's copies from the device."""
@@ -109,16 +140,18 @@ class HostWeights:
     def stop_viewing(self, names: Collection[str]) -> None:
         """Give the device its own copy of those variables that it still reads from the user's file."""
         with self.lock:
-            for name in self._viewed.intersection(names):
+            for name in self._viewed.keys() & set(names):
                 if self._is_viewed(name):
+                    self._viewed[name].check()
                     rows = self.device.engine.read(name)
                     self.device.engine.write(name, Rows(rows.stored.copy(), rows.sharing))
-                self._viewed.discard(name)
+                self._viewed.pop(name, None)
 
     def before_run(self) -> dict[str, str]:
-        """Return what ranks must agree on before they use the weights. Placeholders may differ until then."""
+        """Describe the variables that were sent since the last run. Only now must ranks agree on them."""
+        self._check_files()
         self.stale.update(self.values)
-        return {f"variable '{name}'": self._unchecked[name] for name in sorted(self._unchecked)}
+        return dict(sorted(self._unchecked.items()))
 
     def after_run(self) -> None:
         self._unchecked.clear()
@@ -132,6 +165,7 @@ class HostWeights:
         if self.device.is_weightless:
             weightless.refuse("save")
         with self.lock:
+            self._check_files()
             unchecked = {f"variable '{name}'": self._unchecked[name] for name in names if name in self._unchecked}
             agree(self.device.distribution, call, unchecked, SEEDING_REMEDY)
             if self.sent:
@@ -158,6 +192,7 @@ class HostWeights:
             for name in others:
                 self._send(name)
             self._finish_writing([*names, *others])
+            self.after_loading()
 
     def write_rows(self, name: str, rows: Rows, per_replica: bool = False) -> None:
         """Give both the device and the host a new value, from this rank's rows of it. Every rank calls this.
@@ -179,16 +214,16 @@ class HostWeights:
         value = self.values[name]
         mapped = self.in_place and isinstance(value, np.memmap)
         rows, per_replica = self._host_rows(name, mapped)
-        self._viewed.discard(name)
+        self._viewed.pop(name, None)
         if np.may_share_memory(memory_of(rows), value):
             if mapped:
-                self._viewed.add(name)
+                self._viewed[name] = ViewedFile(name, cast(np.memmap, value), self.device.distribution.layout.ranks > 1)
                 _viewers.add(self)
             else:
                 rows = Rows(rows.data.copy(), rows.sharing)
         self.device.write(name, rows, per_replica)
-        if self.device.distribution.mode == "spread":
-            self._unchecked[name] = describe(value)
+        if (mode := self.device.distribution.mode) != "local":
+            self._unchecked[name] = describe(value) if mode == "spread" else "sent by this instance"
         if name in self._by_replica and not per_replica:
             self._stored(name)
 
@@ -231,6 +266,7 @@ class HostWeights:
             remedy = "These variables are held by several ranks, so all ranks must read the same ones together."
             agree(self.device.distribution, "a transfer of weights to the host", {"the list": repr(remote)}, remedy)
         self.device.engine.store.check_intact()
+        self._check_files()
         self.device.run_transfer(WEIGHTS_TO_HOST)
 
     def _before_writing(self, names: Collection[str]) -> None:
@@ -243,6 +279,10 @@ class HostWeights:
         if file := getattr(self.values[name], "filename", None):
             for other in [other for other in _viewers if other is not self]:
                 other.stop_viewing([x for x in other._viewed if other.values[x].filename == file])  # type: ignore[attr-defined]
+
+    def _check_files(self) -> None:
+        for name in filter(self._is_viewed, self._viewed):
+            self._viewed[name].check()
 
     def _is_viewed(self, name: str) -> bool:
         return name in self._viewed and self.device.engine.store.views(

@@ -84,6 +84,8 @@ class Session:
         try:
             if is_outermost and type is None and self.weights_to_host_on_exit and not self._weights.read_only:
                 self.weights_to_host()
+            elif is_outermost and type is KeyboardInterrupt and self.weights_to_host_on_exit and self._is_loaded:
+                self._variables.fetch_local()
         finally:
             if not was_attached:
                 self._device.detach()

@@ -33,8 +33,16 @@ class HostVariables:
         if self._weights.stale.isdisjoint(wanted):
             return
         stale = [name for name in self._arrays if name in self._weights.stale]
-        alone = {name for name in stale if self._arrays[name].flags.writeable and self._weights.device.is_local(name)}
-        self.fetch([name for name in stale if name in wanted or name in alone])
+        self.fetch([name for name in stale if name in wanted or self._can_fetch_alone(name)])
+
+    def fetch_local(self) -> None:
+        """Fetch the stale variables if that needs no other rank. Part of them would be no whole set of weights."""
+        stale = [name for name in self._arrays if name in self._weights.stale]
+        if self._weights.device.engine.store.is_intact and all(map(self._can_fetch_alone, stale)):
+            self.fetch(stale)
+
+    def _can_fetch_alone(self, name: str) -> bool:
+        return self._arrays[name].flags.writeable and self._weights.device.is_local(name)
 
     def get(self, name: str) -> np.ndarray:
         if is_read_per_replica(self._weights.variables[name]):

@@ -204,6 +204,19 @@ def other_inputs():
         run(poprep.rank())
 
 
+def one_other_element():
+    ir = popxl.Ir(replication=2)
+    with ir.main_graph:
+        ops.host_store(
+            popxl.d2h_stream((), popxl.float32),
+            ops.sum(ops.host_load(x := popxl.h2d_stream((1 << 20,), popxl.float32, name="x"))),
+        )
+    data = np.zeros((2, 1 << 20), np.float32)
+    data[1, 12_344] = ODD
+    with popxl.Session(ir) as session:
+        session.run({x: data})
+
+
 def too_many_replicas():
     ir = popxl.Ir(replication=65_537)
     popxl.Session(ir, "ipu_hw")

@@ -1,5 +1,7 @@
 """After a run that fails, all state has its old value, or else the session refuses to go on until it is written."""
 
+import os
+import signal
 import tracemalloc
 
 import numpy as np
@@ -176,3 +178,53 @@ def test_the_budget_must_be_a_number(monkeypatch):
     monkeypatch.setenv("POPREP_UNDO_MB", "1 GB")
     with pytest.raises(popart.popart_exception, match="POPREP_UNDO_MB is '1 GB'"), Counters("device").session:
         pass
+
+
+def interrupted_counter(signals):
+    """Return a session whose run updates its variable in place and then gets Ctrl-C, and that variable."""
+
+    class Interrupt(poprep.CustomOp):
+        def infer(self, x):
+            return x
+
+        def forward(self, x):
+            for _ in range(signals):
+                signal.raise_signal(signal.SIGINT)
+            return x
+
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        ops.add_(w := popxl.variable(np.zeros(SIZE, np.float32), name="w"), 1)
+        ops.add_(popxl.variable(np.zeros(1, np.float32)), Interrupt()(w[:1]))
+    return popxl.Session(ir), w
+
+
+def test_ctrl_c_waits_for_a_run_that_cannot_be_undone(monkeypatch):
+    monkeypatch.setenv("POPREP_UNDO_MB", "0")
+    session, w = interrupted_counter(1)
+    with pytest.raises(KeyboardInterrupt), session:
+        session.run()
+    assert (session.get_tensor_data(w) == 1).all()
+
+
+def test_a_second_ctrl_c_does_not_wait(monkeypatch):
+    monkeypatch.setenv("POPREP_UNDO_MB", "0")
+    session, w = interrupted_counter(2)
+    with pytest.raises(KeyboardInterrupt), session:
+        session.run()
+    assert (session.get_tensor_data(w) == 0).all()
+
+
+@pytest.mark.parametrize("size", [0, 4 * SIZE])
+def test_a_file_that_changes_under_its_variable_is_refused(tmp_path, size):
+    np.ones(SIZE, np.float32).tofile(path := tmp_path / "w")
+    os.utime(path, (0, 0))
+    ir = popxl.Ir()
+    with ir.main_graph:
+        w = popxl.variable(np.memmap(path, np.float32, "r"), name="w")
+        ops.host_store(last := popxl.d2h_stream((), popxl.float32), w[-1])
+    with popxl.Session(ir) as session:
+        assert session.run()[last] == 1
+        path.write_bytes(bytes(size))
+        with pytest.raises(popart.popart_exception, match="has changed since the device was given the variable 'w'"):
+            session.run()

@@ -98,11 +98,19 @@ def test_divergence_around_a_collective_gets_one_message_on_any_layout(mistake):
     assert message in failure("poprun", mistake)
 
 
-@pytest.mark.parametrize(("mistake", "tensor"), [("other_weights", "variable 'w'"), ("other_inputs", "input 'x'")])
+@pytest.mark.parametrize(
+    ("mistake", "tensor"),
+    [("other_weights", "variable 'w'"), ("other_inputs", "input 'x'"), ("one_other_element", "input 'x'")],
+)
 def test_spread_ranks_pass_different_data(mistake, tensor):
     output = failure("mpirun", mistake)
     assert f"{tensor} differs between ranks" in output
     assert "np.random.seed(0)" in output and "torch.manual_seed(0)" in output
+
+
+def test_instances_start_from_different_weights():
+    output = failure("poprun", "other_weights")
+    assert "different values of a replicated weight, 'w': replicas [2, 3] differ" in output
 
 
 @on_both_launchers
