@@ -33,7 +33,7 @@ class CPU:
         if (recorder := active.get()) is None:
             return self._function(*input, **kwargs)
         tensors = tensors_of((input, kwargs))
-        with _on_host():
+        with _on_host(), recorder.draws.excused():
             dtypes = [x.dtype for x in tensors]
             args, named = rebuild((input, kwargs), (torch.zeros(x.shape, dtype=x.dtype) for x in tensors))
             example = self._function(*args, **named)

@@ -9,9 +9,16 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
+from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.checkpoint import CheckpointFunction
 
-__all__ = ["DynamicOutputShapeException", "FakeTensor", "FakeTensorMode", "TorchDispatchMode"]
+__all__ = ["CheckpointFunction", "DynamicOutputShapeException", "FakeTensor", "FakeTensorMode", "TorchDispatchMode"]
+
+FunctionBase: Any = _SingleLevelFunction
+"""The class whose `apply` runs an `autograd.Function`."""
+CHECKPOINT_GENERATOR = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+DETECT_CAUSAL_MASK = torch.nn.modules.transformer, "_detect_is_causal_mask"
 
 _CPU = torch.device("cpu")
 
@@ -22,6 +29,26 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class Computed(torch.autograd.Function):
+    """`Computed.apply(make, *inputs)` returns `make()`, whose tensors require a gradient if an input does."""
+
+    @staticmethod
+    def forward(context: Any, make: Callable[[], tuple[torch.Tensor, ...]], *inputs: Any) -> Any:
+        return make()
+
+
+@contextmanager
+def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace an attribute of a class or a module for the block. If something else sets it meanwhile, that stays."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is replacement:
+            setattr(owner, name, own[name]) if own else delattr(owner, name)
 
 
 def fake_tensor(
@@ -45,9 +72,15 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
-def in_autograd_function() -> bool:
-    """Tell whether the `forward` of an `autograd.Function` is running, which turns forward-mode gradients off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def transform_besides_vmap() -> bool:
+    """Tell whether the innermost running transform of `torch.func` is another than `vmap`."""
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    return innermost is not None and innermost.key() != torch._C._functorch.TransformType.Vmap
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Tell whether a transform of `torch.func` has wrapped the tensor. Its ops then run on what is inside."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 @cache

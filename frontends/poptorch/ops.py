@@ -49,6 +49,7 @@ def identity_loss(x: Tensor, reduction: str) -> Tensor:
     if recorder := active.get():
         loss = _marked("IdentityLoss", loss)
         recorder.losses.append(recorder.value(loss))
+        recorder.identity_losses.append(recorder.losses[-1])
     return loss
 
 

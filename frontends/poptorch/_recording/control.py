@@ -29,7 +29,7 @@ def record_loop(recorder: Recorder, count: int, body: Body, inputs: Sequence[tor
     written: list[Memory] = []
     while True:  # Only recording the body shows what it writes to, and those memories must be carried too.
         initial = [*(recorder.value(x) for x in inputs), *_values(recorder, written)]
-        with _subgraph(recorder, "loop") as scope:
+        with subgraph(recorder, "loop") as scope:
             graph = scope.graph
             carried = [graph.add_input(f"{graph.name}/carried", x.type) for x in initial]
             scope.iteration = graph.add_input(f"{graph.name}/iteration", TensorType((), INT32))
@@ -57,7 +57,7 @@ def record_branch(
     """Record a choice between two bodies with their arguments, and return the chosen one's results."""
     recorded = []
     for body, arguments in sides:
-        with _subgraph(recorder, "branch") as scope:
+        with subgraph(recorder, "branch") as scope:
             results = _results(recorder, body(*arguments))
             changed = dict(zip(scope.outer_values, _values(recorder, list(scope.outer_values))))
             recorded.append((scope.graph, [recorder.value(y) for y in results], changed))
@@ -74,7 +74,8 @@ def record_branch(
 
 
 @contextmanager
-def _subgraph(recorder: Recorder, name: str) -> Iterator[Scope]:
+def subgraph(recorder: Recorder, name: str) -> Iterator[Scope]:
+    """Record the block into a new Graph. Afterwards the memories outside it hold what they held before."""
     scope = Scope(recorder.ir.add_graph(name))
     recorder.scopes.append(scope)
     try:

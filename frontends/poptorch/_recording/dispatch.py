@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from ipusim.graph import Tensor
 from ipusim.op import as_tuple
 from ipusim.ops.gather import Gather
-from ipusim.ops.shape import broadcast_to
+from ipusim.ops.shape import Identity, broadcast_to
 from ipusim.value import Value, constant, full
 from poptorch._aten import Call, Unsupported, converter_for
 from poptorch._recording.memory import Alias
@@ -29,7 +29,6 @@ from poptorch._torch_internals import (
     FakeTensor,
     decomposition,
     fake_tensor,
-    in_autograd_function,
     is_composite,
     returns_view,
     without_overrides,
@@ -127,8 +126,7 @@ class Dispatcher(DispatchMode):
         recorder, converter = self.recorder, converter_for(op)
         if torch.Tag.data_dependent_output in op.tags:
             return op(*_mapped(args, recorder.known), **kwargs)
-        if recorder.training and in_autograd_function():
-            _warn_of_custom_backward(recorder)
+        start = next(recorder.ir.serials)
         try:
             with recorder.fake_mode:
                 twins = _mapped((args, kwargs), self._twin)
@@ -147,7 +145,7 @@ class Dispatcher(DispatchMode):
                     values = as_tuple(converter(call, *_mapped(args, recorder.read), **_mapped(kwargs, recorder.read)))
                 else:
                     values = tuple(map(recorder.read, _tensors(parts)))
-                self._store(outputs, values, bool(targets))
+                self._store(outputs, [y and self._distinct(y, start) for y in values], bool(targets))
         except Unsupported as reason:
             if self._decomposing:
                 raise
@@ -161,6 +159,11 @@ class Dispatcher(DispatchMode):
 
     def _note_unsupported(self, op: Any, reason: str) -> None:
         self.recorder.unsupported[" ".join(filter(None, [str(op), reason, self.recorder.describe_caller()]))] = None
+
+    def _distinct(self, value: Value, start: int) -> Value:
+        """A hook changes the gradient of one tensor, so a result may not be a value that is older than `start`."""
+        producer = cast(Tensor, value).producer
+        return Identity()(value) if self.recorder.training and not (producer and producer.serial > start) else value
 
     def _store(self, outputs: Sequence[torch.Tensor], values: Sequence[Value | None], in_place: bool) -> None:
         recorder = self.recorder
@@ -206,7 +209,8 @@ class Dispatcher(DispatchMode):
             call, shapes = Call(recorder, op, args, outputs), [tuple(y.shape) for y in outputs]
 
             def views(x: Value) -> list[Value]:
-                return [y.reshape(shape) for y, shape in zip(as_tuple(converter(call, x, *args[1:], **kwargs)), shapes)]
+                start, values = next(recorder.ir.serials), as_tuple(converter(call, x, *args[1:], **kwargs))
+                return [self._distinct(y.reshape(shape), start) for y, shape in zip(values, shapes)]
 
             together = Alias(args[0], memory, parent, views)
             for index, y in enumerate(outputs):
@@ -270,17 +274,6 @@ def _out_of_place(op: Any) -> Callable[..., Any] | None:
 
 def _op_type(op: Any) -> str:
     return op.overloadpacket.__name__.title().replace("_", "")
-
-
-def _warn_of_custom_backward(recorder: Recorder) -> None:
-    frame: Any = sys._getframe()
-    while frame and frame.f_code is not torch.autograd.Function.apply.__code__:
-        frame = frame.f_back
-    if frame and not (function := frame.f_locals["cls"]).__module__.startswith("torch."):
-        recorder.warn_once(
-            f"{function.__qualname__}.backward is never run: the gradient is that of the ops in its `forward`. To "
-            "choose another one, compute it from the input and its detached copy, as in x + (f(x) - x).detach()."
-        )
 
 
 def _tensors(x: Any) -> Iterator[torch.Tensor]:

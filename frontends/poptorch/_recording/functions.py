@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from poptorch._aten import counting, losses, products, recurrent
 from poptorch._recording.recorder import Recorder
 from poptorch._recording.slicing import positions, without_dynamic_slices
-from poptorch._torch_internals import FakeTensor
+from poptorch._torch_internals import is_transformed, transform_besides_vmap
 
 Replacement = Callable[..., Any]
 """Takes the Recorder, the function that was called, and its arguments."""
@@ -30,7 +32,10 @@ _LOSSES = set(
     """)
 )
 _NEED_INT64 = _LOSSES | {"one_hot", "take", "take_along_dim", "embedding_bag"}
-_IPU, _CPU = torch.device("ipu", 0), torch.device("cpu")
+_BOOKKEEPING = ("torch._C", "torch._C._functorch")
+"""The modules of the functions that switch grad mode and the like, which must work while an error unwinds."""
+_MAY_FUSE = {"multi_head_attention_forward", "scaled_dot_product_attention", "lstm"}
+IPU, _CPU = torch.device("ipu", 0), torch.device("cpu")
 _REPLACEMENTS: dict[Any, Replacement] = {}
 
 
@@ -41,30 +46,28 @@ class FunctionCatcher(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
 
-    def __enter__(self) -> FunctionCatcher:
-        self._own_device = own = FakeTensor.device  # A property in Python, which no mode sees.
-        FakeTensor.device = property(lambda x: _IPU if _is_model_asking() else own.fget(x), own.fset)
-        return super().__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        FakeTensor.device = self._own_device
-        super().__exit__(*exception)
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if func == Tensor.device.__get__:
-            return _IPU if _is_model_asking() else _CPU
+            return IPU if is_model_asking() else _CPU
+        if name == "_make_dual" or (transform_besides_vmap() and getattr(func, "__module__", "") not in _BOOKKEEPING):
+            caller = self.recorder.describe_caller()
+            raise self.recorder.error(
+                f"The model uses forward-mode gradients or a transform of torch.func {caller}. "
+                "Only vmap and functional_call can be recorded. Write the derivative out with PyTorch's ops."
+            )
         if "device" in kwargs:
             kwargs["device"] = _on_host(kwargs["device"])
         if name == "to":
             args = tuple(map(_on_host, args))
         if name in _NEED_INT64:
             args, kwargs = tuple(map(_as_int64, args)), {key: _as_int64(x) for key, x in kwargs.items()}
-        if func in _REPLACEMENTS:
-            result = _REPLACEMENTS[func](self.recorder, func, *args, **kwargs)
-        else:
-            result = func(*args, **kwargs)
-        if name in _LOSSES:
+        with _unfused() if name in _MAY_FUSE else nullcontext():
+            if func in _REPLACEMENTS:
+                result = _REPLACEMENTS[func](self.recorder, func, *args, **kwargs)
+            else:
+                result = func(*args, **kwargs)
+        if name in _LOSSES and not is_transformed(result):
             self.recorder.losses.append(self.recorder.value(result, "Loss"))
         return result
 
@@ -77,8 +80,15 @@ def _replaces(*functions: Any) -> Callable[[Replacement], Replacement]:
     return register
 
 
-def _is_model_asking() -> bool:
-    """PyTorch's own code would look for an IPU backend."""
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """A CPU's fused kernels hide the ops that they stand for. All threads share these flags, so hold them briefly."""
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, None, None, None):
+        yield
+
+
+def is_model_asking() -> bool:
+    """Tell whether the model called the caller. PyTorch's own code would look for an IPU backend."""
     return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] not in ("torch", "poptorch")
 
 
@@ -122,9 +132,18 @@ def _set_data(recorder: Recorder, func: Any, x: Tensor, new: Tensor) -> None:
 
 @_replaces(Tensor.register_hook)
 def _register_hook(recorder: Recorder, func: Any, x: Tensor, hook: Any) -> Any:
-    if recorder.training:
-        recorder.warn_once(f"The gradient hook that is registered {recorder.describe_caller()} is never run.")
-    return func(torch.zeros((), requires_grad=True), hook)
+    if not (recorder.training and x.requires_grad):
+        return func(torch.zeros((), requires_grad=x.requires_grad or not recorder.training), hook)
+    return recorder.gradients.add_hook(x, hook, f"The hook that is registered {recorder.describe_caller()}")
+
+
+@_replaces(Tensor.grad.__set__, Tensor.register_post_accumulate_grad_hook)
+def _use_grad(recorder: Recorder, func: Any, x: Tensor, new: Any) -> None:
+    if new is not None:
+        raise recorder.error(
+            "The model works on a tensor's `grad`, but the device keeps the gradients. To change one, return the new "
+            "gradient from `backward` or from a hook of register_hook."
+        )
 
 
 @_replaces(Tensor.backward, torch.autograd.backward, torch.autograd.grad)

@@ -10,7 +10,7 @@ ops at once, until the first write of something that only the device knows.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
@@ -56,7 +56,9 @@ class Alias:
     parent: Alias | None = None
     view: Callable[[Any], Any] | None = None
     """From the parent's value to this one's."""
-    _key: Hashable = None
+    readings: list[Any] = field(default_factory=list)
+    """The values that it has had since the last write: a view has one for each place."""
+    _key: tuple[int, Hashable] | None = None
     _value: Any = None
 
     @property
@@ -68,6 +70,9 @@ class Alias:
         """Return the present value. Each `place`, a block or a subgraph, derives its own views."""
         if self._key != (key := (self.memory.writes, place)):
             self._value = constant_of(self.tensor) if self.memory.value is None else self._derived(place)
+            if self._key and self._key[0] != key[0]:
+                self.readings = []
+            self.readings.append(self._value)
             self._key = key
         return self._value
 

@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ipusim.garbage import collector_paused
 from ipusim.graph import Tensor
-from ipusim.ops.shape import Assign, Detach, Identity, reduce_sum
+from ipusim.ops.shape import Assign, Detach, Identity
 from ipusim.ops.transfer import HostLoad
 from ipusim.site import Site
 from ipusim.state import Stream
 from ipusim.types import TensorType
-from poprep.training.editing import downstream
 from poprep.training.model import Model
 from poptorch._arguments import Arguments
-from poptorch._recording.dispatch import Dispatcher
-from poptorch._recording.functions import FunctionCatcher
+from poptorch._recording.environment import one_at_a_time, recording
+from poptorch._recording.gradients import CustomGradients
+from poptorch._recording.loss import add_loss
 from poptorch._recording.memory import Memory
 from poptorch._recording.placing import Layout
-from poptorch._recording.recorder import Recorder, active
+from poptorch._recording.recomputation import mark_checkpointed
+from poptorch._recording.recorder import Recorder
 from poptorch._tensors import device_dtype
-from poptorch._torch_internals import DynamicOutputShapeException, FakeTensor
+from poptorch._torch_internals import FakeTensor
 from poptorch._trees import rebuild, tensors_of
 from poptorch._weights import Weight
 from poptorch.options import Options
 from poptorch.poptorch_core import Error, _as_errors
-
-
-class _DynamicShapeError(Error, DynamicOutputShapeException):
-    """Upstream lets PyTorch's own exception through, so programs may catch either."""
 
 
 @dataclass
@@ -61,34 +55,30 @@ class Recording:
     """The buffers whose values `forward` read in Python."""
 
 
+@one_at_a_time()
 @collector_paused()
 def record(
     module: torch.nn.Module, weights: Sequence[Weight], arguments: Arguments, options: Options, training: bool
 ) -> Recording:
     """Run the module once on one micro-batch without data. What its `forward` raises passes through."""
     recorder = Recorder(options, training)
+    recorder.gradients = CustomGradients(recorder)
     initial = {weight.name: weight.host_value() for weight in weights}
-    if training:
-        _warn_of_hooks(recorder, module)
     with torch.inference_mode(False), torch.enable_grad(), _standing_in(module, weights) as tensors:
         with _as_errors():
             variables = {weight.name: _add_weight(recorder, weight, initial[weight.name]) for weight in weights}
             inputs = {path: _add_input(recorder, *type) for path, type in arguments.micro_batch(options).items()}
         loaded = {path: cast(Tensor, recorder.value(x)) for path, x in inputs.items()}
         args, kwargs = arguments.call_with(inputs)
-        try:
-            with _recording(recorder, module):
-                result = module(*args, **kwargs)
-        finally:
-            if recorder.unsupported:
-                lines = ["The model uses ops that are not supported:", *recorder.unsupported]
-                kind = _DynamicShapeError if isinstance(sys.exc_info()[1], DynamicOutputShapeException) else Error
-                raise kind("\n  ".join(lines) + "\nWrite them with other ops, or as a poprep.CustomOp.")
+        with recording(recorder, module):
+            if training:
+                recorder.gradients.add_hooks_of_parameters(module)
+            result = module(*args, **kwargs)
         _check_not_rebound(weights, tensors)
         outputs = [x.detach().clone() if recorder.is_constant(x) else _output(recorder, x) for x in tensors_of(result)]
         written = {path: _copied(recorder, x).id for path, x in inputs.items() if recorder.alias(x).memory.writes}
         _check_overlap(recorder, options, list(loaded.values()), outputs)
-        loss = _final_loss(recorder, outputs) if training else None
+        loss = _prepare_training(recorder, module, options, result) if training else None
         for weight in weights:
             _store_writes(recorder, weight, *variables[weight.name], options)
     graph = recorder.graph
@@ -133,30 +123,6 @@ def _holds_fakes(x: Any) -> bool:
     return any(isinstance(tensor, FakeTensor) for tensor in tensors_of(x))
 
 
-@contextmanager
-def _recording(recorder: Recorder, module: torch.nn.Module) -> Iterator[None]:
-    names = {id(part): name for name, part in module.named_modules()}
-
-    def enter(part: torch.nn.Module, args: Any) -> None:
-        recorder.modules.append(names.get(id(part), recorder.modules[-1] if recorder.modules else ""))
-
-    def leave(part: torch.nn.Module, args: Any, result: Any) -> None:
-        del recorder.modules[-1:]
-
-    distribution = torch.distributions.Distribution
-    with ExitStack() as stack:
-        stack.callback(active.reset, active.set(recorder))
-        stack.enter_context(register_module_forward_pre_hook(enter))
-        stack.enter_context(register_module_forward_hook(leave, always_call=True))
-        # Checks of arguments need data, and a CPU's fused kernels hide the ops that they stand for.
-        stack.callback(distribution.set_default_validate_args, distribution._validate_args)
-        distribution.set_default_validate_args(False)
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
-        with FunctionCatcher(recorder), Dispatcher(recorder):
-            yield
-
-
 def _add_weight(recorder: Recorder, weight: Weight, initial: np.ndarray) -> tuple[Tensor, Memory]:
     """A frozen weight is a variable too, so that the host can replace it. No gradient reaches it, so it stays."""
     variable = recorder.ir.main.add_variable(weight.variable, initial)
@@ -190,34 +156,13 @@ def _copied(recorder: Recorder, tensor: torch.Tensor) -> Tensor:
         return cast(Tensor, Identity()(value))
 
 
-def _final_loss(recorder: Recorder, outputs: Sequence[Any]) -> str:
-    """Return the name of the one loss that feeds no other."""
-    graph, marked = recorder.graph, list(dict.fromkeys(cast(list[Tensor], recorder.losses)))
-    reached = {loss: downstream(graph, [loss]) - {loss} for loss in marked}
-    finals = [loss for loss in marked if reached[loss].isdisjoint(marked)]
-    remedy = "Pass the value to minimise through poptorch.identity_loss."
-    if not finals:
-        raise Error(f"Couldn't find a loss in graph! `forward` must compute one when training. {remedy}")
-    sites = [loss.producer.site if loss.producer else recorder.placer.last_site for loss in finals]
-    if len(finals) > 1:
-        lines = ", ".join(site.source for site in sites)
-        raise Error(f"Multiple independent losses found in graph, at {lines}. Add them up. {remedy}")
-    if any(y in reached[finals[0]] and _is_arithmetic(y, finals[0]) for y in outputs if isinstance(y, Tensor)):
-        recorder.warn_once(
-            f"The model minimises the loss at {sites[0].source}, not the value that it computes from that loss and "
-            f"returns. {remedy}"
-        )
-    with recorder.building("Loss", sites[0]):
-        loss = cast(Tensor, Identity()(reduce_sum(finals[0]) if finals[0].rank else finals[0]))
-    graph.rename(loss, "loss")
+def _prepare_training(recorder: Recorder, module: torch.nn.Module, options: Options, result: Any) -> str:
+    """Add what the backward pass needs, and return the name of the loss."""
+    loss = add_loss(recorder, result)
+    mark_checkpointed(recorder, options)
+    with recording(recorder, module):
+        recorder.gradients.finish(loss)
     return loss.id
-
-
-def _is_arithmetic(y: Tensor, loss: Tensor) -> bool:
-    """Tell whether `y` is more than the loss in another shape or type, or detached."""
-    while y is not loss and y.producer and y.producer.op.name in ("Cast", "Detach", "Identity", "Reshape"):
-        y = y.producer.inputs[0]
-    return y is not loss
 
 
 def _store_writes(recorder: Recorder, weight: Weight, variable: Tensor, memory: Memory, options: Options) -> None:
@@ -283,10 +228,3 @@ def _check_overlap(recorder: Recorder, options: Options, inputs: Sequence[Tensor
             "No IO tiles allocated. You must allocate at least 32 IO tiles using "
             "poptorch.Options().TensorLocations.numIOTiles."
         )
-
-
-def _warn_of_hooks(recorder: Recorder, module: torch.nn.Module) -> None:
-    hooked = [name for name, part in module.named_modules() if part._backward_hooks or part._backward_pre_hooks]
-    hooked += [name for name, x in module.named_parameters() if x._backward_hooks or x._post_accumulate_grad_hooks]
-    if hooked:
-        recorder.warn_once(f"The backward hooks of {hooked} are never run. Read gradients with Options.anchorTensor.")

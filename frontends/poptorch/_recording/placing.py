@@ -51,6 +51,10 @@ class Placer:
         self._open.pop()
         self._current = self._open[-1] if self._open else None
 
+    def reopen(self) -> None:
+        """Accept further ops after the last block has ended. They are the recorder's own, and get a place later."""
+        self._current = self._current or _BEFORE_ANY_BLOCK
+
     def site(self, source: str) -> Site:
         """Return the site of an op at this line of the model."""
         if self._current is None:

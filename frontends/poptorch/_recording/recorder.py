@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -17,19 +17,23 @@ import torch
 from ipusim.eager import evaluate
 from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import as_tuple
-from ipusim.ops.random import DeriveSeed
+from ipusim.ops.creation import Full
+from ipusim.ops.random import DeriveSeed, RandomUniform
 from ipusim.ops.shape import Detach
 from ipusim.site import Site
 from ipusim.types import INT32, is_float
 from ipusim.value import Value
 from poprep.training.seeds import Seeds
-from poptorch._logging import logger
 from poptorch._recording.memory import Alias, Detached, Memory, UnseenWrite
 from poptorch._recording.placing import Placer
 from poptorch._tensors import to_tensor, torch_dtype
-from poptorch._torch_internals import FakeTensor, FakeTensorMode, fake_tensor, in_autograd_function, unrecorded
+from poptorch._torch_internals import Computed, FakeTensor, FakeTensorMode, fake_tensor, is_transformed, unrecorded
 from poptorch.options import Options
 from poptorch.poptorch_core import Error, _as_errors
+
+if TYPE_CHECKING:
+    from poptorch._recording.gradients import CustomGradients
+    from poptorch._recording.host_random import HostDraws
 
 _NOT_THE_MODEL = ("torch", "poptorch", "contextlib")
 
@@ -59,6 +63,9 @@ class Scope:
 class Recorder:
     """Holds the Graph, and what each tensor that `forward` has touched stands for."""
 
+    gradients: CustomGradients
+    draws: HostDraws
+
     def __init__(self, options: Options, training: bool) -> None:
         self.ir = Ir(options._total_replicas)
         self.training = training
@@ -77,6 +84,10 @@ class Recorder:
         self.name_scopes: list[str] = []
         self.names_modules = options._names_modules
         self.losses: list[Value] = []
+        """The results of PyTorch's loss functions and of `identity_loss`."""
+        self.identity_losses: list[Value] = []
+        self.checkpoints: list[range] = []
+        """The serial numbers of the nodes in each call of `torch.utils.checkpoint`."""
         self.unsupported: dict[str, None] = {}
         self.write_sites: dict[Memory, Site] = {}
         self.own_statistics: set[Memory] = set()
@@ -85,7 +96,8 @@ class Recorder:
         self.convolutions: int | None = None
         """How many the open MultiConv holds."""
         self._aliases: dict[int, Alias] = {}
-        self._warned: set[str] = set()
+        self._seen: list[torch.Tensor] = []
+        """Keeps every tensor in `_aliases` alive, or a later one could get its id, and with that its value."""
 
     @property
     def graph(self) -> Graph:
@@ -94,8 +106,17 @@ class Recorder:
 
     @property
     def stops_gradients(self) -> bool:
-        """Grad mode is off inside an `autograd.Function` too, but its ops are differentiated."""
-        return self.training and not torch.is_grad_enabled() and not in_autograd_function()
+        """Whether autograd would ignore the ops that run now, although the model is being trained."""
+        return self.training and not torch.is_grad_enabled()
+
+    @property
+    def tracks_gradients(self) -> bool:
+        """Whether the ops that run now will be differentiated."""
+        return self.training and torch.is_grad_enabled()
+
+    def memories(self) -> list[Memory]:
+        """Return those of all tensors so far."""
+        return list(dict.fromkeys(alias.memory for alias in self._aliases.values()))
 
     def alias(self, tensor: torch.Tensor) -> Alias:
         """Return what the tensor stands for. A real one that is seen for the first time is a constant."""
@@ -105,12 +126,18 @@ class Recorder:
                     "The model uses a tensor that an earlier compilation left behind, and which has no data. Do not "
                     "keep results of `forward` from one call for the next, except in a buffer."
                 )
+            if is_transformed(tensor):
+                raise self.error(
+                    f"The call {self.describe_caller()} cannot be recorded inside torch.func.vmap. Give the tensors a "
+                    "batch axis instead, or use a Python loop."
+                )
             self.add(Alias(tensor, Memory(tensor, self.scopes[0].graph)))
         return self._aliases[id(tensor)]
 
     def add(self, alias: Alias, tensor: torch.Tensor | None = None) -> Alias:
-        """Let `tensor`, by default the alias's own, stand for it. The alias keeps it alive, so its id stays its own."""
-        self._aliases[id(alias.tensor if tensor is None else tensor)] = alias
+        """Let `tensor`, by default the alias's own, stand for it."""
+        self._seen.append(alias.tensor if tensor is None else tensor)
+        self._aliases[id(self._seen[-1])] = alias
         return alias
 
     def detach(self, tensor: torch.Tensor) -> None:
@@ -176,8 +203,16 @@ class Recorder:
         with unrecorded(), self.building(op_type, **notes):
             results = build(*(None if x is None else self.read(x) for x in tensors))
             values = [self.detached(y) if self.stops_gradients else y for y in as_tuple(results)]
-        outputs = [self.new_tensor(y) for y in values]
-        return outputs[0] if isinstance(results, Value) else outputs
+        with unrecorded():  # Programs, and PyTorch's own hooks, ask whether a tensor requires a gradient.
+            outputs = Computed.apply(lambda: tuple(map(self.new_tensor, values)), *tensors)
+        return outputs[0] if isinstance(results, Value) else list(outputs)
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Note that the block's ops are inside a checkpoint."""
+        start = next(self.ir.serials)
+        yield
+        self.checkpoints.append(range(start, next(self.ir.serials)))
 
     def value(self, tensor: torch.Tensor, op_type: str = "Identity") -> Value:
         """Return the tensor's present value, from outside `building`."""
@@ -193,6 +228,8 @@ class Recorder:
             return to_tensor(array).to(tensor.dtype, copy=True)
 
     def _evaluated(self, x: Tensor) -> np.ndarray:
+        if (certain := _certain_comparison(x)) is not None:
+            return certain
         if not _follows_from(x, self.buffers):
             raise self.error(
                 f"The model needs a tensor's value in Python, {self.describe_caller()}, but `forward` runs only once "
@@ -226,16 +263,24 @@ class Recorder:
         """Return an Error that points at the model's line."""
         return Error(message, location=self.source())
 
-    def warn_once(self, message: str) -> None:
-        """Log a warning, unless this recording has logged it before."""
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning(message)
-
     @property
     def _place(self) -> tuple[Graph, int | None, int | None, int | None]:
         site = self.graph.site
         return self.graph, site.ipu, site.stage, site.phase
+
+
+def _certain_comparison(x: Tensor) -> np.ndarray | None:
+    """Return the value of `torch.rand(...) < p` if it needs no draw, as in a LayerDrop whose probability is 0."""
+    if not (x.producer and x.producer.op.name in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")):
+        return None
+    draw, bound = map(_source_op, x.producer.inputs)
+    if not (isinstance(draw, RandomUniform) and isinstance(bound, Full)) or draw.low < bound.value < draw.high:
+        return None
+    return np.full(x.shape, (bound.value > draw.low) == x.producer.op.name.startswith("Less"))
+
+
+def _source_op(x: Tensor) -> Any:
+    return x.producer and (_source_op(x.producer.inputs[0]) if isinstance(x.producer.op, Detach) else x.producer.op)
 
 
 def _follows_from(x: Tensor, buffers: set[Tensor]) -> bool:

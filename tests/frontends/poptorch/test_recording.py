@@ -139,37 +139,6 @@ def test_a_buffer_may_steer_python_but_then_cannot_change():
         executor.load_state_dict({"length": torch.tensor(2)})
 
 
-def test_what_is_skipped_is_warned_of_once(capsys):
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x * 2)
-        backward = staticmethod(lambda context, dy: -dy)
-
-    def loss(w, other):
-        return poptorch.identity_loss(Reversed.apply(Reversed.apply(w)) + other, "sum")
-
-    model = Function(loss, torch.ones(2), torch.ones(2))
-    model.weights[0].register_hook(lambda gradient: gradient * 0)
-    executor = poptorch.trainingModel(model, optimizer=torch.optim.SGD([model.weights[0]], lr=0.25))
-    executor(), executor()
-    log = capsys.readouterr().err
-    assert [log.count(text) for text in ("Reversed.backward is never", "backward hooks", "not given weights.1")] == [
-        1
-    ] * 3
-    assert_same(list(model.weights), [torch.full((2,), -1.0), torch.full((2,), 0.5)])
-
-
-def test_only_the_final_loss_is_minimised(capsys):
-    model = Function(lambda w: 2 * F.mse_loss(w, torch.zeros(1)), torch.ones(1))
-    poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.25))()
-    assert model.weights[0] == 0.5 and "not the value that it computes from that loss" in capsys.readouterr().err
-    for function, message in (
-        (lambda w: w.sum(), "Couldn't find a loss"),
-        (lambda w: F.mse_loss(w, -w) + F.l1_loss(w, -w), "Multiple independent losses"),
-    ):
-        with pytest.raises(poptorch.Error, match=message):
-            poptorch.trainingModel(Function(function, torch.ones(1)))()
-
-
 def test_loops_and_branches_follow_the_data():
     def function(x, flag):
         total = torch.zeros(2)
