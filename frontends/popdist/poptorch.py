@@ -35,9 +35,6 @@ class Options(poptorch.Options):
         """Raise RuntimeError: poprun chooses the device."""
         _refuse("useIpuId")
 
-    def _ipus_for_replica(self, used: int) -> int:
-        return max(used, self._ipus_per_replica)
-
 
 class _FixedDistribution(_DistributedOptions):
     def configureProcessId(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from poprep_collectives import Grouping
+from poptorch._guards.values import Names, argument_fingerprint
 from poptorch._options.store import require
-from poptorch._tensors import device_dtype, narrow_dtype, to_array, to_tensor
+from poptorch._tensors import device_dtype, to_array, to_tensor
 from poptorch._trees import leaves, rebuild
 from poptorch.enums import CommGroupType
 from poptorch.options import Options
@@ -25,7 +26,8 @@ class Arguments:
     """Values are known by their parameters' names, so it does not matter which are given by position."""
 
     def __init__(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        parameters = signature.parameters.values()
+        self._signature, parameters = signature, signature.parameters.values()
+        self._is_variadic = any(x.kind is _Parameter.VAR_POSITIONAL for x in parameters)
         names = [x.name for x in parameters if x.kind in _POSITIONAL]
         names += [f"#{index}" for index in range(len(names), len(args))]
         self._positional, self._named = names[: len(args)], list(kwargs)
@@ -75,9 +77,10 @@ class Arguments:
         args = tuple(rebuild(self.values[name], replacements) for name in self._positional)
         return args, {name: rebuild(self.values[name], replacements) for name in self._named}
 
-    def without_data(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def without_data(self) -> Arguments:
         """Return arguments of the same form whose tensors take no memory."""
-        return self.call_with({p: torch.zeros((), dtype=x.dtype).expand(x.shape) for p, x in self.tensors.items()})
+        empty = {path: torch.zeros((), dtype=x.dtype).expand(x.shape) for path, x in self.tensors.items()}
+        return Arguments(self._signature, *self.call_with(empty))
 
     def split(self, path: str, shape: tuple[int, ...], options: Options) -> np.ndarray:
         """Return one input as [micro-batches, replicas, *shape], with 1 for the replicas if all get the same."""
@@ -89,52 +92,41 @@ class Arguments:
         tensor = self.tensors[path]
         tensor.detach().copy_(to_tensor(array[:, _input_grouping(options).members[:, 0]]).reshape(tensor.shape))
 
-    def check_like(self, compiled: Arguments) -> None:
-        """Raise Error unless these arguments suit a program that was compiled for the others."""
-        if self._extra != compiled._extra:
+    def facts(self, names: Names) -> dict[str, Any]:
+        """Return what a recording depends on: each tensor's shape and type, and everything else by value."""
+        return {
+            f"the argument {path}": (x.shape, x.dtype) if path in self.tensors else argument_fingerprint(x, names)
+            for found in self._leaves.values()
+            for path, x in found.items()
+        } | {f"the type of {name}": type(x) for name, x in self.values.items() if not isinstance(x, torch.Tensor)}
+
+    def check_may_recompile(self, earlier: Sequence[Arguments]) -> None:
+        """Raise the errors that programs expect of an inference executor, given what it was compiled for."""
+        for path, x in self.tensors.items():
+            shapes = [other.tensors[path].shape for other in earlier if path in other.tensors]
+            alike = [shape for shape in shapes if len(shape) == x.dim() > 0 and shape[1:] == x.shape[1:]]
+            if alike == shapes != [] and all(shape[0] < len(x) for shape in alike) and path not in self.values:
+                _refuse(f"Shape mismatch for {path}: expected {alike[0]} but got {x.shape}.")
+        if self._is_variadic:
+            self._check_like(earlier[0])
+
+    def _check_like(self, compiled: Arguments) -> None:
+        if self._extra < compiled._extra:
             _refuse(
                 f"Number of positional arguments mismatch: expected {len(compiled._positional)} arguments but got "
                 f"{len(self._positional)}."
             )
         if missing := [name for name in compiled.values if name not in self.values]:
             _refuse(f"Missing arguments: {', '.join(missing)}.")
-        if unexpected := [name for name in self.values if name not in compiled.values]:
-            _refuse(f"Unexpected arguments: {', '.join(unexpected)}.")
-        for name, expected in compiled._leaves.items():
-            given = self._leaves[name]
-            if expected.keys() != given.keys():
-                _refuse(f"Structure mismatch for {name}: expected {', '.join(expected)} but got {', '.join(given)}.")
-            for path in expected:
-                _compare(path, expected[path], given[path])
+        for name, expected, given in ((name, x, self.values[name]) for name, x in compiled.values.items()):
+            if isinstance(expected, torch.Tensor) and given is None:
+                _refuse(f"Type mismatch for {name}: expected {type(expected)} but got {type(given)}.")
+            if type(expected) is type(given) is int and expected != given:
+                _refuse(f"Value mismatch for {name}: expected {expected} but got {given}.")
 
 
-def _compare(path: str, expected: Any, given: Any) -> None:
-    if isinstance(expected, torch.Tensor) != isinstance(given, torch.Tensor):
-        _refuse(f"Type mismatch for {path}: expected {type(expected)} but got {type(given)}.")
-    if not isinstance(expected, torch.Tensor):
-        if not _is_same(expected, given):
-            _refuse(f"Value mismatch for {path}: expected {expected} but got {given}.")
-    elif narrow_dtype(expected.dtype) != narrow_dtype(given.dtype):
-        _refuse(f"Data type mismatch for {path}: expected {expected.dtype} but got {given.dtype}.")
-    elif expected.shape != given.shape:
-        _refuse(f"Shape mismatch for {path}: expected {expected.shape} but got {given.shape}.")
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
-        return np.array_equal(a, b)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_is_same, a, b))
-    has_own_equality = type(a).__eq__ is not object.__eq__
-    if not has_own_equality and type(a) is type(b) and hasattr(a, "__dict__") and not callable(a):
-        return vars(a) == vars(b)
-    return a is b or bool(a == b)
-
-
-def _refuse(difference: str) -> None:
-    raise Error(
-        f"{difference} A model is compiled for the arguments of its first call; destroy() lets it compile anew."
-    )
+def _refuse(difference: str) -> NoReturn:
+    raise Error(f"{difference} As on an IPU, this change needs destroy(), after which the next call compiles anew.")
 
 
 def _input_grouping(options: Options) -> Grouping:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from poptorch._executing import staleness
+from poptorch._executing import watching
 
 
 def unwrapModelIfNecessary(model: torch.nn.Module) -> None:
-    """Make the model hold plain tensors, with the device's newest values, as it would before being saved."""
-    staleness.refresh((*model.parameters(), *model.buffers()))
+    """Make the model hold plain tensors, as it would before being saved."""
+    watching.use((*model.parameters(), *model.buffers()))
 
 
 def rewrapModelIfNecessary(model: torch.nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import sys
@@ -35,6 +36,12 @@ def setLogLevel(level: str | int) -> None:
         *others, last = sorted(_LEVELS)
         raise ValueError(f"Unknown log level: {level}. Valid values are {', '.join(others)} and {last}")
     logger.setLevel(_LEVELS[level.upper()])
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Log a warning, unless this process has logged it before."""
+    logger.warning(message)
 
 
 logger.addHandler(_Handler())

@@ -5,31 +5,26 @@ from __future__ import annotations
 import datetime
 import inspect
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
+from typing_extensions import Self
 
 from poprep.onnx.marks import Sharing
 from poprep.session import SessionCore
 from poptorch import optim
 from poptorch._arguments import Arguments
 from poptorch._blocks import module_repr
-from poptorch._executing import files, grouping, hooks, optimizers
-from poptorch._executing.compiled import Compiled
+from poptorch._executing import files, grouping, optimizers
 from poptorch._executing.files import FileName
-from poptorch._executing.optimizer_state import read_state, write_state
-from poptorch._logging import logger
+from poptorch._executing.runner import Runner
+from poptorch._guards.modes import Modes
+from poptorch._logging import warn_once
 from poptorch._options.store import require
-from poptorch._weights import named_tensors
 from poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
 from poptorch.options import Options
 from poptorch.poptorch_core import Error, _as_errors
-
-if TYPE_CHECKING:
-    from poprep.storage.executable_file import Executable
 
 Latency = tuple[float, float, float]
 
@@ -41,26 +36,21 @@ class PoplarExecutor:
     """
 
     _model: Any
-    _original: Any
 
     def __init__(self, model: Any, options: Options | None, optimizer: Any = None) -> None:
         """Without an optimizer it does inference."""
-        original = model._original if isinstance(model, PoplarExecutor) else model
         model = model._model if isinstance(model, PoplarExecutor) else model
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"Expected a torch.nn.Module, but got {model!r}.")
         options = Options() if options is None else options
         require(isinstance(options, Options), f"Expected poptorch.Options, but got {options!r}.")
-        # A shallow copy, so that one model can be wrapped in training mode and then in eval mode.
-        self._model, self._original = object.__new__(type(model)), original
-        vars(self._model).update({key: x for key, x in vars(model).items() if not isinstance(x, _Destroy)})
-        self._options, self._optimizer = options.clone(), optimizer
-        self._executable: Compiled | None = None
+        self._model, self._options, self._optimizer = model, options.clone(), optimizer
+        self._executable: Runner | None = None
         self._sharings: dict[str, Sharing] = {}
-        self._linked: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
         self._timestamps: dict[str, float] = {}
         if options.defaultOutputMode():
             self._options.outputMode(OutputMode.All if optimizer is None else OutputMode.Final)
+            self._options._has_default_output = True
         if optimizer is None:
             require(
                 options.Training.gradient_accumulation == 1,
@@ -69,13 +59,14 @@ class PoplarExecutor:
         else:
             self._take_optimizer(optimizer)
             self._claim_model()
+        self._modes = Modes(model, trains=optimizer is not None)
         options._freeze()
         self._options._freeze()
         grouping.note_reached(self)
 
     @property
     def model(self) -> torch.nn.Module:
-        """The wrapped model: a shallow copy, which shares its parameters and submodules with the original."""
+        """The wrapped model."""
         grouping.note_reached(self)
         return self._model
 
@@ -85,181 +76,184 @@ class PoplarExecutor:
         return self._options
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run `deviceIterations` batches, and compile first if that is still to do.
+        """Run `deviceIterations` batches. Compile first, unless an earlier program does what `forward` would do now.
 
-        Axis 0 of each tensor holds all their micro-batches, with the replicas varying fastest.
+        Axis 0 of each tensor holds all their micro-batches, with the replicas varying fastest. Under `torch.no_grad()`
+        a training executor makes no update.
         """
         require(
             self._options.connection_type != ConnectionType.Never,
             "Trying to run a model on an offline device (ConnectionType.Never): use model.compile(inputs) instead of "
             "model(inputs)",
         )
-        self.compile(*args, **kwargs)
-        started, compiled, arguments = time.perf_counter(), self._attached(), self._arguments(args, kwargs)
-        arguments.check_like(compiled.arguments)
+        arguments = self._arguments(args, kwargs)
+        with self._modes.applied():
+            runner = self._executable or self._new_runner()
+            weights = runner.select(arguments, self._learns())
+        self._executable, started = runner, time.perf_counter()
         with _as_errors():
-            compiled.transfers.catch_up()
-            self._send_loaded_state()
+            is_attaching = not runner.compiled.is_attached
+            if is_attaching:
+                runner.attach()
+            runner.catch_up(weights, everything=is_attaching)
             ready = time.perf_counter()
-            try:
-                result = compiled.run(arguments)
-            finally:  # A run may be interrupted after an update.
-                if self._optimizer is not None:
-                    compiled.transfers.mark_stale(compiled.changing, self.copyWeightsToHostIfNeeded)
-                    self._optimizer._opt_called = True  # Schedulers would warn that no step has been taken.
+            result = runner.run(arguments, weights)
         ended = time.perf_counter()
         self._timestamps = {"input": started, "input_complete": ready, "output": ended, "output_complete": ended}
         return result
 
+    def train(self, mode: bool = True) -> Self:
+        """Put the model in training mode, or with False in eval mode, for this executor's calls too."""
+        self._modes.set(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Put the model in eval mode. Until `train()`, a training executor's calls make no update."""
+        return self.train(False)
+
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for arguments of these shapes and types, unless that has been done, without running."""
-        if self._executable is None:
-            self._compile(args, kwargs)
+        self._compile(args, kwargs)
+        self._attach_if_always()
+        self._runner().show_writes()
 
     def isCompiled(self) -> bool:
         """Tell whether the model has been compiled, and not destroyed since."""
         return self._executable is not None
 
     def compilationTime(self) -> datetime.timedelta:
-        """Return how long recording and compiling took."""
+        """Return how long the last recording and compiling took."""
         if self._executable is None:
             raise Error("Please compile the model before obtaining compilation time.")
         if not self._options._shows_progress:
             raise Error("Please set showCompilationProgressBar option to obtain compilation time.")
-        return datetime.timedelta(seconds=self._compilation_seconds)
+        return datetime.timedelta(seconds=self._executable.compilation_seconds)
 
     def destroy(self) -> None:
-        """Copy what training has changed to the host, and free the device. The next call compiles anew."""
-        if compiled := self._executable:
-            self.copyWeightsToHostIfNeeded()
-            for optimizer in self._linked:
-                optimizer._kept, optimizer._read_device = optimizer._state(), None
-            self._linked.clear()
-            compiled.device.detach()
+        """Free the device. The model and the optimizer keep their state, and the next call compiles anew."""
+        if self._executable:
+            with _as_errors():
+                self._executable.close()
             self._executable = None
-        if isinstance(claim := vars(self._original).get("destroy"), _Destroy) and claim.executor is self:
-            del self._original.destroy
+        if isinstance(claim := vars(self._model).get("destroy"), _Destroy) and claim.executor is self:
+            del self._model.destroy
 
     def isAttachedToDevice(self) -> bool:
         """Tell whether the executor holds its IPUs."""
-        return bool(self._executable and self._executable.is_attached)
+        return bool(self._executable and self._executable.compiled.is_attached)
 
     def attachToDevice(self) -> None:
         """Take IPUs, and send them the host's weights. A call does this by itself."""
-        compiled = self._compiled()
-        require(not compiled.is_offline, "Trying to attach to an offline device (ConnectionType.Never)")
-        if compiled.is_attached:
+        runner = self._runner()
+        require(
+            self._options.connection_type != ConnectionType.Never,
+            "Trying to attach to an offline device (ConnectionType.Never)",
+        )
+        if runner.compiled.is_attached:
             raise Error("Already attached to a device")
         with _as_errors():
-            compiled.attach()
-            self._send_loaded_state()
+            runner.attach()
+            runner.refresh(everything=True)
 
     def detachFromDevice(self) -> None:
-        """Copy what training has changed to the host, and release the IPUs. The optimizer's state is kept."""
-        compiled = self._compiled()
-        if not compiled.is_attached:
+        """Release the IPUs. The weights and the optimizer's state are kept."""
+        runner = self._runner()
+        if not runner.compiled.is_attached:
             raise Error("Device is not attached")
         self.copyWeightsToHostIfNeeded()
         with _as_errors():
-            compiled.detach()
+            runner.detach()
 
     def copyWeightsToHost(self) -> None:
-        """Fill the model's parameters and buffers with the device's values."""
-        compiled = self._compiled()
-        if compiled.is_attached:
-            with _as_errors():
-                compiled.transfers.fetch({*compiled.changing, *compiled.transfers.stale})
+        """Note that the model's weights have been read. Every call leaves them up to date, so nothing is copied."""
+        self._runner().mirror.expose()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
-        """Call `copyWeightsToHost` if training has changed the weights since the last copy. Tell whether it had."""
-        is_needed = bool(self._executable and self._executable.transfers.stale)
+        """Call `copyWeightsToHost` if a call has changed the weights since they were last read. Tell whether it had."""
+        is_needed = bool(self._executable and self._executable.mirror.has_unread_steps)
         if is_needed:
             self.copyWeightsToHost()
         return is_needed
 
     def copyWeightsToDevice(self) -> None:
-        """Give the device the values that the model holds on the host."""
-        compiled = self._compiled()
-        if compiled.transfers.stale:
-            logger.warning("copyWeightsToDevice() undoes the steps since the model's weights were last read.")
-        if compiled.is_attached:
+        """Send all of the model's weights. A call sends those that have been edited by itself.
+
+        As on an IPU, this undoes the steps of a model whose weights have not been read since they were last sent.
+        """
+        runner = self._runner()
+        if runner.compiled.is_attached:
             with _as_errors():
-                compiled.transfers.send()
+                runner.send_all()
 
     def copyNamedBuffersToDevice(self) -> None:
-        """Send only the buffers that `Options.updatableNamedBuffers` names."""
-        compiled = self._compiled()
+        """Send the buffers that `Options.updatableNamedBuffers` names. A call does this by itself."""
+        runner = self._runner()
         if not self._options._updatable_buffers:
             raise Error("No buffers marked as updatable. Name them with Options.updatableNamedBuffers.")
-        wanted = {id(self._model.get_buffer(name)) for name in self._options._updatable_buffers}
-        names = [name for name, x in named_tensors(self._model).items() if id(x) in wanted]
-        if compiled.is_attached:
+        if runner.compiled.is_attached:
             with _as_errors():
-                compiled.transfers.send(set(names) - compiled.transfers.stale)
+                runner.refresh()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> Any:
         """Load the model's weights, and send them to the device."""
-        self.copyWeightsToHostIfNeeded()
-        result = self._model.load_state_dict(state_dict, strict)
+        result = self._model.load_state_dict(state_dict, strict, **kwargs)
         if self._executable:
+            self._executable.mirror.expose()
             self.copyWeightsToDevice()
-            self._executable.transfers.announce(self._executable.transfers.weights)
         return result
 
     def setOptimizer(self, optimizer: Any) -> None:
-        """Use this optimizer's values from the next call on. The device keeps its state.
+        """Use this optimizer from the next call on. If it has no state, it takes over the last one's.
 
-        Call it after each step of a scheduler. Raise Error if a value that is compiled in has changed.
+        Changes to the present optimizer, such as a scheduler's, need no such call.
         """
         require(self._optimizer is not None, "An inferenceModel has no optimizer. Use poptorch.trainingModel.")
         self._take_optimizer(optimizer)
-        if self._executable:
-            with _as_errors():
-                self._executable.replace_optimizer(optimizer)
-            self._link(optimizer)
         self._optimizer = optimizer
+        if runner := self._executable:
+            runner.optimizer = optimizer
+            if runner.compiled.is_attached:
+                with _as_errors():
+                    runner.refresh()
 
     def getTensorNames(self) -> list[str]:
         """Return the names that `Options.anchorTensor` takes."""
         require(self._executable, "Model must be compiled before calling getTensorNames")
-        return self._compiled().tensor_names()
+        return self._runner().compiled.tensor_names()
 
     def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
         """Return the last call's value of a tensor that `Options.anchorTensor` named."""
         anchors = self._options.anchored_tensors
         require(short_name in anchors, f"No tensor is anchored as '{short_name}'. There are {list(anchors)}.")
-        if short_name not in (anchored := self._compiled().anchored):
+        if short_name not in (anchored := self._runner().compiled.anchored):
             raise Error(f"The anchored tensor '{short_name}' has no value until the model has been called.")
         return anchored[short_name]
 
     @property
     def rng_state(self) -> list[int]:
         """The device's seed, and then its state of stochastic rounding. Assign it to resume the random numbers."""
+        runner = self._runner()
         with _as_errors():
-            return self._compiled().random_state or self._attached().random_state
+            if not (runner.random_state or runner.compiled.is_attached):
+                self.attachToDevice()
+            return list(runner.random_state) or [0]
 
     @rng_state.setter
     def rng_state(self, state: Sequence[int]) -> None:
         require(len(state), "An rng_state starts with a seed, but this one is empty.")
         with _as_errors():
-            self._compiled().random_state = [int(word) for word in state]
+            self._runner().random_state = [int(word) for word in state]
 
     def save(self, filename: FileName, export_model: bool = True, save_rng_state: bool = True) -> None:
         """Write the compiled program to a file. With `export_model`, the pickled model and optimizer go with it."""
-        compiled = self._compiled()
-        contents = {
-            "example": compiled.example,
-            "sharings": self._sharings,
-            "rng_state": compiled.random_state if save_rng_state else [],
-            "executor": (self._model, self._options, self._optimizer) if export_model else None,
-        }
-        with _as_errors():
-            files.write(filename, compiled.session, contents)
+        runner = self._runner()
+        with _as_errors(), self._modes.applied():
+            runner.return_to_training()
+            files.write(filename, runner, export_model, save_rng_state)
 
     def compileAndExport(self, filename: FileName, *args: Any, export_model: bool = True, **kwargs: Any) -> None:
         """Compile for these arguments, without attaching to a device, and `save`."""
-        if self._executable is None:
-            self._compile(args, kwargs, attach=False)
+        self._compile(args, kwargs)
         self.save(filename, export_model)
 
     def loadExecutable(self, filename: FileName) -> None:
@@ -268,7 +262,7 @@ class PoplarExecutor:
         Raise Error if the file was compiled for another model or other options.
         """
         with _as_errors():
-            self._load(*files.read(filename))
+            self._load(files.read(filename), is_own_model=False)
 
     def getPerfCounters(self) -> dict[str, list[list[float]]]:
         """Return the host's clock at four points of the last call. They time the simulation, not an IPU."""
@@ -295,21 +289,24 @@ class PoplarExecutor:
         raise Error("poprep counts no cycles. poprep.report(executor) estimates the time of a step on IPUs.")
 
     def __poprep_session__(self, loading: bool = False) -> SessionCore:
-        if self._executable is None:
+        if (runner := self._executable) is None:
             raise Error("The model has not been compiled. Call executor.compile(*example_inputs) first.")
-        compiled = self._executable
-        if loading or not compiled.is_offline:
-            with _as_errors():
-                self._attached().transfers.catch_up()
-                self._send_loaded_state()
-        if loading:
-            compiled.transfers.mark_stale(compiled.transfers.weights, self.copyWeightsToHostIfNeeded)
-        return compiled.core
+        with _as_errors():
+            runner.return_to_training()
+            if not runner.compiled.is_attached and (loading or self._options.connection_type != ConnectionType.Never):
+                self.attachToDevice()
+            elif runner.compiled.is_attached:
+                runner.refresh(everything=True)
+        return runner.compiled.core
 
     def __getattr__(self, attr: str, /) -> Any:
         if "_model" not in vars(self):
             raise AttributeError(attr)
         return getattr(self.model, attr)
+
+    def __setattr__(self, attr: str, value: Any, /) -> None:
+        is_own = attr.startswith("_") or hasattr(type(self), attr) or not hasattr(self._model, attr)
+        object.__setattr__(self, attr, value) if is_own else setattr(self._model, attr, value)
 
     def __repr__(self) -> str:
         return module_repr(self._model)
@@ -321,53 +318,67 @@ class PoplarExecutor:
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
 
-    def _compile(self, args: Any, kwargs: Any, saved: Executable | None = None, attach: bool = True) -> None:
+    def _learns(self) -> bool:
+        """Tell whether the present call is to update the weights."""
+        if self._optimizer is None:
+            return False
+        if self._modes.was_told_to_evaluate or not torch.is_grad_enabled():
+            warn_once("A training executor makes no update under no_grad() or after its eval(). On an IPU it would.")
+            return False
+        if self._modes.was_switched_to_eval:
+            raise Error(
+                "The model was switched to eval mode after trainingModel(model), so this call may be meant to validate "
+                "or to train. To validate, call it under torch.no_grad(). To train, call model.train() first, or wrap "
+                "the model while it is in eval mode."
+            )
+        return True
+
+    def _new_runner(self) -> Runner:
         if self._optimizer is not None:
             self._claim_model()
-            if self._model.training and not self._original.training:
-                logger.warning(
-                    "model.eval() was called after trainingModel(model), so its submodules are compiled in eval mode. "
-                    "To train with dropout and batch statistics, call model.train() before the first step."
-                )
-        with hooks.compiling():
-            started, arguments = time.perf_counter(), self._arguments(args, kwargs)
-            self._executable = Compiled(self._model, self._options, self._optimizer, self._sharings, arguments, saved)
-            self._compilation_seconds = time.perf_counter() - started
-        self._link(self._optimizer)
-        if attach and self._options.connection_type == ConnectionType.Always:
+        return Runner(self._model, self._options, self._optimizer, self._sharings, self.copyWeightsToHostIfNeeded)
+
+    def _compile(self, args: Any, kwargs: Any) -> None:
+        with self._modes.applied():
+            runner = self._executable or self._new_runner()
+            runner.select(self._arguments(args, kwargs), self._optimizer is not None)
+        self._executable = runner
+
+    def _load(self, saved: files.Saved, is_own_model: bool) -> None:
+        self.destroy()
+        self._sharings = saved.sharings | self._sharings
+        with self._modes.applied():
+            files.restore(saved, runner := self._new_runner(), self._arguments(*saved.example), is_own_model)
+        self._executable = runner
+        if saved.rng_state:
+            self.rng_state = saved.rng_state
+        self._attach_if_always()
+
+    def _attach_if_always(self) -> None:
+        if self.isAttachedToDevice():
+            with _as_errors():
+                self._runner().refresh()
+        elif self._options.connection_type == ConnectionType.Always:
             self.attachToDevice()
 
-    def _load(self, saved: Executable, contents: Mapping[str, Any]) -> None:
-        self.destroy()
-        self._sharings = contents["sharings"] | self._sharings
-        args, kwargs = contents["example"]
-        self._compile(args, kwargs, saved)
-        if contents["rng_state"]:
-            self.rng_state = contents["rng_state"]
-
-    def _compiled(self) -> Compiled:
+    def _runner(self) -> Runner:
         if self._executable is None:
             raise Error("Model has not been compiled or has been destroyed.")
         return self._executable
-
-    def _attached(self) -> Compiled:
-        if not self.isAttachedToDevice():
-            self.attachToDevice()
-        return self._compiled()
 
     def _arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         return Arguments(inspect.signature(self._model.forward), args, kwargs)
 
     def _claim_model(self) -> None:
-        """Two executors that train one model would undo each other's steps."""
-        claim = vars(self._original).get("destroy")
+        """As upstream, one executor at a time trains a model."""
+        claim = vars(self._model).get("destroy")
         if isinstance(claim, _Destroy) and claim.executor is not self:
             raise RuntimeError(
                 "Model has already been wrapped in 'poptorch.trainingModel'. Call model.destroy() on the model to "
                 "unwrap before wrapping again."
             )
-        if getattr(self._original, "destroy", None) is None:
-            vars(self._original)["destroy"] = _Destroy(self)
+        if getattr(self._model, "destroy", None) is None:
+            vars(self._model)["destroy"] = _Destroy(self)
 
     def _take_optimizer(self, optimizer: Any) -> None:
         optimizers.base_of(optimizer)
@@ -376,17 +387,6 @@ class PoplarExecutor:
             if self._executable:
                 raise ValueError("A float16 accum_type needs the Running mean, but the model is already compiled.")
             values[strategy] = MeanReductionStrategy.Running
-
-    def _link(self, optimizer: Any) -> None:
-        if isinstance(optimizer, optim.Optimizer):
-            optimizer._read_device = partial(read_state, self._compiled().core)
-            self._linked.add(optimizer)
-
-    def _send_loaded_state(self) -> None:
-        if state := getattr(self._optimizer, "_kept", None):
-            self._compiled().replace_optimizer(self._optimizer)
-            write_state(self._compiled().core, state)
-            self._optimizer._kept = None
 
     def _latency(self, start: str, end: str) -> Latency:
         seconds = self._timestamps[end] - self._timestamps[start] if self._timestamps else 0.0
@@ -409,8 +409,8 @@ class _Destroy:
 def trainingModel(model: Any, options: Options | None = None, optimizer: Any = None) -> PoplarExecutor:
     """Wrap a model whose `forward` computes a loss. Each call of the result runs the backward pass and the update too.
 
-    The default optimizer is SGD with a learning rate of 0.01. The model's own tensors show the trained weights
-    whenever they are used. Raise RuntimeError if another executor is training the model.
+    The default optimizer is SGD with a learning rate of 0.01. Exactly its parameters learn, and the model's own
+    tensors hold their values after every call. Raise RuntimeError if another executor is training the model.
     """
     if optimizer is None:  # PyTorch refuses a model without parameters, which may still have buffers to update.
         optimizer = optim.SGD([{"params": list(model.parameters())}], lr=0.01)
@@ -431,17 +431,18 @@ def load(filename: FileName, edit_opts_fn: Callable[[Options], Any] | None = Non
     `edit_opts_fn` may change the options first, for example to choose the device.
     """
     with _as_errors():
-        saved, contents = files.read(filename)
+        saved = files.read(filename)
     require(
-        contents["executor"],
+        saved.model is not None,
         f"'{filename}' was saved with export_model=False. Wrap the model yourself, and call loadExecutable.",
     )
-    model, options, optimizer = contents["executor"]
-    options = options.clone()
+    assert saved.options
+    options = saved.options.clone()
     if options.connection_type == ConnectionType.Never:
         options.connectionType(ConnectionType.Always)
     if edit_opts_fn:
         edit_opts_fn(options)
-    executor = PoplarExecutor(model, options, optimizer)
-    executor._load(saved, contents)
+    executor = PoplarExecutor(saved.model, options, saved.optimizer)
+    with _as_errors():
+        executor._load(saved, is_own_model=True)
     return executor

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
 from ipusim.types import BFLOAT16, TensorType
+from poprep.session.agreement import checksum
+from poptorch._torch_internals import without_overrides
 from poptorch.poptorch_core import Error
 
 _NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}
@@ -61,6 +66,30 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def contents_checksum(tensor: torch.Tensor) -> int | None:
+    """Return a checksum of a tensor's elements, or None if it has no plain ones. No watcher takes this for a use."""
+    with without_overrides():
+        is_plain = tensor.layout == torch.strided and tensor.is_cpu and not (tensor.is_nested or tensor.is_quantized)
+        if not is_plain or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+        return checksum(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+
+
+def overlapping(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Return, for each tensor whose span of memory meets another's, the name of such another."""
+    spans = sorted((x.data_ptr(), _end(x), name) for name, x in tensors.items() if x.numel() and x.is_cpu)
+    found = {}
+    for index, (_, end, name) in enumerate(spans):
+        for _, _, other in itertools.takewhile(lambda span: span[0] < end, itertools.islice(spans, index + 1, None)):  # noqa: B023
+            found |= {name: other, other: name}
+    return found
+
+
+def _end(x: torch.Tensor) -> int:
+    return x.data_ptr() + (1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride()))) * x.element_size()
 
 
 def within_int32(tensor: torch.Tensor) -> torch.Tensor:

@@ -72,6 +72,12 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Tell whether another tensor, or an array made from one, shares the tensor's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def transform_besides_vmap() -> bool:
     """Tell whether the innermost running transform of `torch.func` is another than `vmap`."""
     innermost = torch._C._functorch.peek_interpreter_stack()

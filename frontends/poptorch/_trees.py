@@ -52,6 +52,15 @@ def tensors_of(tree: Any) -> list[torch.Tensor]:
     return [x for _, x in leaves(tree) if isinstance(x, torch.Tensor)]
 
 
+def flat_tensors(x: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors among the arguments of one of torch's functions, which nest only in plain containers."""
+    if isinstance(x, torch.Tensor):
+        yield x
+    elif isinstance(x, tuple | list | dict):
+        for item in x.values() if isinstance(x, dict) else x:
+            yield from flat_tensors(item)
+
+
 def rebuild(tree: Any, tensors: Iterator[Any], above: tuple[int, ...] = ()) -> Any:
     """Return a copy of `tree` that holds the next items of `tensors` in place of its own."""
     if isinstance(tree, torch.Tensor):

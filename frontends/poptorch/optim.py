@@ -1,7 +1,7 @@
 """Optimizers with the settings that only a device has, such as loss scaling, and with access to its state.
 
 An executor never calls `step`: it reads the numbers, and the device updates the weights. A setting that is passed to
-the constructor may change later, through `setOptimizer`. One that is left out is compiled in, except `lr`.
+the constructor is a variable of the program. One that is left out, except `lr`, is compiled in until it first changes.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _DEFAULTS = {
 
 
 class VariableAttributes:
-    """Which of an optimizer's settings may change after compiling."""
+    """Which of an optimizer's settings are variables from the start. Changing another compiles the model again."""
 
     def __init__(self, variable: Iterable[str], allowed: Iterable[str]) -> None:
         self._variable, self._allowed = set(variable), sorted(allowed)
@@ -60,8 +60,8 @@ class Optimizer:
     variable_attrs: VariableAttributes
     loss_scaling: float
     _kept: DeviceState | None = None
-    """State that no device holds: it was loaded, or its executor is gone."""
-    _read_device: Callable[[], DeviceState] | None = None
+    """The device's own tensors, as they were last fetched or loaded."""
+    state: Any
 
     def _construct(self, base: Any, arguments: Mapping[str, Any]) -> None:
         """Pass what was given on to `base`, except for the settings that are the optimizer's own."""
@@ -90,16 +90,18 @@ class Optimizer:
                 "it does not come from an optimizer of poptorch.optim."
             )
         torch.optim.Optimizer.load_state_dict(self, dict(state))
+        self._kept = None
         if state["ipu_state"] is not None:
             keys = ("ipu_state", "ipu_param")
             self._kept = {key: {name: x.clone() for name, x in state[key].items()} for key in keys}
 
     def has_state(self) -> bool:
         """Tell whether `state_dict` would hold a device's state."""
-        return bool(self._kept or self._read_device)
+        return bool(self._state())
 
     def _state(self) -> DeviceState | None:
-        return self._kept or (self._read_device and self._read_device())
+        len(self.state)  # Using it fetches the device's state, if that is the newer.
+        return self._kept
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: x for key, x in vars(self).items() if key in (*_DEFAULTS, "variable_attrs")}

@@ -36,6 +36,11 @@ class Options(OptionStore):
     An executor or a DataLoader freezes the options that it is given. `clone` returns a copy that can be changed.
     """
 
+    _ipus_per_replica = 1
+    """How many IPUs each replica reserves at least."""
+    _has_default_output = False
+    """An executor chose the output mode, since none was set."""
+
     def __init__(self) -> None:
         super().__init__(
             replication_factor=1,
@@ -188,7 +193,7 @@ class Options(OptionStore):
         return self._with_private("_names_modules", False)
 
     def relaxOptimizerAttributesChecks(self, relax: bool = True) -> Self:
-        """Do not warn of settings in an optimizer's groups that have no effect."""
+        """Ignore settings in an optimizer's groups that belong to the whole optimizer, rather than refuse them."""
         return self._with_private("_relaxed", bool(relax))
 
     def showCompilationProgressBar(self, show: bool = True) -> Self:
@@ -255,10 +260,6 @@ class Options(OptionStore):
         self.checkIsFrozen(attribute.lstrip("_"))
         setattr(self, attribute, value)
         return self
-
-    def _ipus_for_replica(self, used: int) -> int:
-        """Return how many IPUs to reserve for each replica of a model that uses this many."""
-        return used
 
     @property
     def _total_replicas(self) -> int:

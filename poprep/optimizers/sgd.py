@@ -50,7 +50,7 @@ class _Torch(Rule):
         self.hyperparameters["gradientScaling"] = 1 / (optimizer.loss_scale * batching.divisor)
         self.nesterov, self.is_dampened = bool(settings["nesterov"].value), not settings["dampening"].is_zero
         if not settings["momentum"].is_zero:
-            self.states = (State(FIRST, optimizer.velocity_dtype),)
+            self.states = (State(FIRST, optimizer.velocity_dtype, scale=settings["velocityScaling"].value),)
             self.states += (State(STEP, FLOAT32, scalar=True),) if self.is_dampened else ()
 
     def prepare(self, tensors: Tensors) -> Value:

@@ -89,6 +89,11 @@ class SessionCore:
         """The weights that the Program holds as constants. `device.replace_constants` changes them."""
         return {name: self.program.constants[name] for name in self.traits.frozen}
 
+    def release_engine(self) -> None:
+        """Free the device's memory. Every variable must be sent again before the next run."""
+        self.weights.sent.clear()
+        vars(self.device).pop("engine", None)
+
     def constant(self, name: str) -> np.ndarray | None:
         """Return the value of a tensor that another session of this model might have as a variable."""
         return self.program.constants[name] if name in self.program.constants else self.traits.model_value(name)

@@ -28,7 +28,7 @@ def ipuHardwareVersion() -> int:
 def device_for(options: Options, used: int) -> popart.DeviceInfo:
     """Return a device for replicas that use this many IPUs each. Hardware is attached later."""
     manager, given = popart.DeviceManager(), options.toDict()
-    ipus = options._ipus_for_replica(used) * options.replication_factor
+    ipus = max(used, options._ipus_per_replica) * options.replication_factor
     is_offline = options.connection_type == ConnectionType.Never
     if given.get("use_model", _environment_wants_model()) and not is_offline:
         version = os.environ.get("POPTORCH_IPU_MODEL_VERSION", "").strip() or "ipu2"

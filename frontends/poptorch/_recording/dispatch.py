@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -34,6 +34,7 @@ from poptorch._torch_internals import (
     without_overrides,
     written_arguments,
 )
+from poptorch._trees import flat_tensors
 
 aten = torch.ops.aten
 
@@ -80,7 +81,7 @@ class Dispatcher(DispatchMode):
             if returns_view(op) and name != "lift_fresh":
                 return self._view(op, args, kwargs)
             given = [args[index] if index < len(args) else kwargs[key] for index, key in written_arguments(op)]
-            targets = list(_tensors(given))
+            targets = list(flat_tensors(given))
             if self._is_constant(op, (args, kwargs), targets):
                 return self._run(op, args, kwargs, targets)
             return self._record(op, self._prepared(name, args), kwargs, targets)
@@ -89,7 +90,7 @@ class Dispatcher(DispatchMode):
         recorder = self.recorder
         return (
             torch.Tag.nondeterministic_seeded not in op.tags
-            and all(map(recorder.is_constant, _tensors(arguments)))
+            and all(map(recorder.is_constant, flat_tensors(arguments)))
             and all(recorder.alias(x).memory.graph is recorder.graph for x in targets)  # A loop's body runs many times.
         )
 
@@ -97,7 +98,7 @@ class Dispatcher(DispatchMode):
         result = op(*args, **kwargs)
         for target in targets:
             self.recorder.alias(target).memory.writes += 1
-        for tensor in () if targets else _tensors(result):
+        for tensor in () if targets else flat_tensors(result):
             if "empty" in op.__name__:  # Whatever the memory held would differ between ranks.
                 tensor.untyped_storage().fill_(0)
             self.recorder.bind(tensor, None)
@@ -106,7 +107,7 @@ class Dispatcher(DispatchMode):
     def _prepared(self, name: str, args: Arguments) -> Arguments:
         """Return arguments that PyTorch's shape rules accept."""
         if name in _WIDEST_TYPE or name in _INPUT_S_TYPE:
-            dtypes = [x.dtype for x in _tensors(args)]
+            dtypes = [x.dtype for x in flat_tensors(args)]
             dtype = dtypes[0] if name in _INPUT_S_TYPE else functools.reduce(torch.promote_types, dtypes)
             with self:
                 return _mapped(args, lambda x: x if x.dtype == dtype else aten._to_copy(x, dtype=dtype))
@@ -134,9 +135,9 @@ class Dispatcher(DispatchMode):
         except DynamicOutputShapeException:
             self._note_unsupported(op, "whose shape depends on the data,")
             raise
-        outputs = list(targets or _tensors(result))
+        outputs = list(targets or flat_tensors(result))
         try:
-            if unknown := [x.dtype for x in _tensors((args, outputs)) if not is_supported(x.dtype)]:
+            if unknown := [x.dtype for x in flat_tensors((args, outputs)) if not is_supported(x.dtype)]:
                 raise Unsupported(f"on {unknown[0]}")
             parts = None if converter else self._decomposed(op, args, kwargs, bool(targets))
             with recorder.building(_op_type(op)):
@@ -144,7 +145,7 @@ class Dispatcher(DispatchMode):
                     call = Call(recorder, op, args, outputs)
                     values = as_tuple(converter(call, *_mapped(args, recorder.read), **_mapped(kwargs, recorder.read)))
                 else:
-                    values = tuple(map(recorder.read, _tensors(parts)))
+                    values = tuple(map(recorder.read, flat_tensors(parts)))
                 self._store(outputs, [y and self._distinct(y, start) for y in values], bool(targets))
         except Unsupported as reason:
             if self._decomposing:
@@ -194,7 +195,7 @@ class Dispatcher(DispatchMode):
         """Views cost nothing until they are read, so only the way to compute them is noted."""
         recorder, name = self.recorder, op.overloadpacket.__name__
         parent, result = recorder.alias(args[0]), op(*args, **kwargs)
-        outputs, memory, converter = list(_tensors(result)), parent.memory, converter_for(op)
+        outputs, memory, converter = list(flat_tensors(result)), parent.memory, converter_for(op)
         if any(y.dtype != args[0].dtype for y in outputs):
             if memory.value is None:
                 return result
@@ -274,14 +275,6 @@ def _out_of_place(op: Any) -> Callable[..., Any] | None:
 
 def _op_type(op: Any) -> str:
     return op.overloadpacket.__name__.title().replace("_", "")
-
-
-def _tensors(x: Any) -> Iterator[torch.Tensor]:
-    if isinstance(x, torch.Tensor):
-        yield x
-    elif isinstance(x, tuple | list | dict):
-        for item in x.values() if isinstance(x, dict) else x:
-            yield from _tensors(item)
 
 
 def _mapped(x: Any, function: Callable[[torch.Tensor], Any]) -> Any:

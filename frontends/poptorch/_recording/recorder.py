@@ -74,7 +74,7 @@ class Recorder:
         self._excluded_files = options.toDict().get("source_location_excludes", ())
         self.buffers: set[Tensor] = set()
         """The variables whose values `forward` may read in Python."""
-        self.fixed_buffers: dict[str, np.ndarray] = {}
+        self.fixed_buffers: set[str] = set()
         """Those whose values it has read."""
         self.scopes = [Scope(self.ir.add_graph("micro_batch"))]
         self.seeds = Seeds(self.graph)
@@ -238,7 +238,7 @@ class Recorder:
             )
         if x.producer is None:
             assert x.data is not None
-            self.fixed_buffers |= {x.id: x.data} if x.variable else {}
+            self.fixed_buffers |= {x.id} if x.variable else set()
             return x.data
         with _as_errors():
             results = evaluate(x.producer.op, [self._evaluated(y) for y in x.producer.inputs])

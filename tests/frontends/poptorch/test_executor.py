@@ -70,8 +70,9 @@ def test_inputs_that_cannot_be_split_or_narrowed_are_refused():
         on_device(torch.neg, torch.tensor([2**40]))
 
 
-def test_a_result_formats_and_saves_like_a_plain_tensor():
+def test_a_result_is_a_plain_tensor():
     loss = poptorch.trainingModel(Classifier())(*batch())
+    assert type(loss) is torch.Tensor and copy.deepcopy(loss) == loss
     torch.save(loss, file := io.BytesIO())
     assert type(torch.load(io.BytesIO(file.getvalue()))) is torch.Tensor and f"{loss:.2f}" == f"{loss.item():.2f}"
     with pytest.raises(poptorch.Error, match="cannot be called explicitly"):
@@ -106,16 +107,6 @@ def test_inference_follows_training_even_on_a_submodule():
         training(x, labels)
         torch.testing.assert_close(inference(x), model.hidden(x))
     assert not torch.equal(inference(x), before)
-
-
-def test_an_edit_on_the_host_is_warned_of_until_it_is_copied(capsys):
-    model, x = nn.Linear(1, 1, bias=False), torch.ones(1, 1)
-    executor = poptorch.inferenceModel(model)
-    before = executor(x)
-    nn.init.constant_(model.weight, 5)
-    assert executor(x) == before and "weight changed on the host" in capsys.readouterr().err
-    executor.copyWeightsToDevice()
-    assert executor(x) == 5 and not capsys.readouterr().err
 
 
 def test_a_model_is_trained_by_one_executor_at_a_time():

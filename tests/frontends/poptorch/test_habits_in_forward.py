@@ -562,7 +562,7 @@ def test_autocast_s_cache_is_not_shared_with_eager_code(device):
 
 
 def test_other_threads_run_eager_code_during_a_recording_and_wait_to_record():
-    seen, before = {}, pytorch_s_state()
+    seen, before, recorded = {}, pytorch_s_state(), threading.Event()
 
     def eager():
         w = torch.ones(1, requires_grad=True)
@@ -572,14 +572,14 @@ def test_other_threads_run_eager_code_during_a_recording_and_wait_to_record():
 
     def function(x):
         threads[0].start(), threads[0].join(), threads[1].start(), threads[1].join(0.1)
-        assert "recorded" not in seen
+        assert not recorded.is_set()
         return x + 1
 
-    second = poptorch.inferenceModel(Function(lambda x: seen.setdefault("recorded", x)))
+    second = poptorch.inferenceModel(Function(lambda x: recorded.set() or x))
     threads = threading.Thread(target=eager), threading.Thread(target=second.compile, args=[torch.ones(1)])
     assert on_device(function, torch.ones(1)) == 2
     threads[1].join()
-    assert seen["eager"] == (-2, float, (2,), True) and seen["checks"] and "recorded" in seen
+    assert seen["eager"] == (-2, float, (2,), True) and seen["checks"] and recorded.is_set()
     assert pytorch_s_state() == before
 
 

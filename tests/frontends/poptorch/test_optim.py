@@ -39,30 +39,34 @@ def test_replicas_and_accumulation_match_steps_on_the_cpu(kind, settings):
     assert_trains_like_pytorch(Classifier(), make, batch(), replicated(2, accumulation=2), rtol=1e-4, atol=1e-5)
 
 
-def test_the_gradients_joint_norm_is_clipped():
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("AdamW", {"eps": 0.1}), ("SGD", {}), ("SGD", {"momentum": 0.9, "weight_decay": 0.1})]
+)
+def test_the_mean_gradient_s_norm_is_clipped(kind, settings):
     def clipping(model):
         def clip(*_):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, eps=0.1)
+        optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, **settings)
         optimizer.register_step_pre_hook(clip)
         return optimizer
 
-    assert_trains_like_pytorch(
-        Classifier(),
-        lambda model: optim.AdamW(model.parameters(), 0.1, eps=0.1, max_grad_norm=0.1),
-        batch(),
-        replicated(4),
-        clipping,
-    )
+    def on_device(model):
+        return getattr(optim, kind)(model.parameters(), 0.1, max_grad_norm=0.1, loss_scaling=8, **settings)
+
+    assert_trains_like_pytorch(Classifier(), on_device, batch(), replicated(2, accumulation=2), clipping)
 
 
-def test_sgd_s_clipping_of_the_sum_is_warned_of(capsys):
-    model = Classifier()
-    poptorch.trainingModel(model, replicated(4), optim.SGD(model.parameters(), 1, max_grad_norm=0.1))(*batch())
-    steps = [(a - b).flatten() for a, b in zip(model.parameters(), Classifier().parameters())]
-    assert torch.cat(steps).norm().item() == pytest.approx(0.1 / 4, rel=1e-3)
-    assert "max_grad_norm limits" in capsys.readouterr().err
+def test_a_new_loss_scale_changes_no_update():
+    def trained(scales):
+        model = Classifier()
+        optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        executor = poptorch.trainingModel(model, optimizer=optimizer)
+        for optimizer.loss_scaling in scales:
+            executor(*batch())
+        return model.state_dict()
+
+    assert_same(trained([1, 64, 4]), trained([1, 1, 1]))
 
 
 @pytest.mark.filterwarnings("error")
@@ -81,16 +85,31 @@ def test_a_scheduler_acts_at_set_optimizer(kind):
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-5)
 
 
-def test_a_constant_setting_cannot_change():
+def test_a_new_optimizer_without_state_takes_over_the_last_one_s():
+    model, reference = Classifier(), Classifier()
+    executor = poptorch.trainingModel(model, optimizer=torch.optim.Adam(model.parameters(), lr=0.1))
+    theirs = torch.optim.Adam(reference.parameters())
+    for rate, decay in ((0.1, 0), (0.05, 0), (0.02, 0.1)):
+        executor.setOptimizer(torch.optim.Adam(model.parameters(), lr=rate, weight_decay=decay))
+        theirs.param_groups[0].update(lr=rate, weight_decay=decay)
+        executor(*batch())
+        step_in_pytorch(reference, theirs, batch())
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_python_code_inside_the_step_is_refused():
+    class Signed(torch.optim.SGD):
+        def step(self):
+            raise NotImplementedError
+
     model = Classifier()
-    optimizer = optim.Adam(model.parameters(), eps=1e-6)
-    executor = poptorch.trainingModel(model, optimizer=optimizer)
-    executor.compile(*batch())
-    optimizer.param_groups[0]["eps"] = 1e-3
-    executor.setOptimizer(optimizer)
-    optimizer.param_groups[0]["weight_decay"] = 0.1
-    with pytest.raises(poptorch.Error, match="not a valid replacement"):
-        executor.setOptimizer(optimizer)
+    hooked = torch.optim.SGD(model.parameters())
+    hooked.register_step_pre_hook(print)
+    grouped = torch.optim.SGD([{"params": model.parameters(), "max_grad_norm": 1}])
+    for optimizer, cause in ((Signed(model.parameters()), "Signed.step"), (hooked, "hook"), (grouped, "max_grad_norm")):
+        with pytest.raises(poptorch.Error, match=cause):
+            poptorch.trainingModel(model, optimizer=optimizer)(*batch())
+        model.destroy()
 
 
 @pytest.mark.parametrize(

@@ -130,13 +130,13 @@ def test_a_value_that_only_the_device_knows_is_refused_with_its_line():
         on_device(lambda x: x if x.sum() > 0 else -x, torch.ones(2))
 
 
-def test_a_buffer_may_steer_python_but_then_cannot_change():
+def test_a_buffer_may_steer_python():
     model = Function(lambda x: x[: int(model.length + 1)])
     model.register_buffer("length", torch.tensor(1))
     executor = poptorch.inferenceModel(model)
     assert_same(executor(torch.arange(4.0)), torch.arange(2.0))
-    with pytest.raises(poptorch.Error, match="'length' has changed"):
-        executor.load_state_dict({"length": torch.tensor(2)})
+    executor.load_state_dict({"length": torch.tensor(2)})
+    assert_same(executor(torch.arange(4.0)), torch.arange(3.0))
 
 
 def test_loops_and_branches_follow_the_data():

@@ -1,0 +1,73 @@
+"""Which training flags an executor runs with.
+
+An executor follows `train()` and `eval()` on its model. But programs also keep a training and an inference executor of
+one model, and switch the model's mode for one of them alone. So an executor ignores a switch once one of the other kind
+has been made or called in the mode that suits it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+Flags = dict[torch.nn.Module, bool]
+
+_everyone: weakref.WeakSet[Modes] = weakref.WeakSet()
+
+
+class Modes:
+    """One executor's view of its model's `training` flags."""
+
+    def __init__(self, module: torch.nn.Module, trains: bool) -> None:
+        self._module, self._trains = module, trains
+        self._seen = self._own = _flags(module)
+        self._started_in_eval = not module.training
+        self.was_told_to_evaluate = False
+        """`eval()` was called on the executor itself, and the model has stayed in that mode."""
+        _everyone.add(self)
+        self._claim()
+
+    @property
+    def was_switched_to_eval(self) -> bool:
+        """The model has left training mode since it was wrapped, and not for another executor's sake."""
+        return not (self._own[self._module] or self._started_in_eval)
+
+    def set(self, training: bool) -> None:
+        """Switch the model's mode for this executor, whatever others do."""
+        self._module.train(training)
+        self._seen = self._own = _flags(self._module)
+        self.was_told_to_evaluate = not training
+        self._claim()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Catch up with the model, and give it this executor's flags during the block."""
+        if (now := _flags(self._module)) != self._seen:
+            is_switch = now[self._module] != self._seen[self._module]
+            kept = {part: flag for part, flag in self._own.items() if now.get(part) == self._seen.get(part, flag)}
+            self._seen, self._own = now, now if is_switch else now | kept
+            self.was_told_to_evaluate &= not self._own[self._module]
+            self._started_in_eval &= not self._own[self._module]
+        self._claim()
+        differing = [part for part, flag in self._own.items() if flag != now[part]] if self._own is not now else []
+        for part in differing:
+            part.training = self._own[part]
+        try:
+            yield
+        finally:
+            for part in differing:
+                part.training = now[part]
+
+    def _claim(self) -> None:
+        if self._seen[self._module] == self._trains:
+            for other in _everyone:
+                shares = other._module in self._seen or self._module in other._seen
+                if other._trains != self._trains and shares and other._own[other._module] == other._trains:
+                    other._seen = other._seen | {part: self._seen[part] for part in other._seen if part in self._seen}
+
+
+def _flags(module: torch.nn.Module) -> Flags:
+    return {part: part.training for part in module.modules()}
