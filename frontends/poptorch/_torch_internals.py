@@ -72,6 +72,12 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
+def hooks_added_by(register: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """Given `register_hook` or `register_prehook` of an autograd node, return the hooks that it has been given."""
+    with register(print) as handle:
+        return [hook for key, hook in handle.hooks_dict_ref().items() if key != handle.id]
+
+
 def transform_besides_vmap() -> bool:
     """Tell whether the innermost running transform of `torch.func` is another than `vmap`."""
     innermost = torch._C._functorch.peek_interpreter_stack()

@@ -93,6 +93,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     functions: list[tuple[Any, str, Callable[..., Any]]] = [
         (torch.nn.SyncBatchNorm, "forward", _synced_batch_norm),
         (torch.nn.modules.module, "BackwardHook", _backward_hooks),
+        (torch.autograd.function.FunctionCtx, "set_materialize_grads", _set_materialize_grads),
         (*internals.CHECKPOINT_GENERATOR, _checkpoint_generator),
         # These two look at a mask's data, and only to choose a faster kernel.
         (*internals.DETECT_CAUSAL_MASK, lambda recorder, own, mask, is_causal=None, size=None: is_causal is True),
@@ -144,6 +145,10 @@ def _synced_batch_norm(recorder: Recorder, own: Callable[..., Any], norm: Any, i
 def _backward_hooks(recorder: Recorder, own: Callable[..., Any], module: torch.nn.Module, *kinds: Any) -> Any:
     name = f"A backward hook of the module '{recorder.modules[-1]}'"
     return own(module, *([recorder.gradients.checked(hook, name) for hook in hooks] for hooks in kinds))
+
+
+def _set_materialize_grads(recorder: Recorder, own: Callable[..., Any], context: Any, value: bool) -> None:
+    recorder.gradients.materializes[context] = value
 
 
 def _apply_function(kind: Any, *args: Any, **kwargs: Any) -> Any:

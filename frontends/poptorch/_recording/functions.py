@@ -112,6 +112,11 @@ def _text(recorder: Recorder, func: Any, x: Tensor, *args: Any, **kwargs: Any) -
     return f"tensor(..., device='ipu:0', size={tuple(x.shape)}, dtype={x.dtype})"
 
 
+@_replaces(Tensor.__deepcopy__)
+def _deep_copy(recorder: Recorder, func: Any, x: Tensor, memo: Any) -> Tensor:
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
 @_replaces(Tensor.ipu)
 def _moved(recorder: Recorder, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return x
@@ -135,6 +140,13 @@ def _register_hook(recorder: Recorder, func: Any, x: Tensor, hook: Any) -> Any:
     if not (recorder.training and x.requires_grad):
         return func(torch.zeros((), requires_grad=x.requires_grad or not recorder.training), hook)
     return recorder.gradients.add_hook(x, hook, f"The hook that is registered {recorder.describe_caller()}")
+
+
+@_replaces(Tensor.grad_fn.__get__)
+def _grad_fn(recorder: Recorder, func: Any, x: Tensor) -> Any:
+    if (node := func(x)) is not None and not isinstance(node, torch.autograd.function.FunctionCtx):
+        recorder.gradients.seen_nodes.setdefault(node, recorder.describe_caller())
+    return node
 
 
 @_replaces(Tensor.grad.__set__, Tensor.register_post_accumulate_grad_hook)

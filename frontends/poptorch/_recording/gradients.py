@@ -23,7 +23,7 @@ from poptorch._recording.control import subgraph
 from poptorch._recording.gradient_ops import Backward, CustomGradient, SavedForBackward
 from poptorch._recording.loss import gradient_path
 from poptorch._recording.recorder import Recorder
-from poptorch._torch_internals import FakeTensor, unrecorded
+from poptorch._torch_internals import FakeTensor, hooks_added_by, unrecorded
 from poptorch.poptorch_core import Error
 
 Hook = Callable[..., Any]
@@ -38,7 +38,7 @@ class _Rule:
     node: Node
     dtypes: list[torch.dtype]
     """Those of the node's outputs."""
-    function: Callable[[list[torch.Tensor]], Gradients]
+    function: Callable[[Gradients], Gradients]
 
 
 @dataclass
@@ -55,6 +55,10 @@ class CustomGradients:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.materializes: dict[Any, bool] = {}
+        """What each Function's context has been told by `set_materialize_grads`."""
+        self.seen_nodes: dict[Any, str] = {}
+        """The nodes of PyTorch's own ops that the model has got from `grad_fn`, and where."""
         self._rules: list[_Rule] = []
         self._hooked: dict[Value, _Hooked] = {}
 
@@ -71,17 +75,18 @@ class CustomGradients:
         context: Any = next((y.grad_fn for y in tracked.values() if isinstance(y.grad_fn, kind._backward_cls)), None)
         if context is None:
             raise recorder.error(f"{kind.__qualname__} writes to a view in place. Pass it a clone of the view.")
-        hooks: OrderedDict[int, Hook] = OrderedDict()
-        context.register_hook = lambda hook: _added(hooks, hook)  # That is how a module's backward hooks arrive.
         name = f"{kind.__qualname__}.backward"
 
-        def backward(given: list[torch.Tensor]) -> Gradients:
-            known = dict(zip(tracked, given))
-            dys = tuple(known[i] if i in known else _zeros_like(y) for i, y in enumerate(outputs))
+        def backward(given: Gradients) -> Gradients:
+            known = {i: dy for i, dy in zip(tracked, given) if dy is not None}
+            missing = _zeros_like if self.materializes.get(context, True) else lambda y: None
+            dys = tuple(known[i] if i in known else missing(y) for i, y in enumerate(outputs))
+            for hook in hooks_added_by(context.register_prehook):
+                dys = hook(dys) or dys
             dxs = as_tuple(context.apply(*dys))
             if len(dxs) < len(arguments) or any(dx is not None for dx in dxs[len(arguments) :]):
                 raise Error(f"{name} returned {len(dxs)} gradients, but `forward` took {len(arguments)} arguments.")
-            for hook in hooks.values():
+            for hook in hooks_added_by(context.register_hook):  # A module's backward hooks are among these.
                 dxs = hook(tuple(dx if i in sources else None for i, dx in enumerate(dxs)), dys) or dxs
             return [dxs[i] for i in sources]
 
@@ -104,7 +109,7 @@ class CustomGradients:
         if (value := readings[0]) not in self._hooked:
             hooks: OrderedDict[int, Hook] = OrderedDict()
 
-            def backward(given: list[torch.Tensor]) -> Gradients:
+            def backward(given: Gradients) -> Gradients:
                 (gradient,) = given
                 for each in hooks.values():
                     gradient = gradient if (new := each(gradient)) is None else new
@@ -113,7 +118,9 @@ class CustomGradients:
             node = recorder.graph.add(CustomGradient(1), [cast(Tensor, value)] * 2, Site(source=recorder.source()))
             self._hooked[value] = _Hooked(node, readings, hooks)
             self._rules.append(_Rule(name, node, [tensor.dtype], backward))
-        return _added(self._hooked[value].hooks, self.checked(hook, name))
+        handle = RemovableHandle(self._hooked[value].hooks)
+        self._hooked[value].hooks[handle.id] = self.checked(hook, name)
+        return handle
 
     def add_hooks_of_parameters(self, module: torch.nn.Module) -> None:
         """Take over the hooks that were registered before the recording."""
@@ -150,6 +157,9 @@ class CustomGradients:
 
     def finish(self, loss: Tensor) -> None:
         """Record the gradients that `loss` needs. Call it while ops are being recorded."""
+        for seen, caller in self.seen_nodes.items():
+            if hooks_added_by(seen.register_hook) or hooks_added_by(seen.register_prehook):
+                raise Error(f"A hook on the grad_fn that is read {caller} cannot run. Register it on the tensor.")
         for hooked in self._hooked.values():
             for value in dict.fromkeys(cast(list[Tensor], hooked.readings)):
                 _redirect([x for x in value.consumers if x is not hooked.node], value, hooked.node.outputs[0])
@@ -162,7 +172,7 @@ class CustomGradients:
         with subgraph(recorder, "custom_gradients") as scope, torch.no_grad(), torch.autocast("cpu", enabled=False):
             backward = Backward(scope.graph)
             for rule in rules:
-                self._record(rule, backward)
+                self._record(rule, backward, reached)
                 if len(self._rules) > count:
                     raise Error(f"{rule.name} computes gradients itself. Write its formula out.")
                 if any(not isinstance(memory.tensor, FakeTensor) for memory in scope.outer_values):
@@ -172,10 +182,11 @@ class CustomGradients:
                     )
         self._save_for(scope.graph, last_site)
 
-    def _record(self, rule: _Rule, backward: Backward) -> None:
+    def _record(self, rule: _Rule, backward: Backward, reached: set[Tensor]) -> None:
         recorder, node = self.recorder, rule.node
         given = [backward.graph.add_input(f"{backward.graph.name}/given", y.type) for y in node.outputs]
-        gradients = rule.function([recorder.new_tensor(x, dtype) for x, dtype in zip(given, rule.dtypes)])
+        dys = [recorder.new_tensor(x, dtype) for x, dtype in zip(given, rule.dtypes)]
+        gradients = rule.function([dy if y in reached else None for y, dy in zip(node.outputs, dys)])
         results: list[Any] = []
         for x, dx in zip(node.inputs[len(given) :], gradients):
             if dx is None:
@@ -205,12 +216,6 @@ def _sites_near(x: Tensor, graph: Graph) -> Iterator[Site]:
         yield x.producer.site
     for y in (y for node in x.consumers if node.graph is graph for y in node.outputs):
         yield from _sites_near(y, graph)
-
-
-def _added(hooks: OrderedDict[int, Hook], hook: Hook) -> RemovableHandle:
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    return handle
 
 
 def _redirect(readers: Sequence[Node], old: Tensor, new: Tensor) -> None:

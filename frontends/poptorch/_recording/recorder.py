@@ -19,7 +19,7 @@ from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import as_tuple
 from ipusim.ops.creation import Full
 from ipusim.ops.random import DeriveSeed, RandomUniform
-from ipusim.ops.shape import Detach
+from ipusim.ops.shape import Detach, Identity
 from ipusim.site import Site
 from ipusim.types import INT32, is_float
 from ipusim.value import Value
@@ -280,7 +280,7 @@ def _certain_comparison(x: Tensor) -> np.ndarray | None:
 
 
 def _source_op(x: Tensor) -> Any:
-    return x.producer and (_source_op(x.producer.inputs[0]) if isinstance(x.producer.op, Detach) else x.producer.op)
+    return x.producer and (_source_op(x.producer.inputs[0]) if isinstance(x.producer.op, Identity) else x.producer.op)
 
 
 def _follows_from(x: Tensor, buffers: set[Tensor]) -> bool:

@@ -1,5 +1,6 @@
 """What real programs do in `forward` gives eager PyTorch's results and weights, or a refusal that names the cause."""
 
+import copy
 import gc
 import random
 import threading
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import poprep
 import poptorch
+from poptorch._recording.recorder import active
 from tests.frontends.poptorch.support import Function, batch, on_device, replicated
 
 
@@ -202,6 +204,17 @@ class FusedCrossEntropy(Custom):
         return softmax.mul_(dy), None
 
 
+class Either(Custom):
+    @staticmethod
+    def forward(context, x):
+        context.set_materialize_grads(False)
+        return x * 1, x * 2
+
+    @staticmethod
+    def backward(context, one, two):
+        return one if two is None else two
+
+
 class Blocked(Custom):
     forward = staticmethod(lambda context, x: x * 2)
     backward = staticmethod(lambda context, dy: None)
@@ -267,6 +280,7 @@ GRADIENTS = {
     ),
     "several outputs": hidden(lambda m, h: (parts := Halves.apply(h))[0] + parts[3].gather(1, parts[2])),
     "an unused output": hidden(lambda m, h: Halves.apply(h)[3]),
+    "gradients that are not materialised": hidden(lambda m, h: Either.apply(h)[0]),
     "mark_dirty": hidden(lambda m, h: (DoubleInPlace.apply(h), h)[1]),
     "a fused loss": Habit(lambda m, x, y: FusedCrossEntropy.apply(m.logits(x), y)),
     "a backward that returns None": hidden(lambda m, h: Blocked.apply(h) + h),
@@ -363,6 +377,7 @@ MODES = {
     ),
     "enable_grad inside no_grad": hidden(gradient_inside_no_grad),
     "inference_mode": hidden(lambda m, h: h + torch.inference_mode()(torch.cos)(h).clone()),
+    "a deep copy": hidden(lambda m, h: h * copy.deepcopy(h.detach())),
     "a write through data": hidden(clamps_its_weight),
     "autocast on the input's device": Habit(autocast_inside, loss=last, tolerance=1e-2),
     "autocast around the call": Habit(
@@ -442,12 +457,12 @@ def test_a_custom_backward_in_a_checkpoint_sees_the_dropout_of_the_forward_pass(
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints_save_memory_in_the_report(reentrant):
     def peak(run):
-        def function(h):
-            for _ in range(4):
-                h = run(lambda h: h.sin().sin().sin().sin(), h)
+        def function(w, h):
+            for _ in range(6):
+                h = run(lambda h: (((h @ w).tanh() @ w).tanh() @ w).tanh(), h)
             return h.sum()
 
-        executor = poptorch.trainingModel(Function(function, torch.ones(4096)))
+        executor = poptorch.trainingModel(Function(function, torch.ones(8, 8), torch.ones(512, 8)))
         executor.compile()
         return poprep.report(executor).peak_bytes[0]
 
@@ -489,6 +504,7 @@ REFUSED = {
         Habit(setup=lambda m: m.b.register_full_backward_hook(lambda *args: None)),
         "module 'b' changes no gradient",
     ),
+    "a hook on a grad_fn": (hidden(lambda m, h: (h.grad_fn.register_hook(print), h)[1]), "Register it on the tensor"),
     "an old module hook": (Habit(setup=lambda m: m.b.register_backward_hook(print)), "register_full_backward_hook"),
     "a hook after accumulation": (
         Habit(setup=lambda m: m.a.bias.register_post_accumulate_grad_hook(print)),
@@ -585,7 +601,6 @@ def test_other_threads_run_eager_code_during_a_recording_and_wait_to_record():
 
 def test_no_tensor_that_a_recording_knows_by_its_id_is_freed():
     """A later tensor could get that id, and with it the wrong value."""
-    from poptorch._recording.recorder import active
 
     def function(x):
         y = (x * 2).unsqueeze_(0)

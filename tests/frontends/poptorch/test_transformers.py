@@ -43,7 +43,16 @@ def llama():
 
 
 def mixtral():
-    return hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=4, num_experts_per_tok=2))
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+    return hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, **experts, output_router_logits=True))
+
+
+def checkpointed_opt():
+    """Its LayerDrop draws a number even if the probability is 0."""
+    sizes = {"hidden_size": 16, "ffn_dim": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = hf.OPTForCausalLM(hf.OPTConfig(**sizes, vocab_size=VOCABULARY, max_position_embeddings=8, dropout=0.0))
+    model.gradient_checkpointing_enable()
+    return model
 
 
 def t5():
@@ -92,7 +101,7 @@ class Loss(torch.nn.Module):
 
 
 CASES = [
-    *((build, text) for build in (gpt2, llama, mixtral, t5, bert, lora)),
+    *((build, text) for build in (gpt2, llama, mixtral, checkpointed_opt, t5, bert, lora)),
     (vit, images),
     (resnet, images),
     (whisper, speech),
