@@ -17,9 +17,8 @@ if TYPE_CHECKING:
     from poprep.files import DamagedFileError
     from poprep.preemption import preempted
     from poprep.reporting import report
-    from poprep.storage.checkpoint_file import read_checkpoint
     from poprep.storage.identity import executable_info
-    from poprep.storage.interchange import write_checkpoint
+    from poprep.storage.interchange import read_checkpoint, write_checkpoint
     from poprep.storage.loading import load_checkpoint
     from poprep.storage.manager import CheckpointManager
     from poprep.storage.saving import save_checkpoint
@@ -52,7 +51,7 @@ _EXPORTS = {
     "executable_info": "poprep.storage.identity",
     "load_checkpoint": "poprep.storage.loading",
     "preempted": "poprep.preemption",
-    "read_checkpoint": "poprep.storage.checkpoint_file",
+    "read_checkpoint": "poprep.storage.interchange",
     "report": "poprep.reporting",
     "save_checkpoint": "poprep.storage.saving",
     "without_weights": "poprep.weightless",

@@ -7,6 +7,8 @@ import os
 import re
 import secrets
 import shutil
+import stat
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,10 +26,11 @@ _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+:)/(?P<second_slash>/?)")
 _PARTIAL = re.compile(r"\.(?P<target>.*)\.[0-9a-f]{8}\.partial", re.DOTALL)
 _NAME_LENGTH = 40  # How much of a file's name its partial file repeats. The whole must stay within 255 bytes.
 _IDLE_SECONDS = 600
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 class DamagedFileError(popart_exception):
-    """A file is truncated, fails a checksum, or is not in the format that was expected."""
+    """A file is truncated, fails a checksum, or is in no known format."""
 
 
 def local_path(path: FileName) -> Path:
@@ -53,29 +56,50 @@ def writable_path(path: FileName) -> Path:
 
 
 @contextmanager
-def replacing(path: FileName, make_folders: bool = False) -> Iterator[Path]:
+def replacing(path: FileName, make_folders: bool = False, like: Path | None = None) -> Iterator[Path]:
     """Give the block a temporary path to write. It replaces `path` once the block has ended and it is on disk.
 
     `path` is checked by `writable_path`, and what killed writers left of it is removed first. A failure raises
-    `popart_exception`, and leaves the old file as it was.
+    `popart_exception`, and leaves the old file as it was. The new file gets the permissions of the old one or, if
+    there is none, of the file `like`.
     """
     target = Path(os.path.realpath(writable_path(path)))  # A link keeps pointing at the file.
-    try:
-        if make_folders:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        remove_leftovers(target.parent, lambda name: name == target.name[:_NAME_LENGTH])
-        with _partial_file(target) as temporary:
+    model = like if like and not target.is_file() else target
+    with _writing(path, target, make_folders):
+        with _partial_file(target, 0o600 if model.is_file() else 0o666) as temporary:
             yield temporary
-            _sync(temporary)
-            if target.is_file():
-                shutil.copymode(target, temporary)
+            make_ready(temporary, model)
             os.replace(temporary, target)
         _sync(target.parent)
-    except OSError as error:
-        raise popart_exception(
-            f"Failed to open file {os.fsdecode(path)} and write it: {error.strerror or error}. "
-            "Check that its folder exists, can be written to and has room."
-        ) from None
+
+
+def make_ready(temporary: Path, like: Path) -> None:
+    """Put a written file on disk, and open it to those who can use the file `like`, if that exists."""
+    _sync(temporary)
+    if not like.is_file():
+        return
+    status = like.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    try:
+        if temporary.stat().st_gid != status.st_gid:
+            os.chown(temporary, -1, status.st_gid)
+    except OSError:  # The writer is not in that group. Its own group gets no more than everybody has.
+        mode &= ~0o070 | (mode & 0o007) << 3
+    if sys.platform == "linux":
+        with suppress(OSError):  # The file may have inherited an access list from its folder.
+            os.removexattr(temporary, _ACCESS_LIST)
+        with suppress(OSError):
+            os.setxattr(temporary, _ACCESS_LIST, os.getxattr(like, _ACCESS_LIST))
+    temporary.chmod(mode)
+
+
+@contextmanager
+def scratch_beside(path: FileName) -> Iterator[Path]:
+    """Give the block a private path from which to make the file `path`. It is removed like a partial file."""
+    target = Path(os.path.realpath(writable_path(path)))
+    with _writing(path, target, make_folders=True), _partial_file(target, 0o600) as temporary:
+        (folder := _scratch_folder(temporary)).mkdir(0o700)
+        yield folder / target.name
 
 
 @contextmanager
@@ -85,7 +109,7 @@ def scratch_for(temporary: Path) -> Iterator[Path]:
     `temporary` comes from `replacing`. If the writer is killed, the library's files are removed together with it.
     """
     folder = _scratch_folder(temporary)
-    folder.mkdir()
+    folder.mkdir(0o700)
     yield folder / "file"
     shutil.copymode(temporary, folder / "file")
     os.replace(folder / "file", temporary)
@@ -139,13 +163,28 @@ def write_once(distribution: Distribution, call: str, write: Callable[[], object
 
 
 @contextmanager
-def _partial_file(target: Path) -> Iterator[Path]:
+def _writing(path: FileName, target: Path, make_folders: bool) -> Iterator[None]:
+    """Prepare the folder of `target`, and word the block's `OSError` for the user, who called the file `path`."""
+    try:
+        if make_folders:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        remove_leftovers(target.parent, lambda name: name == target.name[:_NAME_LENGTH])
+        yield
+    except OSError as error:
+        raise popart_exception(
+            f"Failed to open file {os.fsdecode(path)} and write it: {error.strerror or error}. "
+            "Check that its folder exists, can be written to and has room."
+        ) from None
+
+
+@contextmanager
+def _partial_file(target: Path, mode: int) -> Iterator[Path]:
     """Make an empty hidden file beside `target`, lock it for as long as the block runs, and then remove it."""
     while True:
         temporary = target.parent / f".{target.name[:_NAME_LENGTH]}.{secrets.token_hex(4)}.partial"
         with ExitStack() as stack:
             if target.parent.exists():  # Otherwise the block either makes the folder or fails.
-                descriptor = stack.enter_context(_opened(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL))
+                descriptor = stack.enter_context(_opened(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode))
                 _lock(descriptor, fcntl.LOCK_EX)
                 if not temporary.exists():  # Another writer took it for a leftover before it was locked.
                     continue
@@ -175,8 +214,8 @@ def _remove(temporary: Path) -> None:
 
 
 @contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
+def _opened(path: Path, flags: int, mode: int = 0o666) -> Iterator[int]:
+    descriptor = os.open(path, flags, mode)
     try:
         yield descriptor
     finally:

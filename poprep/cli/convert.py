@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ipusim.errors import popart_exception
-from poprep.cli._text import file_name, progress, shown
+from poprep.cli._text import file_name, progress
 from poprep.files import writable_path
 from poprep.storage import interchange
 from poprep.storage.dtypes import EXTENDED_FLOATS, named_dtype
-from poprep.storage.safetensors_file import shard_paths, write_as_safetensors
+from poprep.storage.safetensors_file import files_replaced_by, write_as_safetensors
 from poprep.storage.selection import Choice, Selection, selected
 from poprep.storage.source import Source
 
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         with progress(target.name, sum(source.listed[name].stored.nbytes for name in names.values())) as advance:
             tensors = Selection(source, names, named_dtype(arguments.cast) if arguments.cast else None, advance)
             _write(target, tensors, arguments.model, arguments.force)
-        if lost := _left_behind(tensors, format):
+        if lost := interchange.left_behind(tensors, format):
             print(f"A .{format} file has no place for {', '.join(lost)}.", file=sys.stderr)
     print(f"Wrote {target}")
     return 0
@@ -81,10 +81,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _write(target: Path, tensors: Source, model: Path | None, force: bool) -> None:
     format = interchange.format_of(target)
-    if not force and (taken := [path for path in (target, *shard_paths(target, tensors)) if path.exists()]):
+    if not force and (taken := files_replaced_by(target)):
         raise popart_exception(f"'{taken[0]}' exists. Choose another name, or pass --force to replace it.")
     if format == "safetensors":
-        write_as_safetensors(target, tensors)
+        write_as_safetensors(target, tensors, force=force)
     elif format == "npz":
         interchange.write_as_npz(target, tensors)
     elif format == "onnx":
@@ -109,10 +109,3 @@ def _renaming(source: Source, rules: Sequence[str]) -> dict[str, str | None]:
             raise popart_exception(f"No tensor of {source.label} is called {old!r}. `poprep inspect` lists the names.")
         renaming = {name: new_name or None for name, new_name in found.items()} | renaming
     return renaming
-
-
-def _left_behind(tensors: Source, format: interchange.Format) -> list[str]:
-    if format == "checkpoint":
-        return []
-    replicas = [f"the other replicas' values of {shown(name)}" for name, x in tensors.listed.items() if x.per_replica]
-    return replicas if format == "safetensors" or tensors.metadata is None else ["the metadata", *replicas]

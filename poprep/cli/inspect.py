@@ -17,11 +17,11 @@ import numpy as np
 from ipusim.errors import popart_exception
 from poprep.cli._text import file_name, progress, shown, table
 from poprep.files import DamagedFileError
-from poprep.storage.checkpoint_file import CheckpointFile, read_checkpoint
+from poprep.storage.checkpoint_file import CheckpointFile, open_checkpoint
 from poprep.storage.container import piece_length
 from poprep.storage.dtypes import EXTENDED_FLOATS, dtype_name, is_real
-from poprep.storage.folder import numbered_files
-from poprep.storage.interchange import ExecutableVariables, format_of, open_tensors
+from poprep.storage.folder import Health, numbered_files
+from poprep.storage.interchange import ExecutableVariables, open_tensors, stored_format
 from poprep.storage.source import Source
 
 _LONGEST_ARRAY = 64
@@ -48,12 +48,12 @@ def _folder(folder: Path, with_stats: bool) -> dict[str, Any]:
             f"Cannot inspect '{folder}': Is a directory, and has no checkpoint such as step-000000001.h5. Name a "
             "file in it, or a CheckpointManager's folder."
         )
-    steps, latest = [], None
+    steps, latest, health = [], None, Health(files)
     for step, path in files:
         row = {"step": step, "file": path.name, "bytes": None, "state": "damaged", "metadata": None}
         try:
-            with read_checkpoint(path) as file:
-                state = "not finite" if file.non_finite else "finite"
+            with open_checkpoint(path) as file:
+                state = "not finite" if health.faults(path) else "finite"
                 row |= {"bytes": file.container.size, "state": state, "metadata": _plain(file.metadata)}
             latest = path
         except DamagedFileError:
@@ -64,7 +64,7 @@ def _folder(folder: Path, with_stats: bool) -> dict[str, Any]:
 
 def _file(path: Path, with_stats: bool) -> dict[str, Any]:
     with open_tensors(path) as source:
-        summary: dict[str, Any] = {"file": str(path), "bytes": path.stat().st_size, "kind": format_of(path)}
+        summary: dict[str, Any] = {"file": str(path), "bytes": path.stat().st_size, "kind": stored_format(path)}
         summary |= {"metadata": _plain(source.metadata)}
         tensors: dict[str, dict[str, Any]] = {
             name: {"dtype": dtype_name(x.stored.dtype), "shape": list(x.stored.shape), "bytes": x.stored.nbytes}

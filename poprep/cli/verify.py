@@ -1,6 +1,7 @@
-"""Compare every checksum of checkpoints, executables, or the checkpoints in a CheckpointManager's folder.
+"""Search files of any format, or the checkpoints in a CheckpointManager's folder, for damage.
 
-The status is 0 if all the files are sound, and 1 otherwise.
+Checkpoints, executables and .npz files have checksums. Of safetensors and ONNX files, only the structure is checked.
+The status is 1 if a file is damaged, or else 2 if one could not be checked, and otherwise 0.
 """
 
 from __future__ import annotations
@@ -12,8 +13,10 @@ from pathlib import Path
 
 from ipusim.errors import popart_exception
 from poprep.cli._text import file_name, progress
+from poprep.files import DamagedFileError
 from poprep.storage.container import Container
 from poprep.storage.folder import numbered_files
+from poprep.storage.interchange import open_tensors, stored_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,17 +26,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
-    status = 0
+    failures = set()
     for path in chain.from_iterable(map(_files_at, arguments.files)):
         try:
-            with Container(path) as container, progress(path.name, container.size) as advance:
-                container.verify(advance)
+            print(f"{path}: OK, {_verified(path)}")
         except popart_exception as error:
             print(error, file=sys.stderr)
-            status = 1
-        else:
-            print(f"{path}: OK, a sound {container.manifest['kind']} of {container.size:,} bytes")
-    return status
+            failures.add(1 if isinstance(error, DamagedFileError) else 2)
+    return min(failures, default=0)
+
+
+def _verified(path: Path) -> str:
+    """Raise unless the file is sound, and say what it is."""
+    if (format := stored_format(path)) == "checkpoint":
+        with Container(path) as container, progress(path.name, container.size) as advance:
+            container.verify(advance)
+        return f"a sound {container.manifest['kind']} of {container.size:,} bytes"
+    with open_tensors(path) as source:
+        source.confirm(source.scan(0, 1))
+        return f"a sound {format} file of {len(source):,} tensors{'' if format == 'npz' else ', without checksums'}"
 
 
 def _files_at(path: Path) -> list[Path]:

@@ -1,8 +1,10 @@
 """Tensors whose data is not in the parsed model. There are three kinds.
 
 - **Updated in place:** in a file that `saveInitializersExternally` wrote. Saving the model rewrites that file.
-- **Borrowed:** in an exporter's file, which is only ever read.
+- **Borrowed:** in an exporter's file, which is only ever read, and must not change meanwhile.
 - **Held:** in an array that a session keeps, so that the parsed model does not hold a second copy.
+
+Data is copied out of its file, and not mapped: a map shows later writes, and kills the process if the file shrinks.
 """
 
 from __future__ import annotations
@@ -18,10 +20,12 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
+from poprep.files import DamagedFileError
+from poprep.session.host_arrays import adopted
 from poprep.weightless import is_weightless
 
-MAPPED_BYTES = 128 << 20
-"""A data file of this size is memory-mapped. A smaller one is read, so that it may be overwritten afterwards."""
+LARGE_BYTES = 128 << 20
+"""What is read from a file of this size rests in the host's temporary files, rather than in memory or in the model."""
 
 _BORROWED = "poprep.borrowed"
 _ZEROS = bytes(16)
@@ -83,6 +87,13 @@ def point_to(tensor: onnx.TensorProto, file: str, offset: int, length: int, borr
         tensor.metadata_props.add(key=_BORROWED)
 
 
+def borrow(tensor: onnx.TensorProto, file: Path, offset: int, length: int) -> None:
+    """Refer to data in `file` as it is now. `read` refuses it once the file has changed."""
+    point_to(tensor, str(file), offset, length, borrowed=True)
+    if file.is_file():
+        tensor.metadata_props[-1].value = _stamp(file.stat())
+
+
 def hold(tensor: onnx.TensorProto, array: np.ndarray) -> None:
     """Make `array` the tensor's data, and read-only. The caller must keep the array alive."""
     key = f"#{secrets.token_hex(8)}"  # ONNX's own tools also start a location in memory with "#".
@@ -99,10 +110,20 @@ def read(tensor: onnx.TensorProto, dtype: np.dtype, folder: Path = Path()) -> np
     file, shape = folder / name, tuple(tensor.dims)
     if not check_present(tensor, math.prod(shape) * dtype.itemsize, folder):
         return np.ndarray(shape, dtype, _ZEROS, strides=(0,) * len(shape))
-    if file.stat().st_size < MAPPED_BYTES:
-        return np.fromfile(file, dtype, math.prod(shape), offset=offset).reshape(shape)
-    array = np.ndarray(shape, dtype, _mapped(file), offset)
-    return array if array.flags.aligned else array.copy()  # NumPy sums unaligned arrays in another order.
+    with file.open("rb") as stream:
+        status = os.fstat(stream.fileno())
+        is_large = status.st_size >= LARGE_BYTES
+        if is_large and is_weightless():  # Such a session never runs, and must not take the time or room of a copy.
+            return np.ndarray(shape, dtype, _mapped(file), offset)
+        array = np.fromfile(stream, dtype, math.prod(shape), offset=offset)
+        stamps = {_stamp(status), _stamp(os.fstat(stream.fileno()))}
+    stamps.update(entry.value for entry in tensor.metadata_props if entry.key == _BORROWED and entry.value)
+    if len(stamps) > 1 or array.size < math.prod(shape):
+        raise popart_exception(
+            f"'{file}', which holds the data of tensor '{tensor.name}', has changed since its model was opened. Open "
+            "the model again."
+        )
+    return adopted(array.reshape(shape)) if is_large and not is_borrowed(tensor) else array.reshape(shape)
 
 
 def check_present(tensor: onnx.TensorProto, length: int, folder: Path = Path()) -> bool:
@@ -115,13 +136,17 @@ def check_present(tensor: onnx.TensorProto, length: int, folder: Path = Path()) 
     if is_weightless():
         return False
     if size is None:
-        raise popart_exception(
+        raise DamagedFileError(
             f"The data of tensor '{tensor.name}' should be stored in {file}, but it doesn't exist or is not "
             "accessible. Keep a model and its data files together."
         )
-    raise popart_exception(
+    raise DamagedFileError(
         f"'{file}' is truncated: it has {size} bytes, but tensor '{tensor.name}' lies at {offset} to {end}."
     )
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} bytes at {status.st_mtime_ns}"
 
 
 def _mapped(file: Path) -> mmap.mmap:

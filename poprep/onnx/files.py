@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ipusim.errors import popart_exception
+from poprep.files import DamagedFileError
 from poprep.onnx import external, wire
 from poprep.onnx.marks import BUILDER
 from poprep.onnx.structure import all_graphs, all_tensors, sorted_nodes
@@ -21,6 +21,7 @@ from poprep.onnx.tensors import data_size, host_dtype, set_data, to_array
 from poprep.onnx.writing import GRAPH, INITIALIZER
 from poprep.onnx.writing import serialise as serialise
 from poprep.onnx.writing import write_model as write_model
+from poprep.session.host_arrays import adopted
 
 ModelSource = bytes | str | os.PathLike[str] | onnx.ModelProto
 
@@ -37,23 +38,29 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     with _opened(source) as (data, file):
         model = _checked(onnx.ModelProto.FromString(data), len(data), file)
         borrowed = list(filter(external.is_borrowed, all_tensors(model.graph)))
-        if sum(map(data_size, borrowed)) < external.MAPPED_BYTES:
+        if sum(map(data_size, borrowed)) < external.LARGE_BYTES:
             for tensor in borrowed:
                 _embed(tensor)
         return model
 
 
-def read_apart(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+def read_apart(source: ModelSource, lazily: bool = False) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """Like `read_model`, but return the large initializers as read-only arrays, and a model with no copy of them.
 
-    `to_array` gives those same arrays for the model's tensors, for as long as the caller keeps them.
+    `to_array` gives those same arrays for the model's tensors, for as long as the caller keeps them. With `lazily`,
+    initializers in data files are not among them, and `to_array` reads each when it is asked to.
     """
     with _opened(source) as (data, file):
         arrays: dict[str, np.ndarray] = {}
         model = onnx.ModelProto.FromString(b"".join(_without_payloads(data, (GRAPH, INITIALIZER), arrays)))
         for tensor in _checked(model, len(data), file).graph.initializer:
-            if external.is_borrowed(tensor) and tensor.name not in arrays:
-                external.hold(tensor, arrays.setdefault(tensor.name, to_array(tensor)))
+            if not external.is_external(tensor) or tensor.name in arrays:
+                continue
+            if lazily:
+                name, offset = external.location(tensor)
+                external.borrow(tensor, Path(name).absolute(), offset, data_size(tensor))
+            elif external.is_borrowed(tensor):
+                external.hold(tensor, arrays.setdefault(tensor.name, adopted(to_array(tensor))))
         for tensor in filter(external.is_borrowed, all_tensors(model.graph)[len(model.graph.initializer) :]):
             _embed(tensor)
         return model, arrays
@@ -74,20 +81,19 @@ def _opened(source: ModelSource) -> Iterator[tuple[memoryview, Path | None]]:
         try:
             yield data, file
         except DecodeError:
-            raise popart_exception(f"Its {len(data)} bytes are truncated or are not an ONNX model.") from None
+            raise DamagedFileError(f"Its {len(data)} bytes are truncated or are not an ONNX model.") from None
     except (OSError, popart_exception) as error:
         cause = f"{error.strerror}." if isinstance(error, OSError) else error
         origin = f"'{source!s}'" if file else "of bytes"
-        raise popart_exception(
+        raise (DamagedFileError if isinstance(error, DamagedFileError) else popart_exception)(
             f"Failed to load a ModelProto from the string {origin}: {cause} Check that it is either a valid path to an "
             "existing onnx model file, or is a valid onnx ModelProto string."
         ) from None
 
 
-def _contents(file: Path) -> bytes | mmap.mmap:
-    with file.open("rb") as stream:
-        has_size = os.fstat(stream.fileno()).st_size  # A pipe has none, and cannot be mapped.
-        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if has_size else stream.read()
+def _contents(file: Path) -> bytes | np.ndarray:
+    """A copy, since a map would kill the process if the file shrank. A large one leaves memory to the tensors."""
+    return adopted(np.fromfile(file, np.uint8)) if file.stat().st_size >= external.LARGE_BYTES else file.read_bytes()
 
 
 def _without_payloads(message: memoryview, path: tuple[int, ...], arrays: dict[str, np.ndarray]) -> list[wire.Piece]:
@@ -124,7 +130,7 @@ def _checked(model: onnx.ModelProto, size: int, file: Path | None) -> onnx.Model
     # A file that is cut between two fields still parses. The opsets come after the graph.
     if not model.HasField("graph") or not model.opset_import:
         missing = "opsets" if model.HasField("graph") else "graph"
-        raise popart_exception(f"Its {size} bytes hold no {missing}: it is truncated or is not an ONNX model.")
+        raise DamagedFileError(f"Its {size} bytes hold no {missing}: it is truncated or is not an ONNX model.")
     for graph in all_graphs(model.graph):
         sorted_nodes(graph.node)
     for tensor in all_tensors(model.graph):
@@ -147,8 +153,10 @@ def _locate(tensor: onnx.TensorProto, file: Path | None, in_place: bool) -> None
             "Keep a model and its data files together."
         )
     external.check_present(tensor, data_size(tensor), folder)
-    if not in_place or target != Path(name).resolve():
-        external.point_to(tensor, str(target), offset, data_size(tensor), borrowed=not in_place)
+    if not in_place:
+        external.borrow(tensor, target, offset, data_size(tensor))
+    elif target != Path(name).resolve():
+        external.point_to(tensor, str(target), offset, data_size(tensor))
 
 
 def _embed(tensor: onnx.TensorProto) -> None:

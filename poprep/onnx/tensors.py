@@ -71,6 +71,7 @@ def to_array(tensor: onnx.TensorProto) -> np.ndarray:
         if tensor.data_type not in _PACKED_BITS or external.is_held(tensor):
             return external.read(tensor, host_dtype(tensor.data_type))
         packed = onnx.TensorProto(name=tensor.name, dims=[data_size(tensor)], external_data=tensor.external_data)
+        packed.metadata_props.extend(tensor.metadata_props)
         tensor = external.without_data(tensor)
         tensor.raw_data = external.read(packed, np.dtype(np.uint8)).tobytes()
     size = math.prod(tensor.dims)

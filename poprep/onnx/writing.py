@@ -8,6 +8,7 @@ import mmap
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from ipusim.errors import popart_exception
+from poprep.file_formats import format_in, other_format_error
 from poprep.files import replacing, writable_path
 from poprep.onnx import external, wire
 from poprep.onnx.marks import BUILDER
@@ -37,6 +39,8 @@ LARGEST_MODEL = 2**31 - 1
 """Protobuf reads no more bytes than this."""
 _INLINE_BYTES = 1024
 """Smaller tensors stay in the model even if it has a data file: ONNX's shape inference needs to see them."""
+_LARGEST_WITHOUT_DATA = 64 << 20
+"""A larger file is taken for a model that holds its own weights."""
 
 
 def serialise(model: onnx.ModelProto) -> bytes:
@@ -56,31 +60,53 @@ def serialise(model: onnx.ModelProto) -> bytes:
 
 
 def write_model(
-    model: onnx.ModelProto, filename: str | os.PathLike[str], values: Mapping[str, np.ndarray] | None = None
+    model: onnx.ModelProto,
+    filename: str | os.PathLike[str],
+    values: Mapping[str, np.ndarray] | None = None,
+    is_final: bool = True,
 ) -> None:
     """Write the model, with `values` as initializers in place of its own, or after them if their names are new.
 
     Over 2 GB, the data goes to `<filename>.<8 random digits>.data`. The earlier file of that pattern is removed only
-    once the model has been replaced, so a kill leaves either the old pair or the new one.
+    once the model has been replaced, so a kill leaves either the old pair or the new one. `is_final` is False for a
+    model that is about to be written again.
     """
-    writer, path = _Writer(model, {} if values is None else values), Path(os.path.realpath(filename))
+    writer, path = _Writer(model, {} if values is None else values), Path(os.path.realpath(writable_path(filename)))
+    _check_replaceable(writable_path(filename))
     data_file = None
     if not (size := writer.size_if_it_fits()):
         data_file = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
     try:
         if data_file:
-            writer.move_data_to(data_file)
+            writer.move_data_to(data_file, like=path)
         with replacing(filename) as temporary, temporary.open("wb") as stream:
             stream.writelines(writer.pieces(size or writer.size()))
-    except popart_exception:
-        if data_file:
+    except BaseException:
+        if data_file and data_file.exists() and not _is_named(data_file):
             data_file.unlink(missing_ok=True)
         raise
     read_by_model = {external.location(x)[0] for x in all_tensors(model.graph) if external.is_external(x)}
     for earlier in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"):
-        if earlier != data_file and str(earlier) not in read_by_model:
+        if earlier != data_file and str(earlier) not in read_by_model and not _is_named(earlier):
             earlier.unlink()
-    _warn_of_distant_data(model, path)
+    if is_final:
+        _warn_of_distant_data(model, path)
+
+
+def _check_replaceable(path: Path) -> None:
+    with suppress(OSError):
+        if path.suffix.lower() != ".onnx" and (found := format_in(path)) in ("HDF5", "safetensors", "zip"):
+            raise other_format_error(path, found, "ONNX")
+
+
+def _is_named(data_file: Path) -> bool:
+    """Tell whether a model in its folder refers to the data file. The user may have copied or renamed its model."""
+    for path in data_file.parent.iterdir():
+        with suppress(OSError):
+            is_model = path.is_file() and path.stat().st_size <= _LARGEST_WITHOUT_DATA and format_in(path) == "ONNX"
+            if is_model and os.fsencode(data_file.name) in path.read_bytes():
+                return True
+    return False
 
 
 def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: str | os.PathLike[str]) -> None:
@@ -153,9 +179,9 @@ class _Writer:
         yield from self._graph()
         yield self._around_graph[1]
 
-    def move_data_to(self, file: Path) -> None:
+    def move_data_to(self, file: Path, like: Path) -> None:
         """Write the large tensors to a data file beside the model, and refer to it from now on."""
-        with replacing(file) as temporary, temporary.open("wb") as stream:
+        with replacing(file, like=like) as temporary, temporary.open("wb") as stream:
             for tensor in self._tensors:
                 if data_size(tensor) >= _INLINE_BYTES and not external.is_updated_in_place(tensor):
                     stream.write(bytes(-stream.tell() % mmap.ALLOCATIONGRANULARITY))  # ONNX's advice, for mapping.

@@ -57,11 +57,13 @@ class _Adam(Rule):
             "lossScaling": scale,
             "adamGradientScaling": 1 / (removed * batching.divisor),
         }
-        self.states = tuple(map(State, (FIRST, SECOND), optimizer.state_dtypes))
+        first, second = optimizer.state_dtypes[:2]
+        power = 1 if optimizer.mode == "AdaMax" else 2
+        self.states = (State(FIRST, first, scale=kept.value), State(SECOND, second, scale=kept.value**power))
         if self.corrects_bias:
             self.states += (State(STEP, FLOAT32, scalar=True),)
         if self.rescales:
-            self.states += (State(PREVIOUS_SCALE, FLOAT32, scale.value, scalar=True),)
+            self.states += (State(PREVIOUS_SCALE, FLOAT32, scale.value, scalar=True, scale=scale.value),)
 
     def prepare(self, tensors: Tensors) -> Value:
         s = times(tensors.gradient(), tensors.scalar("adamGradientScaling"))

@@ -61,6 +61,8 @@ class State:
     scalar: bool = False
     collects: str | None = None
     """Each micro-batch adds its gradient times this hyper-parameter, and a read gives the sum over replicas."""
+    scale: float = 1
+    """The factor that it carries because of loss or velocity scaling. A restore converts it to the new session's."""
 
 
 class Tensors(Protocol):

@@ -103,7 +103,8 @@ class _Combined(_WithVelocity):
         super().__init__(1, settings, optimizer.loss_scale, share, copies, divisor)
         decay = np.float32(self.hyperparameters["scaledWeightDecay1"].value)
         collects = "dampeningScaleFactor1" if self.accumulates else None
-        self.states = (State(VELOCITY, None, (lambda weight: weight * decay) if decay else 0, collects=collects),)
+        initial = (lambda weight: weight * decay) if decay else 0
+        self.states = (State(VELOCITY, None, initial, collects=collects, scale=settings["velocityScaling"].value),)
         self.accumulator = VELOCITY + reserved.NESTEROV_SUFFIX if self.nesterov else None
 
     def prepare(self, tensors: Tensors) -> Value:
@@ -123,7 +124,7 @@ class _Separate(_WithVelocity):
 
     def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
         super().__init__(2, settings, optimizer.loss_scale, 1 / batching.divisor)
-        self.states = (State(FIRST, optimizer.velocity_dtype),)
+        self.states = (State(FIRST, optimizer.velocity_dtype, scale=settings["velocityScaling"].value),)
 
     def prepare(self, tensors: Tensors) -> Value:
         velocity = times(tensors.read(FIRST), tensors.scalar("scaledMomentum2"))

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ipusim.state import Role
 from poprep.storage import background
 from poprep.storage.container import Container, FileName, Stored, Writer, dataset_path, piece_length, writing
 from poprep.storage.container.writer import Stretch
@@ -19,21 +17,6 @@ from poprep.storage.source import Listed, Source
 from poprep_collectives import Grouping
 
 
-@dataclass(frozen=True)
-class SavedTensor:
-    """A whole tensor, and what `Listed` says of it."""
-
-    name: str
-    role: Role
-    value: np.ndarray
-    """In the host shape."""
-    grouping: Grouping | None = None
-    replicas: np.ndarray | None = None
-    """Every replica's whole value, if the members of a group differ."""
-    optimizer: str | None = None
-    frozen: bool = False
-
-
 class CheckpointWriter:
     """A checkpoint that is being written. Each tensor is declared, and then filled in pieces, in any order."""
 
@@ -41,6 +24,8 @@ class CheckpointWriter:
         self._writer, self.partial_file = writer, writer.partial_file
         self.listed: dict[str, Listed] = {}
         self.has_frozen_weights = False
+        self.run: int | None = None
+        """See `CheckpointFile.run`."""
         self.non_finite: set[str] = set()
         """The tensors so far that have a NaN or an infinity. Frozen ones do not count: masks often have infinities."""
 
@@ -72,16 +57,14 @@ class CheckpointWriter:
         if not (self.listed[name].frozen or was_finite):
             self.non_finite.add(name)
 
-    def add(self, tensor: SavedTensor) -> None:
-        """Declare and write a whole tensor."""
-        stored, per_replica = Stored(tensor.value.shape, tensor.value.dtype), tensor.replicas is not None
-        listed = Listed(tensor.role, stored, tensor.grouping, per_replica, tensor.optimizer, tensor.frozen)
-        self.declare(tensor.name, listed)
-        step = piece_length(stored.dtype)
-        for per_replica, array in ((False, tensor.value), (True, tensor.replicas)):
+    def add(self, name: str, listed: Listed, value: np.ndarray, replicas: np.ndarray | None = None) -> None:
+        """Declare and write a whole tensor. `replicas` has every replica's value, if the members of a group differ."""
+        self.declare(name, listed)
+        step = piece_length(value.dtype)
+        for per_replica, array in ((False, value), (True, replicas)):
             flat = np.ravel(() if array is None else array)
             for start in range(0, flat.size, step):
-                self.write(tensor.name, start, flat[start : start + step], per_replica)
+                self.write(name, start, flat[start : start + step], per_replica)
 
 
 @contextmanager
@@ -97,16 +80,8 @@ def writing_checkpoint(path: FileName, metadata: EncodedMetadata, replicas: int 
             "non_finite": sorted(checkpoint.non_finite),
             "metadata": metadata.json,
         }
-
-
-def write_checkpoint(
-    path: FileName, tensors: Iterable[SavedTensor], metadata: EncodedMetadata, replicas: int | None = None
-) -> None:
-    """Write whole tensors, letting go of each before the next is asked for."""
-    with writing_checkpoint(path, metadata, replicas) as checkpoint:
-        for tensor in tensors:
-            checkpoint.add(tensor)
-            del tensor
+        if checkpoint.run is not None:
+            writer.contents["run"] = checkpoint.run
 
 
 def encoded_listing(listed: dict[str, Listed], replicas: int | None) -> dict[str, Any]:
@@ -115,6 +90,7 @@ def encoded_listing(listed: dict[str, Listed], replicas: int | None) -> dict[str
     variables = {
         name: {"role": x.role, "grouping": x.grouping and groupings.setdefault(x.grouping, len(groupings))}
         | ({"optimizer": x.optimizer} if x.optimizer else {})
+        | ({} if x.scale is None else {"scale": x.scale})
         | ({"frozen": True} if x.frozen else {})
         for name, x in listed.items()
     }
@@ -130,8 +106,8 @@ def decoded_listing(
     for name, array in stored.items():
         entry = manifest["variables"][name]
         grouping = None if entry["grouping"] is None else groupings[entry["grouping"]]
-        optimizer, frozen = entry.get("optimizer"), entry.get("frozen", False)
-        listed[name] = Listed(entry["role"], array, grouping, name in per_replica, optimizer, frozen)
+        optimizer, frozen, scale = entry.get("optimizer"), entry.get("frozen", False), entry.get("scale")
+        listed[name] = Listed(entry["role"], array, grouping, name in per_replica, optimizer, frozen, scale)
     return listed
 
 
@@ -147,6 +123,8 @@ class CheckpointFile(Source):
             self.listed = decoded_listing(manifest, stored, per_replica)
             self.replicas = manifest["replicas"]
             self.has_frozen_weights = manifest.get("has_frozen_weights", False)
+            self.run: int = manifest.get("run", 0)
+            """In a manager's folder, the first step that this file's run saved. It tells the runs apart."""
 
     @property
     def metadata(self) -> Any:
@@ -159,7 +137,7 @@ class CheckpointFile(Source):
         """The tensors that have a NaN or an infinity, other than frozen ones."""
         if "non_finite" in self.container.manifest:
             return self.container.manifest["non_finite"]
-        return [name for name in self if not is_finite(self[name])]  # Version 1 has no such list.
+        return [name for name in self.listed if not is_finite(self[name])]  # Version 1 has no such list.
 
     def read(self, name: str) -> np.ndarray:
         """Return a new array. If it fails its checksum, raise `DamagedFileError`."""
@@ -193,12 +171,8 @@ class CheckpointFile(Source):
         return f"<checkpoint {self.label} of {len(self)} tensors>"
 
 
-def read_checkpoint(path: FileName) -> CheckpointFile:
-    """Return a mapping from name to array that reads each one on demand. It needs no session and no MPI.
-
-    The mapping also has `.metadata` and `.per_replica(name)`. A damaged file raises `DamagedFileError`: now if its
-    structure is affected, and otherwise when the affected tensor is read.
-    """
+def open_checkpoint(path: FileName) -> CheckpointFile:
+    """Open a file in poprep's own format."""
     background.join()  # The file may be the one that is being written.
     return CheckpointFile(Container(path, "checkpoint"))
 

@@ -99,6 +99,17 @@ def cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     return result
 
 
+def rescaled(array: np.ndarray, factor: float, dtype: np.dtype, name: str) -> np.ndarray:
+    """Return optimizer state times `factor`, rounded once to `dtype`. An overflow raises `popart_exception`."""
+    try:
+        return cast(np.asarray(array.astype(np.float64) * factor), dtype, name)
+    except popart_exception:
+        raise popart_exception(
+            f"{name!r} overflows {dtype} under this session's loss or velocity scaling, which multiplies it by "
+            f"{factor:g}. Use the scaling that it was saved with, or pass only='weights'."
+        ) from None
+
+
 def is_finite(array: np.ndarray) -> bool:
     """Tell whether `array` is free of NaNs and infinities."""
     if array.dtype == np.float16:  # Many times faster than `isfinite`.

@@ -6,8 +6,9 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from poprep.files import DamagedFileError
-from poprep.storage.checkpoint_file import CheckpointFile, read_checkpoint
+from poprep.storage.checkpoint_file import CheckpointFile, open_checkpoint
 from poprep.storage.container import stamp_of
 from poprep.storage.dtypes import is_real
 
@@ -46,24 +47,55 @@ def score_in(metadata: Any, key: str) -> float | None:
     )
 
 
-def best_file(files: list[tuple[int, Path]], key: str, direction: str) -> tuple[int, Path] | None:
-    """Return the finite checkpoint with the least ("min") or greatest ("max") score. Of equals, the earliest wins."""
-    sign = 1 if direction == "min" else -1
-    scores = {file: _ask(file[1], lambda x: None if x.non_finite else score_in(x.metadata, key)) for file in files}
-    ranked = [(sign * score, file) for file, score in scores.items() if score is not None and not math.isnan(score)]
-    return min(ranked)[1] if ranked else None
+def run_of(path: Path) -> int | None:
+    """Return the mark of the run that saved a checkpoint, or None if the file is damaged or gone."""
+    return _ask(path, lambda file: file.run)
 
 
-def latest_finite_file(files: list[tuple[int, Path]]) -> tuple[int, Path] | None:
-    """Return the latest checkpoint that has no NaN or infinity and passes its checksums."""
+class Health:
+    """Which of a run's checkpoints have diverged.
 
-    def is_usable(file: CheckpointFile) -> bool:
-        if file.non_finite:
-            return False
-        file.container.verify()
-        return True
+    A weight that has a NaN or an infinity in every one of them, such as a mask, has it by design. The exceptions are
+    optimizer state, and anything but minus infinity in a weight that the run changes.
+    """
 
-    return next((file for file in reversed(files) if _ask(file[1], is_usable)), None)
+    def __init__(self, files: list[tuple[int, Path]], constant: Collection[str] = ()) -> None:
+        """`constant` names the variables that the run is known never to change."""
+        self.files, self._constant = files, constant
+        self._non_finite = cache(lambda path: _ask(path, lambda file: file.non_finite))
+        self._names = cache(lambda path: _ask(path, lambda file: set(file.listed)) or set())
+
+    def faults(self, path: Path) -> list[str]:
+        """Return the tensors that show that this checkpoint has diverged."""
+
+        def is_fault(file: CheckpointFile, name: str) -> bool:
+            finite = (x for _, x in self.files if name not in (self._non_finite(x) or ()) and name in self._names(x))
+            if file.listed[name].role != "weight" or any(finite):
+                return True
+            if name in self._constant:
+                return False
+            rows = file.per_replica(name)
+            values = file[name] if rows is None else rows
+            return bool((~np.isfinite(values) & (values != -np.inf)).any())
+
+        names = self._non_finite(path)
+        return (names and _ask(path, lambda file: [name for name in names if is_fault(file, name)])) or []
+
+    def best(self, key: str, direction: str) -> tuple[int, Path] | None:
+        """Return the finite checkpoint with the least ("min") or greatest ("max") score. Of equals, the earliest."""
+        sign = 1 if direction == "min" else -1
+        scores = {file: _ask(file[1], lambda x: score_in(x.metadata, key)) for file in self.files}
+        ranked = [(sign * score, file) for file, score in scores.items() if score is not None and not math.isnan(score)]
+        return next((file for _, file in sorted(ranked) if not self.faults(file[1])), None)
+
+    def latest_finite(self) -> tuple[int, Path] | None:
+        """Return the latest checkpoint that has not diverged, and that passes its checksums."""
+
+        def is_sound(file: CheckpointFile) -> bool:
+            file.container.verify()
+            return True
+
+        return next((x for x in reversed(self.files) if not self.faults(x[1]) and _ask(x[1], is_sound)), None)
 
 
 def set_aside(folder: Path, stamps: Mapping[Path, list[int]]) -> tuple[Path, list[Path]]:
@@ -82,7 +114,7 @@ def set_aside(folder: Path, stamps: Mapping[Path, list[int]]) -> tuple[Path, lis
 def _ask(path: Path, question: Callable[[CheckpointFile], Any]) -> Any:
     """The answer is None if the file is damaged or gone. One that cannot be opened may yet matter, so that raises."""
     try:
-        with read_checkpoint(path) as file:
+        with open_checkpoint(path) as file:
             return question(file)
     except popart_exception as error:
         if path.exists() and not isinstance(error, DamagedFileError):

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from ipusim.errors import popart_exception
-from poprep.files import FileName, local_path
-from poprep.storage import background, checkpoint_file
-from poprep.storage.checkpoint_file import CheckpointFile, SavedTensor
+from poprep.file_formats import format_in
+from poprep.files import FileName, local_path, scratch_beside
+from poprep.storage import background
+from poprep.storage.checkpoint_file import CheckpointFile, CheckpointWriter, open_checkpoint, writing_checkpoint
 from poprep.storage.container import Container, Kind, dataset_path
 from poprep.storage.metadata import EncodedMetadata
 from poprep.storage.npz_file import NpzFile
 from poprep.storage.npz_file import write_as_npz as write_as_npz
-from poprep.storage.safetensors_file import INDEX_SUFFIX, SafetensorsFile
-from poprep.storage.source import Listed, MappingSource, Source, role_by_name, tensor_in
+from poprep.storage.safetensors_file import INDEX_SUFFIX, SafetensorsFile, write_as_safetensors
+from poprep.storage.source import Listed, MappingSource, Source, listing_of, role_by_name, tensor_in
 
 Tensors = Mapping[str, np.ndarray]
 Format = Literal["checkpoint", "safetensors", "npz", "onnx"]
@@ -29,8 +32,7 @@ _FORMATS: dict[str, Format] = {
     ".npz": "npz",
     ".onnx": "onnx",
 }
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_LFS_SIGNATURE = b"version https://git-lfs"
+_BY_CONTENTS: dict[str, Format] = {"HDF5": "checkpoint", "safetensors": "safetensors", "zip": "npz", "ONNX": "onnx"}
 
 
 def format_of(path: Path) -> Format:
@@ -38,31 +40,46 @@ def format_of(path: Path) -> Format:
     return next((name for suffix, name in _FORMATS.items() if path.name.lower().endswith(suffix)), "checkpoint")
 
 
-def suffix_warnings(path: FileName) -> list[str]:
-    """Return a warning if a checkpoint's name would make other programs take it for another format."""
-    if (format := format_of(local_path(path))) == "checkpoint":
-        return []
-    return [
-        f"'{os.fsdecode(path)}' is written as a poprep checkpoint, although its name says {format}. End the name in "
-        ".h5, and make other formats from that file with `poprep convert`."
-    ]
+def stored_format(path: Path) -> Format:
+    """Return the format of an existing file, by its contents or else its suffix. One that is not read here raises."""
+    try:
+        found = format_in(path)
+    except OSError as error:
+        remedy = " Name a file in it." if isinstance(error, IsADirectoryError) else ""
+        raise popart_exception(f"Cannot open '{path}': {error.strerror}.{remedy}") from None
+    if found == "Git LFS":
+        raise popart_exception(f"'{path}' is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
+    if found == "pickle" or (found == "zip" and _is_from_torch(path)):
+        raise popart_exception(
+            f"'{path}' is a PyTorch pickle, which poprep does not open. Pass torch.load(path, weights_only=True) to "
+            "poprep.load_checkpoint or poprep.write_checkpoint."
+        )
+    if found is None or (found == "JSON" and path.name.lower().endswith(INDEX_SUFFIX)):
+        return format_of(path)
+    if found not in _BY_CONTENTS:
+        raise popart_exception(
+            f"'{path}' is a {found} file, but poprep reads checkpoints, and .safetensors, {INDEX_SUFFIX}, .npz and "
+            ".onnx files. Read it with its own library, and pass a mapping from name to array."
+        )
+    return _BY_CONTENTS[found]
+
+
+def read_checkpoint(path: FileName) -> Source:
+    """Return a mapping from name to array that reads each one on demand. It needs no session and no MPI.
+
+    The file is a checkpoint, or a safetensors, .npz or ONNX file. The mapping also has `.metadata` and
+    `.per_replica(name)`. A damaged file raises `DamagedFileError`: now if its structure is affected, and otherwise
+    when the affected tensor is read.
+    """
+    background.join()  # The file may be the one that is being written.
+    return open_tensors(local_path(path), "checkpoint")
 
 
 def open_tensors(source: FileName | Mapping[str, Any], kind: Kind | None = None) -> Source:
     """Open a file of any format, or a mapping. Unless `kind` is given, an executable's variables will do too."""
     if isinstance(source, Mapping):
         return MappingSource(source)
-    path = local_path(source)
-    start = _first_bytes(path)
-    # `save_checkpoint` takes any name, so its files are known by their contents.
-    format = "checkpoint" if start.startswith(_HDF5_SIGNATURE) else format_of(path)
-    if start.startswith(_LFS_SIGNATURE):
-        raise popart_exception(f"'{path}' is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
-    if format == "checkpoint" and path.suffix.lower() in (".pt", ".pth", ".bin") and start.startswith((b"PK", b"\x80")):
-        raise popart_exception(
-            f"'{path}' is a PyTorch pickle, which poprep does not open. Pass torch.load(path, weights_only=True) to "
-            "poprep.load_checkpoint or poprep.write_checkpoint."
-        )
+    format = stored_format(path := local_path(source))
     if format == "onnx":
         from poprep.storage.onnx_file import OnnxFile  # Importing ONNX takes time, which other formats do without.
 
@@ -79,22 +96,56 @@ def write_checkpoint(path: FileName, tensors: Mapping[str, Any], metadata: Any =
     Each tensor is asked for once, and let go of before the next, so a mapping that reads on demand can be larger than
     memory. A tensor for several replica groups has a first axis for them. If `tensors` is what `read_checkpoint`
     returned, roles, groups and each replica's values are kept too. `path` is replaced only once the new file is whole.
+    A name that ends in .safetensors, .safetensors.index.json or .npz chooses that format.
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors is a mapping from name to array, not {type(tensors).__name__}.")
-
-    def saved(name: str) -> SavedTensor:
-        if not isinstance(tensors, Source):
-            value = tensor_in(tensors, name)
-            return SavedTensor(name, role_by_name(name), value)
-        x = tensors.listed[name]
-        return SavedTensor(name, x.role, tensors[name], x.grouping, tensors.per_replica(name), x.optimizer, x.frozen)
-
     background.join()  # An earlier save of this path must not finish last.
     replicas = tensors.replicas if isinstance(tensors, Source) else None
-    checkpoint_file.write_checkpoint(path, map(saved, tensors), EncodedMetadata(metadata), replicas)
-    for message in suffix_warnings(path):
-        background.warn(message)
+    with writing_as_named(path, EncodedMetadata(metadata), replicas) as checkpoint:
+        for name in tensors:
+            if isinstance(tensors, Source):
+                checkpoint.add(name, tensors.listed[name], tensors[name], tensors.per_replica(name))
+            else:
+                checkpoint.add(name, listing_of(name, value := tensor_in(tensors, name)), value)
+                del value
+
+
+@contextmanager
+def writing_as_named(path: FileName, metadata: EncodedMetadata, replicas: int | None) -> Iterator[CheckpointWriter]:
+    """Like `writing_checkpoint`, but in the format that the name says. If that would lose a part, it raises."""
+    target = local_path(path)
+    if (format := format_of(target)) == "checkpoint":
+        with writing_checkpoint(path, metadata, replicas) as checkpoint:
+            yield checkpoint
+        return
+    if format == "onnx":
+        raise popart_exception(
+            f"'{target}' names an ONNX model, but a checkpoint has no graph. End the name in .h5 or .safetensors, or "
+            "write the model with session.modelToHost."
+        )
+    with scratch_beside(path) as scratch:
+        with writing_checkpoint(scratch, metadata, replicas) as checkpoint:
+            yield checkpoint
+        with open_checkpoint(scratch) as file:
+            if lost := left_behind(file, format):
+                raise popart_exception(
+                    f"'{target}' was not written, because a .{format} file has no place for {', '.join(lost)}. End the "
+                    "name in .h5. `poprep convert` can then export the rest."
+                )
+            (write_as_npz if format == "npz" else write_as_safetensors)(target, file)
+
+
+def left_behind(tensors: Source, format: Format) -> list[str]:
+    """Name what a file of this format cannot hold of `tensors`."""
+    if format == "checkpoint":
+        return []
+    lost = []
+    if format != "safetensors" and tensors.metadata is not None:
+        lost.append("the metadata")
+    if format != "safetensors" and any(listed.optimizer for listed in tensors.listed.values()):
+        lost.append("the optimizer's kind and scale")
+    return lost + [f"the other replicas' values of {name!r}" for name, x in tensors.listed.items() if x.per_replica]
 
 
 def write_as_checkpoint(path: Path, tensors: Tensors) -> None:
@@ -129,10 +180,7 @@ class ExecutableVariables(Source):
         self.container.close()
 
 
-def _first_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as stream:
-            return stream.read(len(_LFS_SIGNATURE))
-    except OSError as error:
-        remedy = " Name a file in it." if isinstance(error, IsADirectoryError) else ""
-        raise popart_exception(f"Cannot open '{path}': {error.strerror}.{remedy}") from None
+def _is_from_torch(path: Path) -> bool:
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # The reader of .npz files words any damage.
+        return any(re.fullmatch(r"[^/]*/data\.pkl", name) for name in archive.namelist())
+    return path.suffix.lower() in (".pt", ".pth", ".bin")

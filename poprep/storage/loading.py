@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from poprep.files import FileName
@@ -11,8 +12,9 @@ from poprep.session import core_of
 from poprep.session.agreement import agree
 from poprep.storage import background
 from poprep.storage.matching import Regroup, Request
+from poprep.storage.optimizer_state import note_restored, start_afresh
 from poprep.storage.scattering import CALL, Scattering
-from poprep.storage.selection import Only, Rename
+from poprep.storage.selection import Choice, Only, Rename
 from poprep.storage.target import target_of
 
 
@@ -38,7 +40,7 @@ def load_checkpoint(
         strict: if False, load the tensors that match, and warn about the others.
         rename: a dict, or a function of a weight's name, from the source's names to the session's. None drops a
             tensor. Optimizer state follows its weight.
-        only: "weights", which leaves the optimizer and the seed alone, or patterns of names such as ["encoder.*"].
+        only: "weights", which starts the optimizer afresh and keeps the seed, or patterns such as ["encoder.*"].
         cast: convert dtypes that differ. An overflow is refused.
         regroup: for another tensor-parallel size. It maps patterns of names to the axis of one group's tensor along
             which the groups are joined and cut anew, or to None for a tensor that is equal in all groups.
@@ -52,7 +54,7 @@ def load_checkpoint(
 
 def load(session: Any, source: FileName | Mapping[str, Any], request: Request) -> Any:
     """Do the work of `load_checkpoint`."""
-    core = core_of(session)
+    core, request = core_of(session), replace(request, only=Choice(request.only).patterns)  # It may be an iterator.
     with core.weights.lock, ExitStack() as stack:
         agree(core.distribution, CALL)
         background.join()  # The file may be the one that is being written.
@@ -67,4 +69,6 @@ def load(session: Any, source: FileName | Mapping[str, Any], request: Request) -
                 core.device.replace_constants(constants)
             for name in variables:
                 core.weights.write_rows(name, scattering.rows(name), per_replica=scattering.names[name])
+        start_afresh(core, variables, everything="weights" in (request.only or ()))
+        note_restored(core, {name: scattering.names[name] for name in scattering.scaled})
     return scattering.metadata

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ from poprep.storage.target import Target
 Regroup = Mapping[str, int | None] | None
 
 _RANDOM_ROLES = ("seed", "rng_state")
+_SEED_NAME = re.compile("seed|rng|rand", re.IGNORECASE)  # PopXL has no roles, and a pair of counters is no seed.
 
 _RENAME = "Map the file's names to the session's with `rename`, where None drops a tensor."
 _FRESH_STATE = "To start the optimizer afresh, pass only='weights'."
@@ -108,6 +110,8 @@ def _pair(
         raise _Difference(f"is {_types(listed, variable)}", _CAST if is_real(listed.stored.dtype) else _SAME_MODEL)
     if name in target.read_only:
         raise _Difference("is a read-only memmap in the session", _WRITABLE)
+    if listed.scale and name in target.scales:
+        recipe.factor = target.scales[name] / listed.scale
     return recipe
 
 
@@ -131,7 +135,8 @@ def _recipe(source: Source, name: str, variable: Variable, axes: list[int | None
     if (groups, saved_shape) == (count, shape) or (not listed.grouping and listed.stored.shape == variable.host_shape):
         is_per_replica = listed.per_replica and source.replicas == variable.grouping.replicas
         return (ByReplica if is_per_replica else ByGroup)(source, name, variable)
-    if saved_shape == shape == (2,) and listed.stored.dtype == variable.type.dtype == UINT32:
+    is_seed = variable.role in _RANDOM_ROLES or _SEED_NAME.search(variable.name)
+    if is_seed and saved_shape == shape == (2,) and listed.stored.dtype == variable.type.dtype == UINT32:
         return Reseeded(source, name, variable)
     text = f"is {_types(listed, variable)}"
     if groups != count:

@@ -10,24 +10,38 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
-from poprep.files import DamagedFileError
+from poprep.onnx.external import is_external
 from poprep.onnx.files import read_apart, read_model, write_model
-from poprep.onnx.model import initial_values
-from poprep.onnx.tensors import device_dtype, from_array, host_dtype
-from poprep.storage.container import stamp_of
-from poprep.storage.source import MappingSource, role_by_name
+from poprep.onnx.model import _slice_bounds
+from poprep.onnx.tensors import device_dtype, from_array, host_dtype, narrowed, to_array
+from poprep.storage.container import Stored, stamp_of
+from poprep.storage.dtypes import as_array
+from poprep.storage.source import Listed, Source, role_by_name
 
 
-class OnnxFile(MappingSource):
+class OnnxFile(Source):
     """A model's initializers, in the types that they have on a device. The format has no checksums."""
 
     def __init__(self, path: Path) -> None:
-        self.stamp = stamp_of(path)
-        try:
-            model, _held = read_apart(path)  # The model's tensors refer to these arrays.
-        except popart_exception as error:
-            raise DamagedFileError(str(error)) from None
-        super().__init__(initial_values(model), f"'{path}'")
+        self.label, self.stamp = f"'{path}'", stamp_of(path)
+        model, self._held = read_apart(path, lazily=True)  # The model's tensors refer to these arrays.
+        self._tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._bounds = _slice_bounds(model.graph)
+        self.listed = {
+            name: Listed(role_by_name(name), Stored(tuple(x.dims), device_dtype(host_dtype(x.data_type))))
+            for name, x in self._tensors.items()
+        }
+
+    def read(self, name: str) -> np.ndarray:
+        """Return an initializer. One in a data file is read only now."""
+        return as_array(narrowed(to_array(self._tensors[name]), name, name in self._bounds), f"the tensor {name!r}")
+
+    def scan(self, share: int, shares: int) -> list[int]:
+        """Decode the initializers in the model itself, so that a faulty one is found before anything is loaded."""
+        for name, tensor in list(self._tensors.items())[share::shares]:
+            if not is_external(tensor) or self.listed[name].stored.dtype != host_dtype(tensor.data_type):
+                self.read(name)
+        return []
 
 
 def write_as_onnx(path: Path, tensors: Mapping[str, np.ndarray], template: Path | None) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from ipusim.state import Variable
 from poprep.storage.container import piece_length
-from poprep.storage.dtypes import cast
+from poprep.storage.dtypes import cast, rescaled
 from poprep.storage.source import Source
 
 
@@ -23,6 +23,8 @@ class Recipe(ABC):
     name: str
     """The tensor's name in the source."""
     variable: Variable
+    factor: float = field(default=1, kw_only=True)
+    """What brings optimizer state from the scale at which it was saved to the session's."""
     per_replica = False
 
     @abstractmethod
@@ -32,7 +34,7 @@ class Recipe(ABC):
     def check_cast(self) -> None:
         """Raise `popart_exception` now if `fill` would meet a value that does not fit the variable's dtype."""
         stored, dtype = self.source.listed[self.name].stored, self.variable.type.dtype
-        if stored.dtype != dtype:
+        if stored.dtype != dtype or self.factor != 1:
             size = self.variable.grouping.replicas * self._row_size if self.per_replica else stored.size
             for start in range(0, size, step := piece_length(stored.dtype)):
                 self._read(start, np.empty(min(step, size - start), dtype))
@@ -43,12 +45,14 @@ class Recipe(ABC):
 
     def _read(self, start: int, out: np.ndarray) -> None:
         dtype = self.source.listed[self.name].stored.dtype
-        if dtype == out.dtype:
+        if dtype == out.dtype and self.factor == 1:
             self.source.read_part(self.name, start, out, self.per_replica)
             return
         for done in range(0, len(out), step := piece_length(dtype)):
             piece = np.empty(min(step, len(out) - done), dtype)
             self.source.read_part(self.name, start + done, piece, self.per_replica)
+            if self.factor != 1:
+                piece = rescaled(piece, self.factor, out.dtype, self.name)
             out[done : done + step] = cast(piece, out.dtype, self.name)
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import json
-import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import os
+import re
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +19,11 @@ import safetensors
 import safetensors.numpy
 
 from ipusim.errors import popart_exception
-from ipusim.types import Shape
+from poprep.file_sets import replacing_set
 from poprep.files import replacing, scratch_for
 from poprep.storage.checkpoint_file import decoded_listing, encoded_listing
-from poprep.storage.container import Stored, damaged, piece_length, stamp_of
+from poprep.storage.container import PIECE_BYTES, Stored, changed, damaged, stamp_of
+from poprep.storage.container.layout import bytes_of
 from poprep.storage.metadata import from_inline, inline
 from poprep.storage.source import Listed, Source, role_by_name
 
@@ -47,8 +52,9 @@ class SafetensorsFile(Source):
         self._path, self.label, self.stamp = path, f"'{path}'", stamp_of(path)
         index = _read_index(path) if _is_index(path) else {}
         self._shards = {file: _Shard(file) for file in dict.fromkeys(index.values()) or [path]}
-        self._file_of = index or dict.fromkeys(self._shards[path].names, path)
-        self._float8: tuple[Path, dict[str, Any]] | None = None
+        if stamp_of(path) != self.stamp:  # Some shards may be those of another index.
+            raise changed(path)
+        self._file_of = index or dict.fromkeys(self._shards[path].header, path)
         stored = {name: self._shards[file].stored(name) for name, file in self._file_of.items()}
         self._texts = {key: text for shard in self._shards.values() for key, text in shard.texts.items()}
         self.listed = {name: Listed(role_by_name(name), array) for name, array in stored.items()}
@@ -57,8 +63,10 @@ class SafetensorsFile(Source):
             if self._own:
                 # Another program may have edited the tensors, and kept the header.
                 shapes = self._own["shapes"]
-                known = {name: x for name, x in stored.items() if shapes.get(name) == list(x.shape)}
-                self.listed |= decoded_listing(self._own, known)
+                known = {name: x for name, x in stored.items() if name in shapes}
+                for name, listed in decoded_listing(self._own, known).items():
+                    is_resized = shapes[name] != list(listed.stored.shape)
+                    self.listed[name] = replace(listed, grouping=None) if is_resized else listed
 
     @property
     def metadata(self) -> Any:
@@ -69,58 +77,74 @@ class SafetensorsFile(Source):
             return from_inline(self._own)
 
     def read(self, name: str) -> np.ndarray:
-        """Return a tensor."""
-        file, stored = self._file_of[name], self.listed[name].stored
-        with _parsing(file):
-            if not _is_float8(stored):
-                return self._shards[file].handle.get_tensor(name)
-            # The library gives NumPy no float8 tensor by itself, but only the bytes of all in a file.
-            if not self._float8 or self._float8[0] != file:
-                self._float8 = file, dict(safetensors.deserialize(file.read_bytes()))
-            return np.frombuffer(self._float8[1][name]["data"], stored.dtype).reshape(stored.shape)
+        """Return a new array."""
+        stored = self.listed[name].stored
+        array = np.empty(stored.shape, stored.dtype)
+        self.read_part(name, 0, array.reshape(-1))
+        return array
 
     def read_part(self, name: str, start: int, out: np.ndarray, per_replica: bool = False) -> None:
-        """Read a large tensor a piece at a time, so that no rank holds the whole of one that it has a part of."""
-        file, stored = self._file_of[name], self.listed[name].stored
-        if _is_float8(stored) or stored.size <= (limit := piece_length(stored.dtype)):
-            super().read_part(name, start, out)
-            return
-        with _parsing(file):
-            tensor = self._shards[file].handle.get_slice(name)
-            while len(out):
-                piece = np.ravel(tensor[_block_at(start, stored.shape, min(limit, len(out)))])
-                out[: piece.size] = piece
-                start, out = start + piece.size, out[piece.size :]
+        """Read only the bytes that go into `out`."""
+        self._shards[self._file_of[name]].fill(bytes_of(out), self.listed[name].stored.offset + start * out.itemsize)
 
     def close(self) -> None:
         """Close the files."""
-        super().close()
-        self._shards, self._float8 = {}, None
+        for shard in self._shards.values():
+            shard.close()
 
 
 class _Shard:
+    """The library checks the file, but does not read the tensors: it maps them, and a file that shrinks then kills."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        with _parsing(path):
-            self.handle = safetensors.safe_open(path, framework="np")
-        self.names: list[str] = self.handle.keys()
-        self.texts: dict[str, str] = self.handle.metadata() or {}
+        self._path = path
+        try:
+            self._stream = io.FileIO(path)
+        except OSError as error:
+            raise popart_exception(f"Cannot open '{path}': {error.strerror}.") from None
+        self.close = weakref.finalize(self, self._stream.close)
+        self._stamp = stamp_of(self._stream.fileno())
+        with _parsing(path), safetensors.safe_open(path, framework="np", backend="pread") as checked:
+            length = int.from_bytes(self._stream.read(8), "little")
+            header = json.loads(self._stream.read(length))
+            self.header: dict[str, Any] = {name: header[name] for name in checked.keys()}  # noqa: SIM118
+            self.texts: dict[str, str] = checked.metadata() or {}
+        self._data_start = 8 + length
 
     def stored(self, name: str) -> Stored:
-        with _parsing(self.path):
-            header = self.handle.get_slice(name)
-        if header.get_dtype() not in _DTYPES:
+        if (entry := self.header.get(name)) is None:
+            raise damaged(self._path, f"it lacks {name!r}, which its index lists")
+        if entry["dtype"] not in _DTYPES:
             raise popart_exception(
-                f"{name!r} in '{self.path}' has the type {header.get_dtype()}, which poprep does not read. Save the "
+                f"{name!r} in '{self._path}' has the type {entry['dtype']}, which poprep does not read. Save the "
                 "model in 8, 16 or 32 bits."
             )
-        return Stored(tuple(header.get_shape()), np.dtype(_DTYPES[header.get_dtype()]))
+        offset = self._data_start + entry["data_offsets"][0]
+        return Stored(tuple(entry["shape"]), np.dtype(_DTYPES[entry["dtype"]]), offset=offset)
+
+    def fill(self, data: np.ndarray, offset: int) -> None:
+        if self._stream.closed:
+            raise popart_exception(f"'{self._path}' has been closed. Read from it inside the `with` block.")
+        with _parsing(self._path):
+            while len(data) and (count := os.preadv(self._stream.fileno(), [data[:PIECE_BYTES].data], offset)):
+                data, offset = data[count:], offset + count
+        if len(data) or stamp_of(self._stream.fileno()) != self._stamp:
+            raise changed(self._path)
 
 
-def shard_paths(path: Path, source: Source, shard_bytes: int = SHARD_BYTES) -> dict[Path, list[str]]:
-    """Return the files that `write_as_safetensors` puts tensors in, each with their names."""
-    if not _is_index(path):
-        return {path: list(source)}
+def files_replaced_by(path: Path) -> list[Path]:
+    """Return the existing files that make way when `path` is written: for an index, also the model's other files.
+
+    Loaders prefer a single file of the same stem to an index, so that is among them.
+    """
+    if not _is_index(path) or not path.parent.is_dir():
+        return [path] if path.exists() else []
+    pattern = re.compile(re.escape(path.name[: -len(INDEX_SUFFIX)]) + r"(-\d{5}-of-\d{5})?\.safetensors")
+    return sorted(file for file in path.parent.iterdir() if file == path or pattern.fullmatch(file.name))
+
+
+def _shards_of(path: Path, source: Source, shard_bytes: int) -> dict[Path, list[str]]:
+    """Return the files of the index `path`, each with the names of its tensors."""
     shards: list[list[str]] = []
     room = 0
     for name, listed in source.listed.items():
@@ -133,29 +157,52 @@ def shard_paths(path: Path, source: Source, shard_bytes: int = SHARD_BYTES) -> d
     return {path.with_name(f"{stem}-{n:05}-of-{len(shards):05}.safetensors"): x for n, x in enumerate(shards, 1)}
 
 
-def write_as_safetensors(path: Path, source: Source, shard_bytes: int = SHARD_BYTES) -> None:
-    """Write one file or, if `path` names an index, shards of about `shard_bytes`. One file at a time is in memory."""
+def write_as_safetensors(path: Path, source: Source, shard_bytes: int = SHARD_BYTES, force: bool = False) -> None:
+    """Write one file or, if `path` names an index, shards of about `shard_bytes`. One file at a time is in memory.
+
+    A single file that loaders would prefer to the index is refused, or with `force` removed.
+    """
     types = set(map(np.dtype, _DTYPES.values()))
     if unfit := [name for name, x in source.listed.items() if x.stored.dtype not in types or name == "__metadata__"]:
         raise popart_exception(
             f"The safetensors format cannot hold {unfit[0]!r}, which is {source.listed[unfit[0]].stored}. Drop it "
             "by renaming it to nothing, or convert to .npz instead."
         )
-    shards, texts = shard_paths(path, source, shard_bytes), _header_texts(source)
-    with ExitStack() as stack:  # No file is replaced until all have been written, and the index comes last.
-        if _is_index(path):
-            size = sum(listed.stored.nbytes for listed in source.listed.values())
-            files = {name: file.name for file, names in shards.items() for name in names}
-            index = json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2)
-            stack.enter_context(replacing(path, make_folders=True)).write_text(index)
+    texts = _header_texts(source)
+    if not _is_index(path):
+        with replacing(path, make_folders=True) as temporary:
+            _write_file(temporary, source, list(source.listed), texts)
+        return
+    single, shards = path.with_name(path.name[: -len(".index.json")]), _shards_of(path, source, shard_bytes)
+    if single.exists() and not force:
+        raise popart_exception(f"Loaders would read '{single}' instead of '{path}'. Remove it, or choose another name.")
+    predecessor = path if path.exists() else single
+
+    def write_index(places: Mapping[Path, Path]) -> None:
+        size = sum(listed.stored.nbytes for listed in source.listed.values())
+        files = {name: places[file].name for file, names in shards.items() for name in names}
+        with replacing(path, make_folders=True, like=predecessor) as temporary:
+            temporary.write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
+
+    earlier = [file for file in files_replaced_by(path) if file != path]
+    with replacing_set(path, shards, write_index, like=earlier[0] if earlier else path) as temporaries:
         for file, names in shards.items():
-            with scratch_for(stack.enter_context(replacing(file, make_folders=True))) as scratch:
-                try:
-                    # The library takes an array's memory as it lies, whatever its strides.
-                    safetensors.numpy.save_file({x: np.asarray(source[x], order="C") for x in names}, scratch, texts)
-                except safetensors.SafetensorError as error:
-                    raise OSError(error) from None
+            _write_file(temporaries[file], source, names, texts)
             texts.pop(_OWN_KEY, None)
+    for file in (file for file in earlier if file not in shards):
+        try:
+            file.unlink(missing_ok=True)
+        except OSError as error:
+            raise popart_exception(f"'{path}' is written, but cannot remove '{file}': {error.strerror}.") from None
+
+
+def _write_file(temporary: Path, source: Source, names: list[str], texts: dict[str, str]) -> None:
+    with scratch_for(temporary) as scratch:
+        try:
+            # The library takes an array's memory as it lies, whatever its strides.
+            safetensors.numpy.save_file({x: np.asarray(source[x], order="C") for x in names}, scratch, texts)
+        except safetensors.SafetensorError as error:
+            raise OSError(error) from None
 
 
 def _header_texts(source: Source) -> dict[str, str]:
@@ -166,20 +213,6 @@ def _header_texts(source: Source) -> dict[str, str]:
     shapes = {name: listed.stored.shape for name, listed in source.listed.items()}
     own = encoded_listing(source.listed, None) | {"shapes": shapes} | inline(metadata)
     return texts | {_OWN_KEY: json.dumps(own, separators=(",", ":"))}
-
-
-def _block_at(start: int, shape: Shape, most: int) -> tuple[slice, ...]:
-    """Return the slices that select the longest run of up to `most` elements from the flat index `start`."""
-    axis, step = 0, math.prod(shape[1:])
-    while start % step or step > most:
-        axis += 1
-        step //= shape[axis]
-    *outer, first = map(int, np.unravel_index(start // step, shape[: axis + 1]))
-    return *(slice(index, index + 1) for index in outer), slice(first, min(shape[axis], first + most // step))
-
-
-def _is_float8(stored: Stored) -> bool:
-    return stored.dtype.name.startswith("float8")
 
 
 def _is_index(path: Path) -> bool:

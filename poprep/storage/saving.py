@@ -20,10 +20,10 @@ from poprep.session.agreement import agree
 from poprep.session.distribution import translated_errors
 from poprep.storage import background
 from poprep.storage.background import BackgroundSave
-from poprep.storage.checkpoint_file import CheckpointWriter, writing_checkpoint
+from poprep.storage.checkpoint_file import CheckpointWriter
 from poprep.storage.container import Stored
 from poprep.storage.gathering import CALL, ROOT, Piece, gather, replicas_differ
-from poprep.storage.interchange import suffix_warnings
+from poprep.storage.interchange import writing_as_named
 from poprep.storage.metadata import EncodedMetadata
 from poprep.storage.neighbours import Neighbours
 from poprep.storage.source import Listed
@@ -35,13 +35,14 @@ def save_checkpoint(session: Any, path: FileName, metadata: Any = None, *, wait:
     """Write the session's state, replacing `path` only once the new file is whole. Every rank must call this.
 
     Only rank 0 needs to see `path`. A failure raises `popart_exception` on every rank, and leaves the old file whole.
+    A name that ends in .safetensors, .safetensors.index.json or .npz chooses that format.
 
     Args:
         metadata: whatever `json.dumps` takes, and bytes, paths, arrays and tensors. Rank 0's is kept.
         wait: if False, take a snapshot, write it in the background, and return an object with a `wait()` method. An
             error is then raised by `wait()` or by the next save, or else reported at exit with status 1.
     """
-    return save(core_of(session), path, metadata, wait, partial(suffix_warnings, path))
+    return save(core_of(session), path, metadata, wait)
 
 
 def save(
@@ -49,12 +50,13 @@ def save(
     path: FileName,
     metadata: Any,
     wait: bool,
-    before: Callable[[], list[str]],
-    after: Callable[[list[str]], list[str]] = lambda non_finite: [],
+    before: Callable[[], list[str]] = list,
+    after: Callable[[], list[str]] = list,
+    run: int | None = None,
 ) -> BackgroundSave | None:
     """Rank 0 calls `before` ahead of writing, and `after` once the file is whole. Both return warnings.
 
-    `after` is given the names of the tensors that have a NaN or an infinity.
+    `run` marks the file as part of a run: see `CheckpointFile.run`.
     """
     distribution, target = core.distribution, target_of(core)
     if target.constant_weights and not any(variable.role == "weight" for variable in target.variables.values()):
@@ -76,7 +78,7 @@ def save(
         output = _Output(core, target)
         stack.enter_context(output.file)
         stack.enter_context(output.neighbours)
-        jointly(distribution, CALL, lambda: output.open(path, encoded), once=True)
+        jointly(distribution, CALL, lambda: output.open(path, encoded, run), once=True)
         if not wait and distribution.layout.ranks > 1:
             output.neighbours.connect(output.checkpoint)
         for name, variable in target.variables.items():
@@ -86,7 +88,8 @@ def save(
 
         def finish() -> list[str]:
             if distribution.layout.rank == ROOT:
-                return after(output.close())
+                output.close()
+                return after()
             if distribution.layout.rank in output.neighbours.ranks:
                 output.neighbours.write(output.own_pieces())
             return []
@@ -119,16 +122,17 @@ class _Output:
     def writers(self) -> set[int]:
         return {ROOT} | self.neighbours.ranks
 
-    def open(self, path: FileName, metadata: EncodedMetadata) -> None:
-        self.checkpoint = self.file.enter_context(writing_checkpoint(path, metadata, self._core.program.replicas))
-        self.checkpoint.has_frozen_weights = True
+    def open(self, path: FileName, metadata: EncodedMetadata, run: int | None) -> None:
+        self.checkpoint = self.file.enter_context(writing_as_named(path, metadata, self._core.program.replicas))
+        self.checkpoint.has_frozen_weights, self.checkpoint.run = True, run
 
     def add(self, variable: Variable, rows: Rows) -> None:
         core, name, is_frozen = self._core, variable.name, variable.name in self._target.frozen
         per_replica = not is_frozen and replicas_differ(core.distribution, variable, rows)
         optimizer = self._target.optimizer if variable.role == "optimizer_state" else None
         stored = Stored(variable.host_shape, variable.type.dtype)
-        listed = Listed(variable.role, stored, variable.grouping, per_replica, optimizer, is_frozen)
+        scale = self._target.scales.get(name)
+        listed = Listed(variable.role, stored, variable.grouping, per_replica, optimizer, is_frozen, scale)
         self._attempt(lambda checkpoint: checkpoint.declare(name, listed))
         if own := gather(core.distribution, variable, rows, per_replica, self.writers, partial(self._write, name)):
             self._waiting.append((variable, rows, own))
@@ -137,8 +141,8 @@ class _Output:
         if self._error:
             raise self._error
 
-    def close(self) -> list[str]:
-        """Complete the file, and return the names of its non-finite tensors."""
+    def close(self) -> None:
+        """Complete the file."""
         assert self.checkpoint
         with self.file, self.neighbours:
             for name, piece, array in self.own_pieces():
@@ -147,7 +151,6 @@ class _Output:
                 self.neighbours.collect(self.checkpoint)
             finally:
                 self.check()
-        return sorted(self.checkpoint.non_finite)
 
     def own_pieces(self) -> Iterator[tuple[str, Piece, np.ndarray]]:
         """Let go of each variable as soon as it is written."""

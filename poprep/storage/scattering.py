@@ -58,6 +58,8 @@ class Scattering:
         self.metadata = self._jointly(lambda: None if source is None else source.metadata)
         self.names = {name: recipe.per_replica for name, recipe in self._match.recipes.items()}
         """The variables to load, each with whether its replicas get values of their own."""
+        self.scaled = [name for name, x in self._match.recipes.items() if x.source.listed[x.name].scale]
+        """Those that come with their scale, and so are converted to the session's."""
         self.warnings = self._match.warnings
         if len(access) > 1:
             self._agree(source, "own" in access.values())
@@ -131,10 +133,10 @@ class Scattering:
 
         facts = self._jointly(describe)
         if self._receivers:
-            plan = [facts, self.names, self.warnings, inline(self.metadata)] if self._rank == self._root else None
-            told = self._exchange(plan)[self._root]
+            plan = [facts, self.names, self.scaled, self.warnings, inline(self.metadata)]
+            told = self._exchange(plan if self._rank == self._root else None)[self._root]
             if source is None:
-                facts, self.names, self.warnings, metadata = told
+                facts, self.names, self.scaled, self.warnings, metadata = told
                 self.metadata = from_inline(metadata)
         agree(self._distribution, CALL, facts, "Every rank must load the same tensors in the same way.")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from poprep import reserved
 from poprep.session.agreement import checksum
 from poprep.storage.container import Stored
 from poprep.storage.dtypes import as_array
+from poprep.storage.origins import mark_array, marked_name, origin_of
 from poprep_collectives import Grouping
 
 _ROLES: dict[str, Role] = {
@@ -45,6 +46,13 @@ class Listed:
     """For optimizer state, the kind of optimizer that kept it, if that was recorded."""
     frozen: bool = False
     """It was a constant of the session."""
+    scale: float | None = None
+    """For optimizer state, the factor that it carries because of loss or velocity scaling, if that was recorded."""
+
+    @property
+    def describes_optimizer(self) -> bool:
+        """Whether it says something of an optimizer that the tensor's name and value do not."""
+        return bool(self.optimizer or self.scale)
 
 
 class Source(Mapping[str, np.ndarray]):
@@ -99,13 +107,16 @@ class Source(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.listed:
             raise KeyError(name)
-        return self.read(name)
+        array = self.read(name)
+        if self.listed[name].describes_optimizer:
+            mark_array(array, self.listed[name])
+        return array
 
     def __contains__(self, name: object) -> bool:
         return name in self.listed
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.listed)
+        return (marked_name(name, x) if x.describes_optimizer else name for name, x in self.listed.items())
 
     def __len__(self) -> int:
         return len(self.listed)
@@ -122,15 +133,18 @@ class MappingSource(Source):
 
     def __init__(self, tensors: Mapping[str, Any], label: str = "the mapping") -> None:
         self._tensors, self.label = tensors, label
-        self.listed = {name: self._listed(name) for name in tensors}
+        self.listed = {name: listing_of(name, self.read(name)) for name in tensors}
 
     def read(self, name: str) -> np.ndarray:
         """Return the mapping's value as an array."""
         return tensor_in(self._tensors, name)
 
-    def _listed(self, name: str) -> Listed:
-        array = self.read(name)
-        return Listed(role_by_name(name), Stored(array.shape, array.dtype))
+
+def listing_of(name: str, array: np.ndarray) -> Listed:
+    """List one of a user's tensors. Optimizer state that was read from a file keeps its meaning."""
+    listed, origin = Listed(role_by_name(name), Stored(array.shape, array.dtype)), origin_of(name, array)
+    is_state = listed.role != "weight"
+    return replace(listed, optimizer=origin.optimizer, scale=origin.scale) if origin and is_state else listed
 
 
 def tensor_in(tensors: Mapping[str, Any], name: str) -> np.ndarray:

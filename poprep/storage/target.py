@@ -10,6 +10,7 @@ import numpy as np
 from ipusim.state import Variable
 from ipusim.types import TensorType
 from poprep.session import SessionCore
+from poprep.storage.optimizer_state import scales_of
 from poprep_collectives import Grouping
 
 
@@ -24,6 +25,8 @@ class Target:
     trains: bool
     optimizer: str | None
     """Its kind."""
+    scales: Mapping[str, float]
+    """The factor that each of the optimizer's tensors carries."""
     constant_weights: bool
     """The session compiled all its weights in."""
     constant: Callable[[str], np.ndarray | None]
@@ -40,6 +43,7 @@ def target_of(core: SessionCore) -> Target:
         read_only=set(core.weights.read_only),
         trains=traits.trains,
         optimizer=traits.optimizer.kind if traits.optimizer else None,
+        scales=scales_of(core, traits.optimizer),
         constant_weights=traits.constant_weights,
         constant=core.constant,
     )

@@ -69,3 +69,26 @@ def test_a_dead_writers_files_go_but_a_live_ones_stay(tmp_path):
             second.write_text("second")
     assert (tmp_path / "file").read_text() == "first"
     assert sorted(os.listdir(tmp_path)) == [names[3], names[2], "file"]
+
+
+def test_a_private_files_replacement_is_private_from_the_start(tmp_path):
+    (file := tmp_path / "file").touch(0o600)
+    for target, like in ((file, None), (tmp_path / "new", file)):
+        with replacing(target, like=like) as temporary:
+            assert temporary.stat().st_mode & 0o777 == 0o600
+        assert target.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file to any group.")
+@pytest.mark.parametrize("is_member", [True, False])
+def test_a_groups_rights_do_not_pass_to_another_group(tmp_path, monkeypatch, is_member):
+    def refuse(*arguments):
+        raise PermissionError
+
+    (file := tmp_path / "file").touch(0o640)
+    os.chown(file, -1, 12345)
+    if not is_member:
+        monkeypatch.setattr(os, "chown", refuse)
+    with replacing(file) as temporary:
+        temporary.write_text("new")
+    assert (file.stat().st_gid, file.stat().st_mode & 0o777) == ((12345, 0o640) if is_member else (os.getegid(), 0o600))

@@ -35,6 +35,7 @@ from popart.tensorinfo import TensorInfo
 from popart.weights import IWeightsIO, Weights
 from poprep.files import replacing
 from poprep.session import SessionCore, Traits
+from poprep.storage.optimizer_state import replace_optimizer
 
 _log = logging.getLogger("popart.session")
 
@@ -260,6 +261,7 @@ class BaseSession:
     def _replace_optimizer(self, optimizer: Optimizer) -> None:
         assert self._optimizer is not None
         self._optimizer._check_replacement(optimizer)
+        replace_optimizer(self._core, optimizer._core())
         self._optimizer = copy.deepcopy(optimizer)
         self._core.host.update(hyperparameter_values(self._core.program, optimizer, self._options))
         if self._device._loaded is self._identity:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import shutil
 from collections import defaultdict
@@ -13,11 +14,12 @@ import onnx
 
 from ipusim.errors import popart_runtime_error
 from poprep import reserved
-from poprep.files import replacing
+from poprep.file_sets import replacing_set
+from poprep.files import replacing, writable_path
 from poprep.onnx import external
 from poprep.onnx.files import ModelSource, read_apart
 from poprep.onnx.structure import all_graphs
-from poprep.onnx.tensors import element_type, host_dtype, raw_bytes, to_array
+from poprep.onnx.tensors import data_size, element_type, host_dtype, raw_bytes, to_array
 from poprep.onnx.writing import save_initializers, write_model
 from poprep.weightless import is_weightless
 
@@ -38,22 +40,41 @@ class Checkpoint:
             self._arrays.pop(name, None)
 
     def save(self, path: str | os.PathLike[str], values: Mapping[str, np.ndarray]) -> None:
-        """Write the model with these initializers. One that is stored externally keeps its place in its data file."""
-        patches: defaultdict[str, list[onnx.TensorProto]] = defaultdict(list)
+        """Write the model with these initializers. One that is stored externally keeps its place in its data file.
+
+        After a kill, the model and its data files are all old or all new.
+        """
+        patches: defaultdict[Path, list[onnx.TensorProto]] = defaultdict(list)
+        spellings: dict[str, Path] = {}
         for tensor in filter(external.is_updated_in_place, _initializers(self.proto).values()):
-            if not os.path.isfile(file := external.location(tensor)[0]):
+            if not os.path.isfile(name := external.location(tensor)[0]):
                 raise popart_runtime_error(
-                    f"Unrecognised file name '{file}': the data of '{tensor.name}' is no longer there, as seen from "
+                    f"Unrecognised file name '{name}': the data of '{tensor.name}' is no longer there, as seen from "
                     f"{Path.cwd()}. To save it elsewhere, call updateExternallySavedTensorLocations."
                 )
             if tensor.name in values:
-                patches[os.path.realpath(file)].append(tensor)
-        write_model(self.proto, path, values)  # First, so that a path that cannot be written leaves the data alone.
-        for file, tensors in patches.items():
-            with replacing(file) as temporary, shutil.copyfile(file, temporary).open("r+b") as stream:
-                for tensor in tensors:
-                    stream.seek(external.location(tensor)[1])
-                    stream.write(raw_bytes(values[tensor.name].astype(host_dtype(tensor.data_type), copy=False)))
+                patches[spellings.setdefault(os.path.realpath(name), Path(name))].append(tensor)
+            else:
+                external.check_present(tensor, data_size(tensor))
+        if not patches:
+            write_model(self.proto, path, values)
+            return
+
+        def write_head(places: Mapping[Path, Path]) -> None:
+            model = copy.deepcopy(self.proto)
+            for tensor in filter(external.is_updated_in_place, _initializers(model).values()):
+                name, offset = external.location(tensor)
+                if (file := spellings.get(os.path.realpath(name))) and places[file] != file:
+                    external.point_to(tensor, str(places[file]), offset, data_size(tensor))
+            write_model(model, path, values, is_final=all(file == place for file, place in places.items()))
+
+        head = writable_path(path)
+        with replacing_set(head, patches, write_head, like=head) as temporaries:
+            for file, tensors in patches.items():
+                with shutil.copyfile(file, temporaries[file]).open("r+b") as stream:
+                    for tensor in tensors:
+                        stream.seek(external.location(tensor)[1])
+                        stream.write(raw_bytes(values[tensor.name].astype(host_dtype(tensor.data_type), copy=False)))
 
     def append_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Store each external weight's new optimizer state at the end of that weight's data file."""
@@ -88,7 +109,7 @@ class Checkpoint:
         ]
         if not entries:
             raise popart_runtime_error(f"No ONNX model initializers have external location set to '{source}'")
-        with replacing(target, make_folders=True) as temporary:
+        with replacing(target, make_folders=True, like=Path(source)) as temporary:
             shutil.copyfile(source, temporary)
         for entry in entries:
             entry.value = os.fspath(target)

@@ -7,7 +7,7 @@ works on several threads, needs no lock, and cannot reach another file.
 from poprep.files import FileName
 from poprep.storage.container.layout import VERSION, VERSIONS, Kind, Stored, dataset_path
 from poprep.storage.container.pieces import PIECE_BYTES, on_threads, piece_length
-from poprep.storage.container.reader import Container, damaged, stamp_of
+from poprep.storage.container.reader import Container, changed, damaged, stamp_of
 from poprep.storage.container.writer import Writer, writing
 from poprep.storage.dtypes import dtype_name, named_dtype
 
@@ -20,6 +20,7 @@ __all__ = [
     "Kind",
     "Stored",
     "Writer",
+    "changed",
     "damaged",
     "dataset_path",
     "dtype_name",

@@ -16,6 +16,7 @@ import numpy as np
 
 import poprep
 from ipusim.errors import popart_exception
+from poprep.file_formats import format_in
 from poprep.files import DamagedFileError, FileName, local_path
 from poprep.storage.container.checksums import joined_crc32
 from poprep.storage.container.layout import MANIFEST, VERSION, VERSIONS, Kind, Stored, bytes_of, in_hdf5
@@ -23,6 +24,10 @@ from poprep.storage.container.pieces import LONGEST_CALL, PIECE_BYTES, on_thread
 from poprep.storage.dtypes import named_dtype
 
 _CHUNK = 1 << 20  # It stays in the processor's cache between being read and being checksummed.
+
+
+class ForeignFileError(popart_exception):
+    """A file is in a known format, but is not poprep's own."""
 
 
 class Container:
@@ -41,8 +46,12 @@ class Container:
         self._is_verified = False
         try:
             with self.parsing(), h5py.File(self._stream, "r") as file:
-                paths = self._hard_links(file)
-                self.manifest, self.crc32 = self._read_manifest(file, paths)
+                links = self._links(file)
+                if MANIFEST not in links:
+                    raise self._foreign("HDF5")
+                if others := [path for path, is_hard in links.items() if not is_hard]:
+                    raise self.damaged(f"'{others[0]}' is a link, and links are never followed")
+                self.manifest, self.crc32 = self._read_manifest(file)
                 self._check_header(kind)
                 self.datasets = {path: self._locate(file, path) for path in self.manifest["datasets"]}
         except BaseException:
@@ -71,7 +80,7 @@ class Container:
         self.verify()  # A checksum covers a whole array, so a part cannot be checked by itself.
         stored = self.datasets[path]
         if not self._fill_unchanged(bytes_of(out), stored.offset + start * stored.dtype.itemsize):
-            raise self.damaged("it was overwritten after its checksums had been compared")
+            raise changed(self.path)
 
     def read_json(self, path: str) -> Any:
         """Return what `Writer.add_json` was given."""
@@ -115,25 +124,23 @@ class Container:
             raise
         except Exception as error:  # h5py raises anything up to SystemError.
             if "file signature not found" in str(error):
-                raise self._foreign("it does not start like an HDF5 file") from None
+                raise self._foreign(format_in(self.path)) from None
             raise self.damaged(f"its structure cannot be read ({type(error).__name__}: {error})") from None
 
-    def _foreign(self, cause: str) -> DamagedFileError:
-        return DamagedFileError(
-            f"'{self.path}' ({self.size:,} bytes) is not a poprep checkpoint or executable, or is damaged: {cause}. "
-            "`poprep convert` makes a checkpoint of a file whose name ends in .safetensors, .npz or .onnx."
-        )
+    def _foreign(self, format: str | None) -> popart_exception:
+        subject = f"'{self.path}' ({self.size:,} bytes) is not a poprep checkpoint or executable"
+        remedy = "`poprep convert` makes a checkpoint of a safetensors, .npz or ONNX file."
+        if format:
+            return ForeignFileError(f"{subject}, but another program's {format} file. {remedy}")
+        return DamagedFileError(f"{subject}, or is damaged: it does not start like an HDF5 file. {remedy}")
 
-    def _hard_links(self, file: h5py.File) -> set[str]:
+    def _links(self, file: h5py.File) -> dict[str, bool]:
+        """Every path in the file, with whether it is a hard link."""
         links: dict[str, bool] = {}
         file.visititems_links(lambda path, link: links.update({path: isinstance(link, h5py.HardLink)}))
-        if others := [path for path, is_hard in links.items() if not is_hard]:
-            raise self.damaged(f"'{others[0]}' is a link, and links are never followed")
-        return set(links)
+        return links
 
-    def _read_manifest(self, file: h5py.File, paths: set[str]) -> tuple[dict[str, Any], int]:
-        if MANIFEST not in paths:
-            raise self._foreign("it is HDF5, but has no manifest")
+    def _read_manifest(self, file: h5py.File) -> tuple[dict[str, Any], int]:
         dataset = file[MANIFEST]
         offset = self._offset(dataset)
         data = np.empty(dataset.nbytes, np.uint8)
@@ -212,6 +219,11 @@ def stamp_of(file: FileName | int) -> list[int]:
 def damaged(path: FileName, cause: str) -> DamagedFileError:
     """Return the error to raise for a damaged file of any format."""
     return DamagedFileError(f"'{path}' is damaged: {cause}. Use an earlier file, or another copy of it.")
+
+
+def changed(path: FileName) -> popart_exception:
+    """Return the error to raise for a file that was written to while it was open."""
+    return popart_exception(f"'{path}' was overwritten while it was being read. Load it again once it is complete.")
 
 
 def _pieces(stored: Stored) -> list[tuple[int, int]]:

@@ -8,17 +8,21 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
 import poprep
+from ipusim.errors import popart_exception
 from ipusim.types import Shape
-from poprep.files import FileName, replacing
+from poprep.file_formats import format_in, other_format_error
+from poprep.files import FileName, replacing, writable_path
 from poprep.storage.container.checksums import joined_crc32
 from poprep.storage.container.layout import MANIFEST, VERSIONS, Kind, Stored, bytes_of, in_hdf5
 from poprep.storage.container.pieces import LONGEST_CALL, on_threads, piece_length
+from poprep.storage.container.reader import Container, ForeignFileError
 from poprep.storage.dtypes import dtype_name, named_dtype
 
 _LIBVER = ("v110", "v110")  # Earlier layouts have no checksums on HDF5's own structures.
@@ -96,6 +100,7 @@ class Writer:
 @contextmanager
 def writing(path: FileName, kind: Kind) -> Iterator[Writer]:
     """Open a file to write. It appears, whole, when the block ends. Missing folders are made."""
+    _check_replaceable(writable_path(path), kind)
     with replacing(path, make_folders=True) as temporary, _Sink(temporary, "w+") as sink:
         with h5py.File(sink, "w", libver=_LIBVER) as file:
             file.create_group("variables")
@@ -106,6 +111,22 @@ def writing(path: FileName, kind: Kind) -> Iterator[Writer]:
             manifest = _as_json(header | writer.contents | {"datasets": datasets})
             file.create_dataset(MANIFEST, data=manifest).attrs["crc32"] = np.uint32(zlib.crc32(manifest.data))
         sink.check()
+
+
+def _check_replaceable(path: Path, kind: Kind) -> None:
+    """Refuse to replace a sound file of another format or kind, unless its name says that it is of this one."""
+    if kind == "executable" and path.suffix == ".popef":
+        return
+    try:
+        if (found := format_in(path)) == "HDF5":
+            with Container(path) as container:
+                found = container.manifest["kind"]
+    except ForeignFileError:
+        found = "HDF5"
+    except (OSError, popart_exception):  # It is absent, damaged, or of a later version.
+        return
+    if found not in (None, kind):
+        raise other_format_error(path, str(found), kind)
 
 
 class _Sink(io.FileIO):

@@ -62,7 +62,7 @@ def test_verify_finds_the_damaged_file(cli):
 
 def test_verify_takes_a_managers_folder(cli):
     os.mkdir("run")
-    assert cli("verify", "run")[0] == 1
+    assert cli("verify", "run")[0] == 2
     for step in (1, 2):
         save(f"run/step-{step}.h5", w=np.ones(3, np.float32))
     assert cli("verify", "run")[0] == 0

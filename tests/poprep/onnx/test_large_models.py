@@ -1,7 +1,7 @@
 """Weights stay out of the parsed model, and a model too large for one file gets a data file. The limits are lowered."""
 
 import gc
-import mmap
+import os
 import weakref
 
 import numpy as np
@@ -24,7 +24,7 @@ ONES = np.ones_like(W)
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    monkeypatch.setattr(external, "MAPPED_BYTES", 8192)
+    monkeypatch.setattr(external, "LARGE_BYTES", 8192)
     monkeypatch.setattr(writing, "LARGEST_MODEL", 8192)
 
 
@@ -86,9 +86,44 @@ def test_a_model_file_may_be_overwritten_under_a_session(tmp_path):
     np.testing.assert_array_equal(run(session, x=ONES)["y"], W)
 
 
-def test_a_large_data_file_is_mapped_and_never_written(tmp_path, low_limits):
+@pytest.mark.parametrize("contents", [(-W).tobytes(), b""], ids=["overwritten", "emptied"])
+@pytest.mark.parametrize("by_builder", [False, True])
+def test_a_large_data_file_may_change_under_a_session(tmp_path, low_limits, contents, by_builder):
+    data, path = tmp_path / "exported.data", tmp_path / "model.onnx"
+    if by_builder:
+        builder = popart.Builder(model().SerializeToString())
+        builder.saveInitializersExternally(["w"], data)
+        path.write_bytes(builder.getModelProto())
+    else:
+        exported(tmp_path)
+    session = prepared(None, ["y"], model=path)
+    data.write_bytes(contents)
+    np.testing.assert_array_equal(run(session, x=ONES)["y"], W)
+
+
+def test_a_builder_refuses_borrowed_data_that_has_changed(tmp_path, low_limits):
     path = exported(tmp_path)
-    assert isinstance(Checkpoint(path).initializers()["w"].base, mmap.mmap)
+    os.utime(tmp_path / "exported.data", (0, 0))
+    builder = popart.Builder(path)
+    (-W).tofile(tmp_path / "exported.data")
+    with pytest.raises(popart.popart_exception, match="has changed since its model was opened"):
+        prepared(builder, ["y"])
+
+
+def test_a_renamed_model_keeps_its_data_file_and_a_private_one_stays_private(tmp_path, low_limits):
+    session, path = trained(model().SerializeToString()), tmp_path / "model.onnx"
+    session.modelToHost(path)
+    path.rename(tmp_path / "best.onnx")
+    before = set(tmp_path.iterdir())
+    path.touch(0o600)
+    run(session, x=ONES)
+    session.modelToHost(path)
+    np.testing.assert_array_equal(saved_weight(tmp_path / "best.onnx"), W - 1)
+    assert [file.stat().st_mode & 0o777 for file in set(tmp_path.iterdir()) - before] == [0o600] * 2
+
+
+def test_a_large_data_file_is_never_written(tmp_path, low_limits):
+    path = exported(tmp_path)
     builder = popart.Builder(path)
     builder.saveModelProto(tmp_path / "copy.onnx")
     for source in (path, builder.getModelProto(), tmp_path / "copy.onnx"):
@@ -115,7 +150,7 @@ def test_a_failed_save_leaves_the_old_pair_of_files(tmp_path, low_limits):
 
 
 def test_borrowed_data_that_fits_goes_into_the_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(external, "MAPPED_BYTES", 8192)
+    monkeypatch.setattr(external, "LARGE_BYTES", 8192)
     proto = read_model(exported(tmp_path))
     assert external.is_borrowed(proto.graph.initializer[0])
     (weight,) = onnx.ModelProto.FromString(serialise(proto)).graph.initializer

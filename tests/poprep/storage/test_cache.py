@@ -135,6 +135,7 @@ def test_a_damaged_or_foreign_entry_is_a_miss_and_is_replaced(cache, part):
         rewrite_manifest(path, lambda manifest: manifest["identity"].update(release="0.0.1"))
         make().loadExecutable(path)
     elif part == "kind":
+        path.unlink()
         poprep.save_checkpoint(first, path)
     else:
         damage(path, part)

@@ -76,15 +76,16 @@ def test_files_of_other_kinds_are_refused_as_such(path, tmp_path):
     session = make()
     with pytest.raises(popart.popart_exception, match=r"kind 'checkpoint'.*load_checkpoint"):
         session.loadExecutable(path)
+    path.unlink()
     session.compileAndExport(path)
     with pytest.raises(popart.popart_exception, match=r"kind 'executable'.*loadExecutable"):
         poprep.load_checkpoint(session, path)
     h5py.File(path, "w").close()
-    with pytest.raises(popart.popart_exception, match=r"not a poprep checkpoint.*no manifest"):
+    with pytest.raises(popart.popart_exception, match=r"not a poprep checkpoint.*another program's HDF5"):
         poprep.read_checkpoint(path)
     np.savez(tmp_path / "weights.npz", a=np.zeros(999))
     with pytest.raises(popart.popart_exception, match=r"not a poprep checkpoint.*poprep convert"):
-        poprep.read_checkpoint(tmp_path / "weights.npz")
+        session.loadExecutable(tmp_path / "weights.npz")
 
 
 @pytest.mark.parametrize("form", ["link", "external", "virtual", "unallocated", "objects"])

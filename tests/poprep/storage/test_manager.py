@@ -5,7 +5,7 @@ import pytest
 
 import popart
 import poprep
-from tests.poprep.storage.sessions import counting, damage, holding
+from tests.poprep.storage.sessions import counting, damage, grouped, holding
 from tests.poprep.storage.test_damage import rewrite_manifest
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -21,6 +21,13 @@ def filled(folder, steps, keep=3):
 def restored(manager):
     session, variables = holding({"v": np.float32(-1)})
     return manager.restore(session), session.get_tensor_data(variables["v"]).item()
+
+
+def resumed(folder, **arguments):
+    """The manager of a restarted job, which knows only the files."""
+    manager = poprep.CheckpointManager(folder, **arguments)
+    restored(manager)
+    return manager
 
 
 def test_the_latest_files_are_kept_and_others_left_alone(tmp_path):
@@ -56,10 +63,36 @@ def test_a_sound_file_that_cannot_be_used_is_not_passed_over(tmp_path):
         restored(manager)
 
 
-def test_saving_an_earlier_step_deletes_neither_it_nor_the_later_ones(tmp_path):
+@pytest.mark.parametrize("step", [1, 20, 30])
+def test_another_run_may_not_save_at_or_below_the_folders_steps(tmp_path, step):
     filled(tmp_path, [20, 30])
-    with pytest.warns(UserWarning, match=r"also has the steps \[20, 30\]"):
-        assert filled(tmp_path, [1, 2], keep=1).steps() == [2, 20, 30]
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(popart.popart_exception, match=r"already has the steps \[(20, )?30\].*restore"):
+        save(poprep.CheckpointManager(tmp_path), step, -1)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_another_runs_files_are_never_evicted_even_after_a_restart(tmp_path):
+    first = filled(tmp_path, [20, 30], keep=2)
+    assert filled(tmp_path, [40, 50], keep=1).steps() == [20, 30, 50]
+    with pytest.raises(popart.popart_exception, match=r"already has the steps \[50\]"):
+        save(first, 50, -1)
+    save(resumed(tmp_path, keep=1), 60, 0)
+    assert first.steps() == [20, 30, 60]
+
+
+def test_a_session_keeps_its_run_with_a_new_manager_for_each_save(tmp_path):
+    session = holding({"v": np.float32(0)})[0]
+    for step in (1, 2, 2, 3):
+        poprep.CheckpointManager(tmp_path, keep=1).save(session, step)
+    assert os.listdir(tmp_path) == ["step-000000003.h5"]
+
+
+def test_a_folder_of_the_first_release_is_resumed_as_one_run(tmp_path):
+    for step in (1, 2):
+        poprep.write_checkpoint(tmp_path / f"step-{step:09}.h5", {"v": np.float32(step)})
+    save(manager := resumed(tmp_path, keep=2), 3, 3)
+    assert manager.steps() == [2, 3]
 
 
 def test_wrong_arguments_are_refused(tmp_path):
@@ -79,21 +112,49 @@ def save(manager, step, value, metadata=None):
 def test_non_finite_files_never_evict_the_last_sound_finite_one(tmp_path):
     manager = filled(tmp_path, [1, 2], keep=2)
     damage(manager.path(2), "variables/v")
-    for step, value in ((3, np.nan), (4, np.inf), (5, np.nan)):
-        manager = poprep.CheckpointManager(tmp_path, keep=2)  # A restarted job knows only the files.
-        with pytest.warns(UserWarning, match=rf"step {step} has non-finite .* 'v'.*restore\(session, step=1\)"):
+    for step, value in ((3, np.nan), (4, -np.inf), (5, np.nan)):
+        with pytest.warns(UserWarning, match=rf"step {step} has non-finite .* 'v'.*last finite step, 1, is kept"):
             save(manager, step, value)
     assert manager.steps() == [1, 4, 5]
     with pytest.warns(UserWarning, match="restored step 5 has non-finite"):
-        assert restored(manager)[0] == (5, None)
-    save(manager, 6, 0)
-    assert manager.steps() == [5, 6]
+        assert manager.restore(holding({"v": np.float32(0)})[0], step=5) == (5, None)
+    manager = poprep.CheckpointManager(tmp_path, keep=2)
+    with pytest.warns(UserWarning, match=r"(?s)Restored step 1.*Step 5 has non-finite.*Step 4"):
+        assert restored(manager) == ((1, {"saved": 1}), 1)
+    with pytest.warns(UserWarning, match="abandoned"):
+        save(manager, 2, 0)
+    assert manager.steps() == [1, 2]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_run_that_was_never_finite_is_not_resumed(tmp_path, value):
+    session, manager = grouped(np.float32([value, 1]), 1)[0], poprep.CheckpointManager(tmp_path)
+    with pytest.warns(UserWarning, match="No step is finite"):
+        manager.save(session, 1)
+    with pytest.raises(popart.popart_exception, match=r"(?s)No sound checkpoint .* is finite.*step=1"):
+        manager.restore(session)
+
+
+@pytest.mark.parametrize("mask", [-np.inf, np.inf, np.nan])
+def test_a_constant_mask_is_no_divergence(tmp_path, mask):
+    def masked(value):
+        return holding({"v": np.float32(value), "mask": np.float32([0, mask])})[0]
+
+    manager = poprep.CheckpointManager(tmp_path, keep=1, best=("loss", "min"))
+    for step, loss in enumerate([3, 1, 2, 4]):
+        manager.save(masked(step), step, {"loss": loss})
+    assert (manager.steps(), manager.best_step()) == ([1, 3], 1)
+    with pytest.warns(UserWarning, match=r"in 'v'\. The last finite step, 3"):
+        manager.save(masked(np.nan), 4, {"loss": 0})
+    with pytest.warns(UserWarning, match="Restored step 3"):
+        assert poprep.CheckpointManager(tmp_path).restore(masked(0)) == (3, {"loss": 4})
+    assert manager.steps() == [1, 3, 4]
 
 
 @pytest.mark.parametrize(("direction", "best"), [("min", 2), ("max", 4)])
 def test_the_best_is_kept_too(tmp_path, direction, best):
     for step, loss in enumerate([0.5, float("nan"), np.float32(0.25), None, np.array([0.75]), 0.25, 0.5]):
-        manager = poprep.CheckpointManager(tmp_path, keep=1, best=("loss", direction))
+        manager = resumed(tmp_path, keep=1, best=("loss", direction))
         save(manager, step, 0, {"loss": loss})
     assert (manager.steps(), manager.best_step()) == ([best, 6], best)
     with pytest.raises(popart.popart_exception, match=r"metadata\['loss'\], which must be one number"):
@@ -103,8 +164,11 @@ def test_the_best_is_kept_too(tmp_path, direction, best):
 def test_a_misspelt_key_or_direction_is_pointed_out(tmp_path):
     with pytest.raises(popart.popart_exception, match="'min' or 'max'"):
         poprep.CheckpointManager(tmp_path, best=("loss", "least"))
-    with pytest.warns(UserWarning, match=r"none has metadata\['loss'\]"):
-        save(poprep.CheckpointManager(tmp_path, best=("loss", "min")), 1, 0, {"Loss": 1})
+    manager = poprep.CheckpointManager(tmp_path, keep=1, best=("loss", "min"))
+    for step in (1, 2):
+        with pytest.warns(UserWarning, match=r"none has metadata\['loss'\]"):
+            save(manager, step, 0, {"Loss": step})
+    assert manager.steps() == [1, 2]
 
 
 def test_going_back_sets_the_abandoned_steps_aside(tmp_path):

@@ -50,11 +50,3 @@ def test_a_manager_treats_its_folder_alike(tmp_path, monkeypatch):
     with pytest.raises(popart.popart_exception, match="is a URL"):
         poprep.CheckpointManager("s3://bucket/run")
     assert poprep.CheckpointManager("~/run").save(session(), 1).parent == tmp_path / "run"
-
-
-@pytest.mark.parametrize("writer", ["save_checkpoint", "write_checkpoint"])
-def test_a_checkpoint_under_another_formats_name_warns_and_still_loads(tmp_path, writer):
-    with pytest.warns(UserWarning, match="its name says safetensors.*poprep convert") as caught:
-        WRITERS[writer](tmp_path / "model.safetensors")
-    assert caught[0].filename == __file__
-    assert "w" in poprep.read_checkpoint(tmp_path / "model.safetensors")

@@ -7,6 +7,7 @@ import numpy as np
 
 import popart
 import poprep
+from poprep.cli import main
 from poprep.storage.executable_file import read_program
 from tests.frontends.popart.sessions import floats, on_device, prepared, run, scaling
 from tests.poprep.storage.sessions import counting, two_factors
@@ -36,6 +37,16 @@ def test_a_checkpoint_of_version_2_stays_loadable():
     np.testing.assert_allclose(outputs, [[2.97, 7.92], [2.94, 7.842786]], rtol=1e-6)
     listed = poprep.read_checkpoint(KEPT / "checkpoint-v2.h5").listed
     assert (listed["Step___u"].optimizer, listed["w"].frozen) == ("Adam", True)
+
+
+def test_a_report_of_the_first_release_is_shown_and_compared(capsys):
+    report = str(KEPT / "report-v1.json")
+    assert main(["report", report]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    for part in ("on bow-pod64: 2 replicas", "Peak on an IPU 80.0 KiB", "Expected step 732 us", "train.py:43"):
+        assert part in text
+    assert main(["report", report, "--against", str(KEPT / "executable-v1.popef")]) == 0
+    assert "80.0 KiB" in capsys.readouterr().out
 
 
 def test_an_executable_of_version_1_stays_loadable():

@@ -10,7 +10,18 @@ import poprep
 import popxl
 from poprep.testing import replica_values
 from tests.frontends.popart.sessions import floats, run
-from tests.poprep.storage.sessions import as_bytes, holding, make, mlp, on_device, ready, steps, trained, two_factors
+from tests.poprep.storage.sessions import (
+    as_bytes,
+    grouped,
+    holding,
+    make,
+    mlp,
+    on_device,
+    ready,
+    steps,
+    trained,
+    two_factors,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -156,3 +167,9 @@ def test_the_released_forms_of_the_calls_keep_their_meaning(tmp_path):
         manager.restore(session, True, {"old": "new"})
     with pytest.raises(TypeError, match="one file or mapping"):
         poprep.load_checkpoint(session)
+
+
+def test_a_pair_of_counters_is_not_taken_for_a_seed(path):
+    poprep.save_checkpoint(grouped(np.uint32([[1, 2], [3, 4]]), 2)[0], path)
+    with pytest.raises(popart.popart_exception, match="2 replica groups in the file and 4 in the session"):
+        poprep.load_checkpoint(grouped(np.zeros((4, 2), np.uint32), 4)[0], path)

@@ -108,16 +108,17 @@ def in_the_background(folder):
     neighbours.write_piece, manager = held, poprep.CheckpointManager(folder / "run", keep=1)
     session = ready(make(mlp(batch_norm=True), replicas=4, shard=True))
     steps(session, 0, 2)
-    poprep.save_checkpoint(session, folder / "blocking.h5")
+    blocking = poprep.CheckpointManager(folder / "blocking").save(session, 1)
     tempfile.tempdir = str(folder / "missing")  # As on another host, no pipe opens. So rank 1 sends its pieces.
-    poprep.save_checkpoint(session, folder / "sent.h5", wait=False).wait()
+    (sent := poprep.CheckpointManager(folder / "sent")).save(session, 1, wait=False)
+    sent.wait()
     tempfile.tempdir = None
     manager.save(session, 1, wait=False)
     steps(session, 2, 2)
     assert not found and manager.steps() == []
     gate.set()
     manager.wait()
-    assert manager.path(1).read_bytes() == (folder / "blocking.h5").read_bytes() == (folder / "sent.h5").read_bytes()
+    assert manager.path(1).read_bytes() == blocking.read_bytes() == sent.path(1).read_bytes()
 
     with pytest.warns(UserWarning, match="step 2 has non-finite values .* in 'v'"):
         manager.save(grouped(np.float32([[1], [np.nan]]), 2)[0], 2, wait=False)
