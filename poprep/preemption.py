@@ -11,9 +11,9 @@ from typing import Any
 from ipusim.errors import popart_exception
 from poprep.session.agreement import agree, exchange
 from poprep.session.distribution import job_distribution
+from poprep_collectives.workers import PREEMPTION_SIGNALS
 
 _CALL = "poprep.preempted"
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 _earlier_handlers: dict[int, Any] = {}
 _received: set[int] = set()
@@ -28,8 +28,8 @@ def preempted() -> bool:
     if not _earlier_handlers:
         if threading.current_thread() is not threading.main_thread():
             raise popart_exception("Only the main thread can catch signals. Make the first call of preempted() there.")
-        _earlier_handlers.update({number: signal.getsignal(number) for number in _SIGNALS})
-        for number in _SIGNALS:
+        _earlier_handlers.update({number: signal.getsignal(number) for number in PREEMPTION_SIGNALS})
+        for number in PREEMPTION_SIGNALS:
             signal.signal(number, _note)
     job = job_distribution()
     if len(job.ranks) == 1:
@@ -45,7 +45,7 @@ def _note(number: int, frame: FrameType | None) -> None:
 
 
 def _forget() -> None:
-    """A forked worker, such as a data loader's, must still end when its pool terminates it."""
+    """A forked worker must still end when its pool terminates it."""
     for number, handler in _earlier_handlers.items():
         if signal.getsignal(number) is _note:
             signal.signal(number, handler or signal.SIG_DFL)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import io
+import math
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ from poprep_collectives.errors import CollectiveError
 from poprep_collectives.launcher import SUPERVISED_VARIABLE, current_launch, drop_job_variables, library_variables
 from poprep_collectives.participants import check_reachable
 from poprep_collectives.startup import watched
+from poprep_collectives.waiting import TIMEOUT_SECONDS
+from poprep_collectives.workers import shelter_pytorch_workers
 
 if TYPE_CHECKING:
     from poprep_collectives.mpi import MpiTransport
@@ -37,7 +40,8 @@ _state = _State()
 
 @cache
 def guard_job() -> None:
-    """Make an uncaught exception end the whole job. This does not load MPI, and does nothing without a launcher."""
+    """Make an uncaught exception end the whole job, and a signal spare the loaders' workers. This does not load MPI."""
+    shelter_pytorch_workers()
     launch = current_launch()
     os.environ.update(library_variables(launch.launcher))
     if launch.size == 1:
@@ -128,7 +132,9 @@ def _leave() -> None:
         return
     try:
         if _state.transport:
-            _state.transport.say_goodbye()
+            # A rank that is still busy may be evaluating or saving, and learns of our exit if it needs us. It does not
+            # learn that in an MPI call of the program's own, so programs that imported MPI themselves get a limit.
+            _state.transport.say_goodbye(math.inf if _state.finalizes else TIMEOUT_SECONDS)
     except (CollectiveError, KeyboardInterrupt) as error:
         abort(f"{error}\n")
     if _state.finalizes:

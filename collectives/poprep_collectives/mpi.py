@@ -47,7 +47,7 @@ class MpiTransport:
             self._failure = str(error) or type(error).__name__
             raise
 
-    def say_goodbye(self) -> None:
+    def say_goodbye(self, default_limit: float) -> None:
         """Tell every peer that this rank is exiting, and wait until they all are."""
         self._check_usable()
         nothing = np.empty(0, np.uint8)
@@ -55,7 +55,11 @@ class MpiTransport:
             peer: [self._comm.Isend(nothing, peer, _GOODBYE_TAG), self._comm.Irecv(nothing, peer, _GOODBYE_TAG)]
             for peer in self._peers
         }
-        wait_for(lambda: [peer for peer, pair in requests.items() if not all(r.Test() for r in pair)], "its exit")
+        wait_for(
+            lambda: [peer for peer, pair in requests.items() if not all(r.Test() for r in pair)],
+            "its exit",
+            default_limit,
+        )
 
     def _check_usable(self) -> None:
         """Messages of a failed exchange are still under way, and would be taken for later ones."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -11,12 +12,13 @@ from poprep_collectives.errors import CollectiveError
 from poprep_collectives.launcher import owning_launch
 
 WARNING_SECONDS = 60.0
+TIMEOUT_SECONDS = 1800.0
 _SPIN_SECONDS = 1e-3
 
 
-def timeout_seconds() -> float:
-    """Return POPREP_TIMEOUT, the longest that a rank waits for another. It is 1800 by default."""
-    text = os.environ.get("POPREP_TIMEOUT", "").strip() or "1800"
+def timeout_seconds(default: float = TIMEOUT_SECONDS) -> float:
+    """Return POPREP_TIMEOUT, the longest that a rank waits for another."""
+    text = os.environ.get("POPREP_TIMEOUT", "").strip() or str(default)
     try:
         seconds = float(text)
     except ValueError:
@@ -29,14 +31,15 @@ def timeout_seconds() -> float:
 class Patience:
     """The clock of one wait."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, default_limit: float = TIMEOUT_SECONDS) -> None:
         self.label = label
+        self.default_limit = default_limit
         self.start = time.monotonic()
         self._warned = False
 
     def check(self, ranks: Collection[int]) -> None:
         """Warn once that `ranks` are late, and raise when POPREP_TIMEOUT has passed."""
-        elapsed, limit = time.monotonic() - self.start, timeout_seconds()
+        elapsed, limit = time.monotonic() - self.start, timeout_seconds(self.default_limit)
         if elapsed > limit:
             raise CollectiveError(
                 f"{self._describe(ranks, elapsed)} Look for a loop, or an MPI call of the program's own, that it is "
@@ -44,7 +47,8 @@ class Patience:
             )
         if elapsed > WARNING_SECONDS and not self._warned:
             self._warned = True
-            sys.stderr.write(f"poprep: {self._describe(ranks, elapsed)} The job ends after {limit:g} s.\n")
+            outlook = "It goes on waiting." if limit == math.inf else f"The job ends after {limit:g} s."
+            sys.stderr.write(f"poprep: {self._describe(ranks, elapsed)} {outlook}\n")
             sys.stderr.flush()
 
     def _describe(self, ranks: Collection[int], elapsed: float) -> str:
@@ -52,9 +56,9 @@ class Patience:
         return f"Rank {owning_launch().rank} has waited {elapsed:.0f} s for {awaited} in {self.label}."
 
 
-def wait_for(missing: Callable[[], Collection[int]], label: str) -> None:
+def wait_for(missing: Callable[[], Collection[int]], label: str, default_limit: float = TIMEOUT_SECONDS) -> None:
     """Poll `missing`, which returns the ranks still awaited, until there are none."""
-    patience = Patience(label)
+    patience = Patience(label, default_limit)
     while ranks := missing():
         elapsed = time.monotonic() - patience.start
         if elapsed < _SPIN_SECONDS:
