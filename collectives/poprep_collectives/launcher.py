@@ -16,6 +16,8 @@ from dataclasses import astuple, dataclass
 from functools import cache
 from typing import NamedTuple
 
+from poprep_collectives.errors import CollectiveError
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -96,6 +98,11 @@ def library_variables(launcher: str) -> dict[str, str]:
 
 def _read_launch() -> Launch:
     found = [name for name, names in LAUNCHER_VARIABLES.items() if {names.rank, names.size} <= os.environ.keys()]
+    if {"PMI_PORT", "PMI_ID"} <= os.environ.keys() and "Hydra" not in found:
+        raise CollectiveError(
+            "The launcher has not told poprep the number of ranks, so each would run the whole job alone. MPICH "
+            "does that when it is given -pmi-port: leave that option out."
+        )
     if not found:
         return Launch()
     # `srun --mpi=pmi2` sets Hydra's rank and size too, and Hydra inside an allocation passes on Slurm's variables.

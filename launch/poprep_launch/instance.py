@@ -23,6 +23,8 @@ from typing import Any
 PLAN_VARIABLE = "POPREP_PLAN"
 COMMAND = [sys.executable, "-I", "-S", __file__]
 FRAME = re.compile(rb"\x1e(?P<instance>\d+) (?P<kind>stdout|stderr|status|signal|alive) (?P<data>[\w+/=]*)\n")
+SIGTERM_REQUEST = signal.SIGURG
+"""Makes an instance send itself SIGTERM. Open MPI passes this on, whereas it follows SIGTERM with SIGKILL."""
 
 _CHUNK_BYTES = 3000  # Its frame fits in the 4,096 bytes that a launcher forwards in one piece.
 _HEARTBEAT_SECONDS = 1.0
@@ -50,6 +52,7 @@ def main() -> int:
     signals: list[int] = []
     for number in _CAUGHT:
         signal.signal(number, lambda number, frame: signals.append(number))
+    signal.signal(SIGTERM_REQUEST, lambda number, frame: os.killpg(0, signal.SIGTERM))
     try:
         # The program reaches the launcher through an inherited descriptor.
         program = subprocess.Popen(plan["command"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, close_fds=False)

@@ -72,9 +72,24 @@ def find_mpiexec(environment: Mapping[str, str] = os.environ) -> Mpiexec:
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     """Return `environment` without the traces of a job that this process may be a rank of."""
     traces: tuple[str, ...] = ("POPDIST_", SUPERVISED_VARIABLE, OWNER_VARIABLE)
-    if owning_launch().launcher != "none":  # Otherwise such variables are the user's settings.
+    launcher = owning_launch().launcher
+    if launcher == "Open MPI":  # Otherwise its variables are the user's settings.
         traces += (*JOB_PREFIXES, "MPI4PY_MPIABI")
+    elif launcher != "none":
+        traces += tuple(prefix for prefix in JOB_PREFIXES if prefix != "OMPI_")
     return {name: value for name, value in environment.items() if not name.startswith(traces)}
+
+
+def slurm_variables(environment: Mapping[str, str], stays_here: bool) -> dict[str, str]:
+    """What the launcher needs in a Slurm job, where it would start its ranks as a step of their own, with `srun`.
+
+    Such a step waits for ever for CPUs that the caller's step holds, unless it may overlap. On one host it is not
+    needed at all, and MPICH is told to do without, as Open MPI does by itself.
+    """
+    if "SLURM_JOB_ID" not in environment:
+        return {}
+    variables = {"SLURM_OVERLAP": "1"} if "SLURM_STEP_ID" in environment else {}
+    return variables | ({"HYDRA_RMK": "user", "HYDRA_LAUNCHER": "fork"} if stays_here else {})
 
 
 @cache

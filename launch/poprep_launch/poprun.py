@@ -18,7 +18,7 @@ from poprep_launch import instance
 from poprep_launch.errors import LaunchError
 from poprep_launch.lists import expand_hosts, expand_numbers
 from poprep_launch.mpiargs import MpiArguments, translate
-from poprep_launch.mpiexec import find_mpiexec, outside_any_job
+from poprep_launch.mpiexec import find_mpiexec, outside_any_job, slurm_variables
 from poprep_launch.options import parse_options
 from poprep_launch.output import Output
 from poprep_launch.supervisor import Supervisor
@@ -66,7 +66,8 @@ def _run(options: Namespace) -> int:
         notes += [f"{name}={value}" for name, value in variables.items()] if options.verbose > 1 else []
         output.announce("".join(f"poprun: {note}\n" for note in notes).encode(errors="replace"))
     supervisor = Supervisor(topology.instances, output, options.grace_period, mpiexec.is_open_mpi)
-    return supervisor.run(command, outside_any_job(os.environ) | carried)
+    slurm = slurm_variables(os.environ, stays_here=not hosts and os.environ.get("SLURM_JOB_NUM_NODES") == "1")
+    return supervisor.run(command, slurm | outside_any_job(os.environ) | carried)
 
 
 def _check_program(program: str, topology: Topology, arguments: MpiArguments) -> None:

@@ -20,7 +20,7 @@ OTHER_SIGNALS = (SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT)
 
 # What each launcher passes on to other hosts. Most other signals would kill it.
 _FORWARDED_BY_HYDRA = {SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGTSTP, SIGCONT}
-_FORWARDED_BY_OPEN_MPI = {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT}
+_FORWARDED_BY_OPEN_MPI = {SIGINT, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT}
 # A terminal, `timeout` and systemd signal the launcher as well as poprun. Its copy reaches the instances within this.
 ECHO_SECONDS = 0.5
 
@@ -31,6 +31,7 @@ class Forwarder:
     def __init__(self, launcher: subprocess.Popen, instances: int, is_open_mpi: bool) -> None:
         self.launcher = launcher
         self.unfinished = instances
+        self.is_open_mpi = is_open_mpi
         self.forwarded = _FORWARDED_BY_OPEN_MPI if is_open_mpi else _FORWARDED_BY_HYDRA
         self._received: dict[int, float] = {}
         self._reported: dict[int, float] = {}
@@ -73,6 +74,8 @@ class Forwarder:
         if len(groups := self._local_groups()) >= self.unfinished:
             # Hydra gives each instance a session with no terminal, where SIGTSTP does nothing.
             _signal_groups(groups, SIGSTOP if number == SIGTSTP else number)
+        elif number == SIGTERM and self.is_open_mpi:
+            self.launcher.send_signal(instance.SIGTERM_REQUEST)
         elif number in self.forwarded:
             self.launcher.send_signal(number)
         else:

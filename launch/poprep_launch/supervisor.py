@@ -34,7 +34,10 @@ class Supervisor:
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
         """Run the launcher, and return the job's exit status."""
-        with running(command, environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
+        # Schedulers signal the launcher too, and Open MPI's would kill the instances before they have saved.
+        with running(
+            command, environment, blocks_sigterm=self.is_open_mpi, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as launcher:
             forwarder = Forwarder(launcher, self.instances, self.is_open_mpi)
             for number in (*ENDING_SIGNALS, *OTHER_SIGNALS):
                 if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.

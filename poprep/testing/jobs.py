@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from poprep.testing.pickling import dumps
 from poprep_collectives import Layout
-from poprep_launch.mpiexec import find_mpiexec, outside_any_job
+from poprep_launch.mpiexec import find_mpiexec, outside_any_job, slurm_variables
 from poprep_launch.processes import running
 
 Result = TypeVar("Result")
@@ -69,6 +69,7 @@ def run_on_ranks(
         raise ValueError(f"Cannot kill rank {kill_rank} at run {kill_at_run}: ranks are 0 to {ranks - 1}, runs from 1.")
     environment = outside_any_job(os.environ) | {name: str(value) for name, value in (env or {}).items()}
     command, variables = _launcher(launcher, ranks, replicas, environment)
+    variables |= slurm_variables(environment, stays_here=True)  # Other hosts would not see the folder.
     with tempfile.TemporaryDirectory(prefix="poprep-ranks-") as name:
         folder = Path(name)
         (folder / "call").write_bytes(pickle.dumps((sys.path, dumps((fn, args)), kill_rank, kill_at_run)))

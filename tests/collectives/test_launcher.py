@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
+from poprep_collectives.errors import CollectiveError
 from poprep_collectives.launcher import Launch, current_launch, owning_launch
 from tests.jobs import launcher_words, on_both_libraries, run
 
@@ -55,6 +56,11 @@ def test_srun_without_pmi_names_the_option():
     assert "Slurm started 2 tasks" in job.stderr and "srun --mpi=pmi2" in job.stderr
 
 
+def test_ranks_that_are_not_told_their_number_do_not_each_run_alone(read):
+    with pytest.raises(CollectiveError, match="-pmi-port"):
+        read({"PMI_PORT": "localhost:1", "PMI_ID": "1"})
+
+
 @pytest.mark.parametrize("reuse", [lambda: open(os.devnull), socket.socket], ids=["file", "socket"])  # noqa: SIM115
 def test_a_file_that_reuses_the_sockets_number_is_left_alone(read, capsys, monkeypatch, reuse):
     monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
@@ -80,6 +86,7 @@ CHILDREN = """
 import json, os, subprocess, sys
 import poprep
 from poprep_collectives.job import connect
+from poprep_collectives.errors import CollectiveError
 from poprep_collectives.launcher import owning_launch
 
 def describe(kind):
@@ -109,3 +116,13 @@ def test_children_that_start_before_mpi_run_alone(library, tmp_path):
     expected = sorted([*children, ["rank", 0, 2, 2], ["rank", 1, 2, 2]])
     assert sorted(map(json.loads, job.stdout.splitlines())) == expected, job.stderr
     assert job.returncode == 0
+
+
+@pytest.mark.parametrize(("imports", "status"), [("", 0), ("from mpi4py import MPI", 1)])
+def test_a_rank_may_work_alone_after_the_others_have_finished(imports, status):
+    program = f"""{imports}
+import time
+from poprep_collectives import job
+job.TIMEOUT_SECONDS = 0.2
+time.sleep(job.connect().rank)"""
+    assert run([*launcher_words("poprun"), sys.executable, "-c", program]).returncode == status

@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import sys
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,7 @@ import pytest
 
 from poprep_launch import signals
 from poprep_launch.supervisor import Supervisor
-from tests.jobs import POPRUN, on_both_libraries, started
+from tests.jobs import OPEN_MPI, POPRUN, needs_open_mpi, on_both_libraries, started
 
 TWO = [*POPRUN, "--num-instances=2", "--num-replicas=2", "--tag-output=no"]
 # A suite that runs in the background ignores SIGINT, and poprun would rightly inherit that.
@@ -49,6 +50,21 @@ def test_instances_finish_saving_however_often_sigterm_comes(library):
         job.terminate()
         assert job.stdout.read().count("saved") == 2
         assert job.wait(60) == 143
+
+
+@needs_open_mpi
+@pytest.mark.parametrize("route", ["to the launcher too", "through the launcher"])
+def test_open_mpi_does_not_kill_instances_that_are_saving(route):
+    """A scheduler signals every process, and instances on other hosts are reached only through the launcher."""
+    remote = "import poprep_launch.poprun as p, poprep_launch.signals as s; s.Forwarder._local_groups = lambda _: ()"
+    poprun = [sys.executable, "-c", f"{remote}; p.main()"] if route == "through the launcher" else POPRUN
+    script = "trap 'sleep 2.5; echo saved; exit' TERM; echo ready; sleep 600 & wait"
+    with started([*poprun, *TWO[len(POPRUN) :], "sh", "-c", script], OPEN_MPI) as job:
+        assert [job.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        if route == "to the launcher too":
+            psutil.Process(job.pid).children()[0].terminate()
+        job.terminate()
+        assert job.stdout.read().count("saved") == 2
 
 
 def test_sigterm_sets_no_deadline_by_default():
