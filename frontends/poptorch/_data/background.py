@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
+import multiprocessing.util
 import signal
 import sys
 import traceback
-import weakref
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from poprep_collectives.workers import PREEMPTION_SIGNALS, shelter_worker
 from poptorch._data.rebatching import rebatched
 from poptorch._logging import logger
 from poptorch._options.store import count, member
@@ -33,7 +34,8 @@ class AsynchronousDataAccessor:
     Args:
         buffer_size: how many batches the process may be ahead.
         load_indefinitely: start on the next epoch before it is asked for.
-        sharing_strategy: Fork inherits the dataset. The others pickle it, and import the main module again.
+        sharing_strategy: a member or its name. Fork inherits the dataset. The others pickle it, and import the main
+            module again.
         rebatched_size: join what the dataset yields into batches of this many samples.
 
     `miss_sleep_time_in_ms` and `early_preload` have no effect, as nothing polls and loading starts at once.
@@ -46,10 +48,12 @@ class AsynchronousDataAccessor:
         miss_sleep_time_in_ms: float = 0.1,
         load_indefinitely: bool = True,
         early_preload: bool = False,
-        sharing_strategy: SharingStrategy = SharingStrategy.ForkServer,
+        sharing_strategy: SharingStrategy | str = SharingStrategy.ForkServer,
         rebatched_size: int | None = None,
     ) -> None:
         self._dataset = dataset
+        if isinstance(sharing_strategy, str):
+            sharing_strategy = SharingStrategy.__members__.get(sharing_strategy, sharing_strategy)
         context: Any = multiprocessing.get_context(
             _START_METHODS.get(member(sharing_strategy, SharingStrategy), "spawn")
         )
@@ -61,8 +65,10 @@ class AsynchronousDataAccessor:
         worker = context.Process(target=_serve, args=(theirs, dataset, *settings), daemon=True)
         worker.start()
         theirs.close()
+        if hasattr(dataset, "_is_read_elsewhere"):  # A poptorch.DataLoader, whose place only the worker will know.
+            dataset._is_read_elsewhere = True
         logger.debug(f"AsynchronousDataAccessor worker process: {worker.pid}")
-        self._stop = weakref.finalize(self, _stop, self._pipe, worker)
+        self._stop = multiprocessing.util.Finalize(self, _stop, (self._pipe, worker), exitpriority=0)
         self._epoch, self._has_begun, self._has_ended = 0, False, False
         self._first: list[Any] = [self._receive("worker thread failed to start")]
 
@@ -95,7 +101,7 @@ class AsynchronousDataAccessor:
             self._pipe.send((credit, self._epoch))
 
     def _receive(self, failure: str) -> tuple[int, str, Any]:
-        if not self._stop.alive:
+        if not self._stop.still_active():
             raise Error("This AsynchronousDataAccessor has been terminated. Make a new one.")
         try:
             message = self._pipe.recv()
@@ -113,12 +119,15 @@ def _stop(pipe: Any, worker: Any) -> None:
         pipe.send(None)
     pipe.close()
     worker.join(2)
-    worker.terminate()
+    worker.kill()
     worker.join()
 
 
 def _serve(pipe: Any, dataset: Any, credit: int, runs_ahead: bool, size: int | None, seed: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the consumer too, which then ends this process.
+    for number in PREEMPTION_SIGNALS:  # A spawned process may have threads already, which the shelter does not cover.
+        signal.signal(number, lambda number, frame: None)
+    shelter_worker()
     multiprocessing.current_process().daemon = False  # A DataLoader starts workers of its own.
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)

@@ -12,10 +12,10 @@ import torch
 from poptorch._trees import rebuild, tensors_of
 
 
-def grouped(batches: Iterable[Any], count: int, drop_last: bool) -> Iterator[Any]:
+def grouped(batches: Iterable[Any], count: int) -> Iterator[Any]:
     """Join every `count` batches into one."""
     source = iter(batches)
-    while (parts := list(itertools.islice(source, count))) and (len(parts) == count or not drop_last):
+    while parts := list(itertools.islice(source, count)):
         yield _joined(parts)
 
 

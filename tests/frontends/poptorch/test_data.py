@@ -48,9 +48,47 @@ def test_a_batch_sampler_gives_the_micro_batches():
     assert lists(loader) == [[8, 0, 3, 1], [2, 2, 4, 5]] and len(loader) == 2
 
 
-def test_each_process_takes_a_contiguous_part():
+def test_processes_placed_by_hand_take_contiguous_parts_of_unshuffled_data():
     assert [lists(poptorch.DataLoader(part(i, 2), range(7))) for i in range(2)] == [[[0, 1]], [[2, 3]]]
-    assert lists(poptorch.DataLoader(part(1, 2), range(7), drop_last=False)) == [[4, 5], [6]]
+
+
+def test_a_short_last_batch_is_shared_out():
+    loaders = [poptorch.DataLoader(part(i, 2), range(7), drop_last=False) for i in range(2)]
+    assert list(map(lists, loaders)) == [[[0, 1], [4, 5]], [[2, 3], [6]]]
+    assert [len(poptorch.DataLoader(part(i, 2), range(5), drop_last=False)) for i in range(2)] == [2, 1]
+
+
+def test_a_distributed_sampler_s_part_is_not_divided_again():
+    samplers = [torch.utils.data.DistributedSampler(range(8), 2, i, shuffle=False) for i in range(2)]
+    loaders = [poptorch.DataLoader(part(i, 2), range(8), sampler=samplers[i]) for i in range(2)]
+    assert list(map(lists, loaders)) == [[[0, 2], [4, 6]], [[1, 3], [5, 7]]]
+    with pytest.raises(AssertionError, match="among 2 processes, but there are 4"):
+        poptorch.DataLoader(part(0, 4), range(8), sampler=samplers[0])
+
+
+@pytest.mark.parametrize("instances", [1, 2, 4])
+@pytest.mark.parametrize("length", [3, 16, 21])
+def test_padding_lets_evaluation_count_each_sample_once(instances, length):
+    counted = []
+    for index in range(instances):
+        options = replicated(4 // instances, iterations=2)
+        options.Distributed.configureProcessId(index, instances)
+        loader = poptorch.DataLoader(options, range(length), pad_last=True)
+        batches = list(loader)
+        assert [len(batch) for batch, _ in batches] == [8 // instances] * -(-length // 8) and len(batches) == len(
+            loader
+        )
+        counted += [x for batch, mask in batches for x in batch[mask].tolist()]
+    assert sorted(counted) == list(range(length))
+
+
+def test_rebatching_collates_a_whole_batch_unless_it_is_given_a_size():
+    def widths(**size):
+        how = {"mode": DataLoaderMode.AsyncRebatched, "async_options": {"sharing_strategy": "Fork"}, **size}
+        loader = poptorch.DataLoader(replicated(3), range(3), collate_fn=lambda x: torch.full([len(x)], len(x)), **how)
+        return loader._combined_batch_size, lists(loader)
+
+    assert (widths(), widths(rebatched_worker_size=2)) == ((3, [[3, 3, 3]]), (3, [[2, 2, 1]]))
 
 
 def test_shuffled_parts_do_not_overlap_and_reach_the_remainder():

@@ -62,7 +62,7 @@ def train_as_instance():
 
 def test_poprun_s_instances_load_different_data_and_share_their_gradients():
     (first, weights), (second, others) = run_on_ranks(train_as_instance, 2, launcher="poprun", replicas=4, timeout=280)
-    assert torch.equal(torch.cat([x for x, _ in first + second]), batch(16)[0])
+    assert torch.equal(torch.cat([x for parts in zip(first, second) for x, _ in parts]), batch(16)[0])
     reference = Classifier()
     for parts in zip(first, second):
         step_in_pytorch(reference, torch.optim.SGD(reference.parameters(), lr=0.5), list(map(torch.cat, zip(*parts))))
