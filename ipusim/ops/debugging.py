@@ -106,6 +106,7 @@ class PrintTensor(Printing, Composite):
 class Abort(Op):
     """Stops the program: always, or given an input, if any of its elements is not 0."""
 
+    message: str = "Abort Program: the model reached an abort op."
     exact = True
     effect = _EFFECT
     differentiable = False
@@ -116,5 +117,5 @@ class Abort(Op):
 
     def run(self, *condition: np.ndarray) -> tuple[()]:
         if all(x.any() for x in condition):
-            raise poplar_application_runtime_error("Abort Program: the model reached an abort op.")
+            raise poplar_application_runtime_error(self.message)
         return ()

@@ -1,4 +1,17 @@
 """Converters: one small function for each ATen op that poprep's own ops express directly."""
 
-from poptorch._aten import counting, elementwise, indexing, layers, losses, products, random, reductions, views
+from poptorch._aten import (
+    complex_numbers,
+    counting,
+    elementwise,
+    indexing,
+    layers,
+    linear_systems,
+    losses,
+    products,
+    random,
+    reductions,
+    views,
+)
+from poptorch._aten.decompositions import decomposition_for
 from poptorch._aten.registry import Call, Unsupported, converter_for

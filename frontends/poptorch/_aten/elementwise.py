@@ -11,10 +11,11 @@ from ipusim.ops.arithmetic import Ceil, Floor, Fmod, Remainder, Round, power
 from ipusim.ops.elementwise import Abs, Equal, Exp, Log, Maximum, Minimum, Sqrt, Where, where, widened
 from ipusim.ops.logic import Not
 from ipusim.ops.shape import Detach
+from ipusim.ops.special import Polygamma, Special
 from ipusim.types import BOOL, INT32, is_float
 from ipusim.value import Value
 from poptorch._aten.registry import Call, as_value, converts
-from poptorch._recording.memory import UnseenWrite
+from poptorch._aten.slopes import is_zero, with_slopes
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "abs": Abs(),
@@ -26,13 +27,17 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "atanh": trigonometry.Atanh(),
     "cos": trigonometry.Cos(),
     "cosh": trigonometry.Cosh(),
+    "digamma": Polygamma(0),
     "erf": gelu.Erf(),
-    "erfc": lambda x: 1 - gelu.Erf()(widened(x)),
+    "erfc": Special("erfc"),
+    "erfinv": Special("erfinv"),
     "exp": Exp(),
     "exp2": lambda x: x.lift(2) ** x,
     "expm1": arithmetic.Expm1(),
     "hardsigmoid": lambda x: activation.hard_sigmoid(x, 1 / 6, 0.5),
     "hardswish": activation.hard_swish,
+    "i0": Special("i0"),
+    "lgamma": Special("gammaln"),
     "log": Log(),
     "log10": lambda x: Log()(widened(x)) / math.log(10),
     "log1p": arithmetic.Log1p(),
@@ -49,6 +54,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "silu": activation.Swish(),
     "sin": trigonometry.Sin(),
     "sinh": trigonometry.Sinh(),
+    **{f"special_{name}": Special(name) for name in ("erfcx", "i0e", "i1", "i1e", "log_ndtr", "ndtri")},
     "sqrt": Sqrt(),
     "tan": trigonometry.Tan(),
     "tanh": activation.Tanh(),
@@ -62,11 +68,9 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "bitwise_and": logic.BitwiseAnd(),
     "bitwise_or": logic.BitwiseOr(),
     "bitwise_xor": logic.BitwiseXor(),
-    "fmax": lambda a, b: where(logic.Or()(a > b, logic.IsNaN()(b)), a, b) if is_float(a.dtype) else Maximum()(a, b),
-    "fmin": lambda a, b: where(logic.Or()(a < b, logic.IsNaN()(b)), a, b) if is_float(a.dtype) else Minimum()(a, b),
+    "fmax": lambda a, b: where(logic.Or()(logic.GreaterOrEqual()(a, b), logic.IsNaN()(b)), a, b),
+    "fmin": lambda a, b: where(logic.Or()(logic.LessOrEqual()(a, b), logic.IsNaN()(b)), a, b),
     "hypot": lambda a, b: Sqrt()(widened(a) * widened(a) + widened(b) * widened(b)),
-    "maximum": Maximum(),
-    "minimum": Minimum(),
     "mul": elementwise.Mul(),
 }
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
@@ -101,6 +105,37 @@ def _binary(c: Call, a: Any, b: Any) -> Value:
     if c.dtype == BOOL and (logical := _LOGICAL.get(c.name.removeprefix("bitwise_"))):
         return logical(c.cast(a), c.cast(b))
     return _BINARY[c.name](_number(c, a), _number(c, b))
+
+
+@converts("maximum minimum")
+def _extreme(c: Call, a: Any, b: Any) -> Value:
+    """Equal operands get half of the gradient each."""
+    a, b = _number(c, a), _number(c, b)
+    y = (Maximum() if c.name == "maximum" else Minimum())(a, b)
+    if not c.needs_gradient:
+        return y
+    share = where(Equal()(a, b), 0.5, Equal()(a, y).astype(y.dtype))
+    return with_slopes(y, (a, share), (b, 1 - share))
+
+
+@converts("polygamma")
+def _polygamma(c: Call, order: int, x: Value) -> Value:
+    return Polygamma(order)(c.cast(x))
+
+
+@converts("sinc")
+def _sinc(c: Call, x: Value) -> Value:
+    angle = widened(c.cast(x)) * math.pi
+    divisor = where(is_zero(angle), 1, angle)  # The side that is not chosen must have a finite gradient too.
+    return where(is_zero(angle), 1, trigonometry.Sin()(divisor) / divisor)
+
+
+@converts("xlogy special_xlog1py")
+def _times_logarithm(c: Call, a: Any, b: Any) -> Value:
+    """A factor of 0 gives 0, even where the logarithm is infinite or undefined."""
+    a, b = widened(c.cast(a)), widened(c.cast(b))
+    logarithm, pole = (Log(), 0) if c.name == "xlogy" else (arithmetic.Log1p(), -1)
+    return a * logarithm(where(logic.And()(is_zero(a), logic.LessOrEqual()(b, b.lift(pole))), pole + 1, b))
 
 
 @converts(" ".join(_COMPARISONS))
@@ -149,18 +184,20 @@ def _add(c: Call, a: Any, b: Any, alpha: float = 1) -> Value:
 def _divide(c: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     a, b = _number(c, a), _number(c, b)
     if rounding_mode == "floor":  # Taking the remainder off first keeps 1 // 0.1 at 9, as in Python.
-        quotient = (widened(a) - Remainder()(widened(a), widened(b))) / widened(b)
-        return where(Equal()(b, b.lift(0)), widened(a / b), Round()(quotient)) if is_float(a.dtype) else quotient
-    return _ROUNDINGS["trunc"](a / b) if rounding_mode and is_float(a.dtype) else a / b
+        y = (widened(a) - Remainder()(widened(a), widened(b))) / widened(b)
+        y = where(is_zero(b), widened(a / b), Round()(y)).astype(a.dtype) if is_float(a.dtype) else y
+    else:
+        y = _ROUNDINGS["trunc"](a / b) if rounding_mode and is_float(a.dtype) else a / b
+    return with_slopes(y, (a, 0), (b, 0)) if rounding_mode and c.needs_gradient else y
 
 
 @converts("fmod remainder")
 def _remainder(c: Call, a: Any, b: Any) -> Value:
     """poprep's ops follow PopART, which gives the divisor no gradient."""
-    is_learnt = c.recorder.training and is_float(c.dtype) and isinstance(b, Value)
+    is_learnt = c.needs_gradient and isinstance(b, Value)
     a, b = _number(c, a), _number(c, b)
     y = (Fmod() if c.name == "fmod" else Remainder())(a, b)
-    return UnseenWrite()(a - Detach()(Round()((a - y) / b)) * b, y) if is_learnt else y
+    return with_slopes(y, (a, 1), (b, Round()((y - a) / b))) if is_learnt else y
 
 
 @converts("floor_divide")
@@ -179,6 +216,8 @@ def _clamp(c: Call, x: Value, low: Any = None, high: Any = None) -> Value:
     if c.name == "hardtanh":
         return arithmetic.clip(x, -1 if low is None else low, 1 if high is None else high)
     x = _number(c, x)
+    if c.needs_gradient and isinstance(low, Value) and isinstance(high, Value):  # Equal bounds give none to `low`.
+        low = where(Equal()(c.cast(low), c.cast(high)), Detach()(low), low)
     for bound, beyond in ((low, elementwise.Less()), (high, elementwise.Greater())):
         if bound is not None:
             x = Where()(beyond(x, _number(c, bound)), _number(c, bound), x)

@@ -13,6 +13,7 @@ from ipusim.ops.arithmetic import Remainder
 from ipusim.ops.elementwise import Equal, Maximum, where
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import LinearIndex, gather_elements, scatter_elements
+from ipusim.ops.logic import And, Not
 from ipusim.ops.reduction import CumSum
 from ipusim.ops.shape import Detach, Transpose, broadcast_to
 from ipusim.ops.slicing import Concat, UpdateSlice, corner, spans_of
@@ -20,6 +21,7 @@ from ipusim.ops.sorting import Bucketize
 from ipusim.types import BOOL, INT32, Shape, broadcast_shape, is_float
 from ipusim.value import Value, constant, full
 from poptorch._aten.registry import Call, Unsupported, axis_of, converts, with_axis
+from poptorch._aten.slopes import with_slopes
 
 _REDUCTIONS: dict[Any, str] = {
     "add": "add",
@@ -125,7 +127,8 @@ def _embedding(
     if not c.recorder.training:
         return y
     if scale_grad_by_freq:
-        raise Unsupported("with scale_grad_by_freq")
+        counts = Scatter(0, "add")(full(table.shape[:1], INT32, 0), indices, full(indices.shape, INT32, 1))
+        y = with_slopes(y, (y, 1 / Gather(0)(counts, indices).astype(y.dtype).reshape((*indices.shape, 1))))
     if padding < 0:
         return y
     return where(Equal()(indices, indices.lift(padding)).reshape((*indices.shape, 1)), Detach()(y), y)
@@ -175,7 +178,10 @@ def _reduce_at(
 
     reduction = _REDUCTIONS[reduce]
     if not include_self:
-        x = combine(x, full(source.shape, x.dtype, _neutral(reduction, x.dtype)), "none")
+        own, x = x, combine(x, full(source.shape, x.dtype, _neutral(reduction, x.dtype)), "none")
+        if c.needs_gradient and c.name.endswith("_reduce") and reduction in ("max", "min"):
+            # In PyTorch an element that is left out still takes a share of the gradient if it ties, and drops it.
+            x = where(And()(Equal()(own, combine(x, source, reduction)), Not()(Equal()(own, x))), Detach()(own), x)
     y = combine(x, source, reduction)
     if reduce != "mean":
         return y

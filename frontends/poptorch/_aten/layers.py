@@ -1,4 +1,4 @@
-"""Convolutions, pools and normalisation."""
+"""Convolutions, pools, sampling and normalisation."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ipusim.ops.matmul import matmul
 from ipusim.ops.normalization import batch_norm, batch_norm_inference, group_norm, layer_norm
 from ipusim.ops.pooling import average_pool, max_pool, max_pool_indices, sum_pool
 from ipusim.ops.reduction import ArgMax, ReduceMean, reduce
+from ipusim.ops.sampling import PADDINGS, grid_sample
 from ipusim.ops.shape import move_axis
 from ipusim.ops.windows import Sliding
 from ipusim.types import FLOAT32, INT32, Shape, is_float
@@ -142,6 +143,11 @@ def _adaptive_max_pool(c: Call, x: Value, size: Sizes) -> tuple[Value, Value]:
         constant(pixels.ravel()), winners + constant(np.arange(0, pixels.size, pixels.shape[1], dtype=INT32))
     )
     return gather_elements(flat, indices, 1), indices
+
+
+@converts("grid_sampler_2d grid_sampler_3d")
+def _grid_sample(c: Call, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    return grid_sample(x, grid, ("linear", "nearest", "cubic")[mode], PADDINGS[padding], align_corners)
 
 
 def _affine(x: Value, shape: Sizes, scale: Value | None, bias: Value | None) -> tuple[Value, Value]:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ipusim.ops.arithmetic import power
-from ipusim.ops.elementwise import Abs, Equal, where, widened
+from ipusim.ops.elementwise import Abs, Equal, Sign, where, widened
 from ipusim.ops.indexing import gather_elements
-from ipusim.ops.logic import Not
+from ipusim.ops.logic import IsNaN, Not, Or
 from ipusim.ops.padding import pad
 from ipusim.ops.reduction import (
     ArgMax,
@@ -31,17 +31,15 @@ from ipusim.ops.shape import reduce_sum
 from ipusim.ops.slicing import sliced
 from ipusim.ops.softmax import LogSoftmax, Softmax
 from ipusim.ops.sorting import Bucketize, TopK
-from ipusim.types import BOOL, INT32
+from ipusim.ops.special import LogCumSumExp
+from ipusim.types import BOOL, FLOAT32, INT32, Shape
 from ipusim.value import Value, constant
 from poptorch._aten.registry import Call, as_value, axes_of, axis_of, converts, with_axis
+from poptorch._aten.slopes import is_zero, with_slopes
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "amax": ReduceMax,
-    "amin": ReduceMin,
     "logsumexp": ReduceLogSumExp,
-    "max": ReduceMax,
     "mean": ReduceMean,
-    "min": ReduceMin,
     "prod": ReduceProd,
 }
 
@@ -55,9 +53,23 @@ def _sum(c: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any =
     return reduce_sum(_ordered(c.cast(x)), axes_of(with_axis(x), dim))
 
 
-@converts("amax amin logsumexp max.default mean min.default prod")
+@converts("logsumexp mean prod")
 def _reduce(c: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     return reduce(_REDUCTIONS[c.name], _ordered(c.cast(x)), axes_of(with_axis(x), dim))
+
+
+@converts("amax amin max.default min.default")
+def _peak(c: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    return _shared_peak(c, ReduceMax if "max" in c.name else ReduceMin, _ordered(x), axes_of(with_axis(x), dim))
+
+
+def _shared_peak(c: Call, op: type[ReduceMax], x: Value, axes: Shape) -> Value:
+    """The elements that equal the result share its gradient."""
+    y = reduce(op, x, axes, keepdims=True)
+    if not c.needs_gradient:
+        return y
+    winners = Or()(Equal()(x, y), IsNaN()(x)).astype(FLOAT32)
+    return with_slopes(y, (x, winners / reduce_sum(winners, axes, keepdims=True)))
 
 
 @converts("any all")
@@ -105,21 +117,32 @@ def _norm(c: Call, x: Value, order: float = 2, dim: Any = None, keepdim: bool = 
     if order == 2:
         return reduce(ReduceL2, x, axes)
     if order == 0:
-        return reduce_sum(Not()(Equal()(x, x.lift(0))).astype(x.dtype), axes)
+        return reduce_sum(Not()(is_zero(x)).astype(x.dtype), axes)
     if math.isinf(order):
-        return reduce(ReduceMax if order > 0 else ReduceMin, Abs()(x), axes)
-    return power(reduce_sum(power(Abs()(x), order), axes), 1 / order)
+        return _shared_peak(c, ReduceMax if order > 0 else ReduceMin, Abs()(x), axes)
+    y = power(reduce_sum(power(Abs()(x), order), axes, keepdims=True), 1 / order)
+    if order == 1 or not c.needs_gradient:
+        return y
+    return with_slopes(y, (x, where(Or()(is_zero(x), is_zero(y)), 0, Sign()(x) * power(Abs()(x) / y, order - 1))))
 
 
 @converts("_cdist_forward")
 def _distances(c: Call, a: Value, b: Value, order: float, mode: Any = None) -> Value:
     rows, columns = a.reshape((*a.shape[:-1], 1, a.shape[-1])), b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
-    return _norm(c, rows - columns, order, -1)
+    if order != math.inf:
+        return _norm(c, rows - columns, order, -1)
+    gaps = Abs()(rows - columns)  # Unlike in a norm, each of the largest gets the whole gradient.
+    return reduce(ReduceMax, gaps, (gaps.rank - 1,))
 
 
 @converts("cumsum")
 def _cumulative_sum(c: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     return CumSum(axis_of(x, dim))(with_axis(c.cast(x)))
+
+
+@converts("logcumsumexp _logcumsumexp")
+def _cumulative_log_sum_exp(c: Call, x: Value, dim: int) -> Value:
+    return LogCumSumExp(axis_of(x, dim))(with_axis(x))
 
 
 @converts("cumprod")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 
-from ipusim.types import INT32, Shape
+from ipusim.types import INT32, Shape, is_float
 from ipusim.value import Value, full
 from poptorch._tensors import device_dtype
 
@@ -50,6 +50,11 @@ class Call:
     def dtype(self) -> np.dtype:
         """That of the first result, on the device."""
         return device_dtype(self._dtypes[0])
+
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether a gradient may reach the first result."""
+        return self.recorder.training and is_float(self.dtype)
 
     @property
     def operands_dtype(self) -> np.dtype:

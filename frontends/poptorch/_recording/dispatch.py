@@ -19,7 +19,7 @@ from ipusim.op import as_tuple
 from ipusim.ops.gather import Gather
 from ipusim.ops.shape import broadcast_to
 from ipusim.value import Value, constant, full
-from poptorch._aten import Call, Unsupported, converter_for
+from poptorch._aten import Call, Unsupported, complex_numbers, converter_for, decomposition_for
 from poptorch._recording.memory import Alias
 from poptorch._recording.recorder import Recorder
 from poptorch._tensors import is_supported, type_of
@@ -27,7 +27,7 @@ from poptorch._torch_internals import (
     DispatchMode,
     DynamicOutputShapeException,
     FakeTensor,
-    decomposition,
+    UnsupportedOperatorException,
     fake_tensor,
     in_autograd_function,
     is_composite,
@@ -43,7 +43,7 @@ _SHAPE_ONLY = set(
 )
 """These take nothing but a shape and a type from their argument, so their results are constants."""
 _QUERIES = set(str.split("device layout dim size stride numel is_contiguous is_same_size sym_size sym_numel"))
-_ASSERTIONS = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar", "_linalg_check_errors"}
+_ASSERTIONS = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar"}
 _WIDEST_TYPE = set(str.split("addbmm addmm addmv baddbmm bmm dot mm mv"))
 _INPUT_S_TYPE = {"convolution", "native_layer_norm", "native_group_norm", "_prelu_kernel"}
 """A CPU needs one type for the operands of these. An IPU takes the widest, or that of the first."""
@@ -76,6 +76,8 @@ class Dispatcher(DispatchMode):
             if is_composite(op) and not converter_for(op):
                 with self:
                     return op.decompose(*args, **kwargs)
+            if (result := complex_numbers.record(self, op, args, kwargs)) is not NotImplemented:
+                return result
             if torch.Tag.inplace_view in op.tags:
                 return self._reshape_in_place(op, args, kwargs)
             if returns_view(op) and name != "lift_fresh":
@@ -136,6 +138,9 @@ class Dispatcher(DispatchMode):
         except DynamicOutputShapeException:
             self._note_unsupported(op, "whose shape depends on the data,")
             raise
+        except UnsupportedOperatorException:
+            self._note_unsupported(op, "")
+            raise
         outputs = list(targets or _tensors(result))
         try:
             if unknown := [x.dtype for x in _tensors((args, outputs)) if not is_supported(x.dtype)]:
@@ -173,7 +178,7 @@ class Dispatcher(DispatchMode):
 
     def _decomposed(self, op: Any, args: Arguments, kwargs: Keywords, in_place: bool) -> Any:
         """Return tensors that hold the op's results, computed by other ops."""
-        function = _out_of_place(op) if in_place else decomposition(op)
+        function = _out_of_place(op) if in_place else decomposition_for(op)
         if function is None or self._decomposing.count(op) > _DEEPEST:
             raise Unsupported
         written = {key for _, key in written_arguments(op)}

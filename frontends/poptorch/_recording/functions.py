@@ -146,6 +146,13 @@ def _narrow(recorder: Recorder, func: Any, input: Tensor, dim: int, start: Any, 
     return func(input, dim, start, length)
 
 
+@_replaces(torch.tensor_split, Tensor.tensor_split)
+def _tensor_split(recorder: Recorder, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch reads a tensor of positions straight from its memory."""
+    args = tuple(recorder.known(x) if isinstance(x, Tensor) else x for x in args)
+    return func(input, *args, **{key: recorder.known(x) if isinstance(x, Tensor) else x for key, x in kwargs.items()})
+
+
 @_replaces(torch.diagonal_scatter, Tensor.diagonal_scatter)
 def _diagonal_scatter(recorder: Recorder, func: Any, input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     result = input.clone()
