@@ -15,6 +15,7 @@ from ipusim.ops.logic import IsNaN, Not, Or
 from ipusim.ops.padding import pad
 from ipusim.ops.reduction import (
     ArgMax,
+    ArgMedian,
     ArgMin,
     CumSum,
     ReduceL2,
@@ -24,7 +25,6 @@ from ipusim.ops.reduction import (
     ReduceMin,
     ReduceProd,
     locate,
-    median,
     reduce,
 )
 from ipusim.ops.shape import reduce_sum
@@ -32,7 +32,7 @@ from ipusim.ops.slicing import sliced
 from ipusim.ops.softmax import LogSoftmax, Softmax
 from ipusim.ops.sorting import Bucketize, TopK
 from ipusim.ops.special import LogCumSumExp
-from ipusim.types import BOOL, FLOAT32, INT32, Shape
+from ipusim.types import BOOL, FLOAT32, INT32, Shape, is_float
 from ipusim.value import Value, constant
 from poptorch._aten.registry import Call, as_value, axes_of, axis_of, converts, with_axis
 from poptorch._aten.slopes import is_zero, with_slopes
@@ -64,8 +64,11 @@ def _peak(c: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 
 
 def _shared_peak(c: Call, op: type[ReduceMax], x: Value, axes: Shape) -> Value:
-    """The elements that equal the result share its gradient."""
-    y = reduce(op, x, axes, keepdims=True)
+    return _shared(c, reduce(op, x, axes, keepdims=True), x, axes)
+
+
+def _shared(c: Call, y: Value, x: Value, axes: Shape) -> Value:
+    """Return `y`, which was chosen from `x` along `axes`. The elements that equal it share its gradient."""
     if not c.needs_gradient:
         return y
     winners = Or()(Equal()(x, y), IsNaN()(x)).astype(FLOAT32)
@@ -95,7 +98,14 @@ def _extreme(c: Call, x: Value, dim: int, keepdim: bool = False) -> tuple[Value,
 
 @converts("median")
 def _median(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
-    return median(_ordered(x), axes_of(with_axis(x), dim))
+    """The median of a line with a NaN is its first NaN."""
+    x, axis = _ordered(x.reshape((x.type.size,)) if dim is None else x), axis_of(x, dim or 0)
+    indices = locate(ArgMedian(axis), x, keepdims=True)
+    if is_float(x.dtype):
+        first_nan = locate(ArgMax(axis), x, keepdims=True)
+        indices = where(IsNaN()(gather_elements(x, first_nan, axis)), first_nan, indices)
+    y = gather_elements(x, indices, axis)
+    return (_shared(c, y, x, (0,)) if dim is None else y), indices
 
 
 @converts("var.correction std.correction var_mean.correction std_mean.correction")
