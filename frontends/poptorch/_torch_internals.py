@@ -8,12 +8,24 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
-__all__ = ["CheckpointFunction", "DynamicOutputShapeException", "FakeTensor", "FakeTensorMode", "TorchDispatchMode"]
+__all__ = [
+    "CheckpointFunction",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "UnsupportedOperatorException",
+]
 
 FunctionBase: Any = _SingleLevelFunction
 """The class whose `apply` runs an `autograd.Function`."""
