@@ -23,3 +23,11 @@ class poplar_runtime_error(poplar_exception):
 
 class poplar_application_runtime_error(poplar_runtime_error):
     """A fault that the running program caused, such as an abort or a floating-point trap."""
+
+
+class RowFault(poplar_application_runtime_error):
+    """A kernel's fault in one row of its inputs. The engine turns the row into a replica for the message."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row

@@ -13,6 +13,7 @@ from ipusim.garbage import collector_paused
 from ipusim.graph import Graph, Node, Tensor
 from ipusim.op import as_tuple
 from ipusim.ops.control import Call, If
+from ipusim.ops.ranges import CheckRange
 from ipusim.ops.shape import Identity
 from ipusim.types import is_float
 from ipusim.value import Value, zeros_like
@@ -85,6 +86,9 @@ def differentiate(
     stand_ins: dict[Tensor, Tensor] = {}
 
     def forward_value(tensor: Tensor) -> Tensor:
+        if (check := tensor.producer) and isinstance(check.op, CheckRange):
+            # Saving the checked indices would give the graph an output that its callers do not expect.
+            return cast(Tensor, check.op(forward_value(check.inputs[0])))
         if tensor not in stand_ins:
             stand_ins[tensor] = backward.add_tensor(f"{backward.name}/{_base_name(tensor)}", tensor.type)
             stand_ins[tensor].data = tensor.data if tensor.is_constant else None

@@ -15,13 +15,14 @@ from ipusim.lowering import CURSOR
 from ipusim.ops.across_ipus import IpuAllReduce
 from ipusim.ops.collective import AllGather, Collective
 from ipusim.ops.elementwise import Elementwise
+from ipusim.ops.ranges import CheckRange
 from ipusim.ops.shape import Assign, BroadcastTo, Reshape, Transpose
 from ipusim.ops.slicing import Concat, Slice
 from ipusim.ops.transfer import IpuCopy, RemoteOp
 from ipusim.program import Branch, Instruction, Literal, Program, Region, Repeat, Slot
 from ipusim.site import MAIN, Site
 
-_VIEWS = (Reshape, Transpose, BroadcastTo, Slice, Concat)
+_VIEWS = (Reshape, Transpose, BroadcastTo, Slice, Concat, CheckRange)
 _KINDS: dict[str, Kind] = {"weight": "weight", "optimizer_state": "optimizer_state", "accumulator": "accumulator"}
 
 Bases = tuple[Buffer, ...]

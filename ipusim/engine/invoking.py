@@ -10,7 +10,13 @@ import numpy as np
 from ipusim.arrays import owner_of
 from ipusim.engine.rows import Rows, Sharing, is_exclusive, selector
 from ipusim.engine.team import Performer, Runtime, Team
-from ipusim.errors import popart_exception, popart_internal_exception, poplar_exception
+from ipusim.errors import (
+    RowFault,
+    popart_exception,
+    popart_internal_exception,
+    poplar_application_runtime_error,
+    poplar_exception,
+)
 from ipusim.formats import carrier, round_to
 from ipusim.op import Op, as_tuple
 from ipusim.program import Instruction, Slot
@@ -51,6 +57,9 @@ def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
                 results = _for_each_row_of(arguments[heavy], op, arguments, sharing)
             else:
                 results = (op.run_in_place if in_place else op.run)(*[x.aligned(sharing) for x in arguments])
+        except RowFault as fault:
+            replica = team.replicas[sharing.first[fault.row]]
+            raise poplar_application_runtime_error(f"{fault} [{instruction} on replica {replica}]") from None
         except (popart_exception, poplar_exception) as error:
             raise type(error)(f"{error} [{instruction}]") from None
         except MemoryError as error:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ipusim.op import Op
 from ipusim.ops.gather import Gather, Scatter, ScatterSum, check_indices
+from ipusim.ops.ranges import in_range
 from ipusim.ops.shape import broadcast_to, move_axis, with_rank
 from ipusim.ops.slicing import UpdateSlice, corner, whole_spans
 from ipusim.types import INT32, Shape, TensorType, check, check_axis, is_float
@@ -120,6 +121,7 @@ def scatter_reduce(
         f"Invalid rank for indices input. The indices are {indices.type}, but the data is {data.type}.",
     )
     axis %= data.rank
+    indices = in_range(indices, initial.shape[axis] if initial and initial.rank > axis else size, wraps=True)
     if broadcast:
         indices = _aligned_indices(indices, data, axis, grouped)
     else:
@@ -177,4 +179,5 @@ def _linearised(x: Value, coordinates: Value, first: int) -> tuple[Value, Value]
     check(fits, f"The last axis of the indices, {coordinates.type}, must hold coordinates into {x.type}.")
     stop = first + coordinates.shape[-1]
     addressed = x.shape[first:stop]
-    return x.reshape((*x.shape[:first], math.prod(addressed), *x.shape[stop:])), LinearIndex(addressed)(coordinates)
+    indices = LinearIndex(addressed)(in_range(coordinates, *addressed, wraps=True))
+    return x.reshape((*x.shape[:first], math.prod(addressed), *x.shape[stop:])), indices

@@ -11,6 +11,7 @@ from ipusim.ops.arithmetic import scale
 from ipusim.ops.elementwise import Abs, Equal, Log, Maximum, where, widened
 from ipusim.ops.logic import Not
 from ipusim.ops.picking import PickClass, PlaceClass, class_positions
+from ipusim.ops.ranges import labels_in_range
 from ipusim.ops.reduction import ReduceMean, reduce
 from ipusim.ops.shape import broadcast_to, reduce_sum, with_rows
 from ipusim.types import FLOAT16, INT32, TensorType, check_float
@@ -88,6 +89,7 @@ def nll_loss(
     `fused` chooses `FusedNegativeLogLikelihood`.
     """
     check_float(x.type)
+    labels = labels_in_range(labels, x, ignore_index)
     likelihood = FusedNegativeLogLikelihood() if fused else NegativeLogLikelihood()
     losses = -PickClass()(x, labels) if log_probabilities else likelihood(x, labels)
     if ignore_index is None and class_weights is None:
@@ -106,6 +108,7 @@ def nll_softmax_gradient(
     dloss: Value, probabilities: Value, labels: Value, reduction: Reduction, ignore_index: int | None = None
 ) -> Value:
     """The gradient of `nll_loss` with respect to the logits behind `probabilities`."""
+    labels = labels_in_range(labels, probabilities, ignore_index)
     dy = broadcast_to(widened(dloss.reshape(()) if dloss.type.size == 1 else dloss), labels.shape)
     if reduction == "mean":
         dy = dy / _total_weight(broadcast_to(dy.lift(1), labels.shape), labels, ignore_index)

@@ -48,9 +48,10 @@ class Job:
         def micro_batch(total, count):
             x, dy, ids, factor = (ops.host_load(stream) for stream in streams)
             if self.terms == "sparse_accumulate":
-                return var_updates.sparse_accumulate_(total, dy, ids, f=-0.5), count
+                return var_updates.sparse_accumulate_(total, dy, ids % self.rows, f=-0.5), count
             table = ops.init(shape, dtype)
-            backward = popxl.transforms.autodiff(forward := ir.create_graph(ops.gather, table, ids))
+            forward = ir.create_graph(ops.gather, table, ids, zero_OOR=True)
+            backward = popxl.transforms.autodiff(forward)
             (scattered,) = ops.call(
                 backward.graph, dy, inputs_dict=backward.inputs_dict(ops.call_with_info(forward, table, ids))
             )

@@ -1,4 +1,4 @@
-"""Reading and writing at indices that are tensors. An index out of range reads zeros and writes nothing."""
+"""Reading and writing at indices that are tensors. An index is an error where it is one in PyTorch."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ipusim.ops.arithmetic import Remainder
 from ipusim.ops.elementwise import Equal, Maximum, where
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import LinearIndex, gather_elements, scatter_elements
+from ipusim.ops.ranges import in_range
 from ipusim.ops.reduction import CumSum
 from ipusim.ops.shape import Detach, Transpose, broadcast_to
 from ipusim.ops.slicing import Concat, UpdateSlice, corner, spans_of
@@ -31,6 +32,7 @@ _REDUCTIONS: dict[Any, str] = {
     "amin": "min",
     None: "none",
 }
+_TOO_FEW_VALUES = "Give a value for each place that the mask selects."
 
 
 class _Addressed(NamedTuple):
@@ -46,6 +48,7 @@ class _Addressed(NamedTuple):
 def _address(x: Value, given: Sequence[Value | None]) -> _Addressed:
     """As in NumPy, indexed axes that are not neighbours move to the front."""
     indices = {axis: index.astype(INT32) for axis, index in enumerate(given) if index is not None}
+    indices = {axis: in_range(index, x.shape[axis], wraps=True) for axis, index in indices.items()}
     axes, order = list(indices), tuple(range(x.rank))
     first = axes[0]
     if axes[-1] - first >= len(axes):
@@ -57,6 +60,11 @@ def _address(x: Value, given: Sequence[Value | None]) -> _Addressed:
     columns = [broadcast_to(index, shape).reshape((*shape, 1)) for index in indices.values()]
     table = x.reshape((*x.shape[:first], math.prod(lengths), *x.shape[first + len(axes) :]))
     return _Addressed(table, first, LinearIndex(lengths)(Concat(len(shape))(*columns)), order)
+
+
+def _along(x: Value, dim: int, indices: Value, wraps: bool = False) -> Value:
+    """Return the indices, with at least one axis, checked against the length of `dim`."""
+    return in_range(with_axis(indices), with_axis(x).shape[axis_of(x, dim)], wraps=wraps)
 
 
 @converts("index _unsafe_index")
@@ -86,6 +94,7 @@ def _put_under_mask(x: Value, indices: Sequence[Value | None], values: Value, ac
         raise Unsupported("with a mask that is computed on the device, beside other indices,")
     if values.rank > trailing and values.shape[-trailing - 1] > 1:  # One row of values for each place that is set.
         places = CumSum(0, exclusive=True)(mask.astype(INT32).reshape((mask.type.size,))).reshape(mask.shape)
+        places = in_range(places * mask.astype(INT32), values.shape[-trailing - 1], remedy=_TOO_FEW_VALUES)
         values = Gather(0)(values.reshape(values.shape[-trailing - 1 :]), places)
     else:
         values = values.reshape(values.shape[max(values.rank - trailing, 0) :])
@@ -96,23 +105,24 @@ def _put_under_mask(x: Value, indices: Sequence[Value | None], values: Value, ac
 def _masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
     mask = broadcast_to(mask.astype(BOOL), c.shape)
     places = CumSum(0, exclusive=True)(mask.astype(INT32).reshape((mask.type.size,))).reshape(c.shape)
+    places = in_range(places * mask.astype(INT32), source.type.size, remedy=_TOO_FEW_VALUES)
     return where(mask, Gather(0)(source.reshape((source.type.size,)), places), x)
 
 
 @converts("index_select")
 def _index_select(c: Call, x: Value, dim: int, indices: Value) -> Value:
-    return Gather(axis_of(x, dim))(with_axis(x), with_axis(indices))
+    return Gather(axis_of(x, dim))(with_axis(x), _along(x, dim, indices))
 
 
 @converts("take")
 def _take(c: Call, x: Value, indices: Value) -> Value:
-    return Gather(0)(x.reshape((x.type.size,)), indices)
+    return Gather(0)(x.reshape((x.type.size,)), in_range(indices, x.type.size, wraps=True))
 
 
 @converts("index_fill")
 def _index_fill(c: Call, x: Value, dim: int, indices: Value, value: Any) -> Value:
     """With a mask, an index that is repeated counts once towards the value's gradient."""
-    x, axis, indices = with_axis(x), axis_of(x, dim), with_axis(indices)
+    x, axis, indices = with_axis(x), axis_of(x, dim), _along(x, dim, indices, wraps=True)
     marks = Scatter(0)(full(x.shape[axis : axis + 1], INT32, 0), indices, full(indices.shape, INT32, 1))
     return where((marks > 0).reshape(marks.shape + (1,) * (x.rank - axis - 1)), c.cast(value), x)
 
@@ -121,7 +131,7 @@ def _index_fill(c: Call, x: Value, dim: int, indices: Value, value: Any) -> Valu
 def _embedding(
     c: Call, table: Value, indices: Value, padding: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Value:
-    y = Gather(0)(table, indices)
+    y = Gather(0)(table, in_range(indices, table.shape[0]))
     if not c.recorder.training:
         return y
     if scale_grad_by_freq:
@@ -148,12 +158,13 @@ def _embedding_bag(
     rows = rows if weights is None else rows * c.cast(weights).reshape((*weights.shape, 1))
     bags = Bucketize(right=True)(constant(np.arange(indices.type.size, dtype=INT32)), offsets) - 1
     bags = where(Equal()(indices, indices.lift(padding)), c.shape[0], bags)
-    return _reduce_at(c, full(c.shape, c.dtype, 0), 0, bags, rows, ("sum", "mean", "amax")[mode], False)
+    empty = full((c.shape[0] + 1, *c.shape[1:]), c.dtype, 0)  # The extra bag takes the padding.
+    return corner(_reduce_at(c, empty, 0, bags, rows, ("sum", "mean", "amax")[mode], False), c.shape)
 
 
 @converts("gather")
 def _gather(c: Call, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Value:
-    return gather_elements(with_axis(x), with_axis(indices), axis_of(x, dim))
+    return gather_elements(with_axis(x), _along(x, dim, indices), axis_of(x, dim))
 
 
 @converts("scatter scatter_add scatter_reduce index_reduce")
@@ -161,7 +172,7 @@ def _reduce_at(
     c: Call, x: Value, dim: int, indices: Value, source: Any, reduce: str | None = None, include_self: bool = True
 ) -> Value:
     """Combine the source into `x`: element by element, or with a vector of indices for whole slices."""
-    x, axis, indices = with_axis(x), axis_of(x, dim), with_axis(indices)
+    x, axis, indices = with_axis(x), axis_of(x, dim), _along(x, dim, indices)
     reduce = "sum" if c.name.endswith("_add") else reduce
     by_element, source = c.name.startswith("scatter"), with_axis(c.cast(source))
     if by_element:

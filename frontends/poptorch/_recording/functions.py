@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ipusim.ops.ranges import in_range
 from poptorch._aten import counting, losses, products, recurrent
 from poptorch._recording.recorder import Recorder
 from poptorch._recording.slicing import positions, without_dynamic_slices
@@ -262,9 +263,17 @@ def _bincount(
     if minlength < 1:
         raise recorder.error(
             "Bincount `minlength` must be specified and must be a constant. On the IPU MK2 platform the minimum length "
-            "is also the maximum length: larger values are not counted."
+            "is also the maximum length."
         )
+    input = recorder.emit("Bincount", lambda x: in_range(x, minlength, remedy="Raise `minlength`."), input)
     return recorder.emit("Bincount", partial(counting.bincount, length=minlength), input, weights)
+
+
+@_replaces(functional.one_hot)
+def _one_hot(recorder: Recorder, func: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes > 0 and not recorder.is_constant(tensor):
+        tensor = recorder.emit("OneHot", lambda x: in_range(x, num_classes), tensor).to(tensor.dtype)
+    return func(tensor, num_classes)
 
 
 @_replaces(torch.histc, Tensor.histc)

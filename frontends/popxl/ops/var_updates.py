@@ -12,6 +12,7 @@ import numpy as np
 from ipusim.ops.arithmetic import Decay, Square, scale, scaled_add
 from ipusim.ops.elementwise import Minimum, Sqrt, where, widened
 from ipusim.ops.gather import Scatter
+from ipusim.ops.ranges import in_range
 from ipusim.types import FLOAT32
 from ipusim.value import Value, full, zeros_like
 from popxl.building import Rule, apply, apply_in_place, flattened_to
@@ -64,6 +65,7 @@ def sparse_accumulate_(
 
     def rule(old: Value, x: Value, indices: Value, f: Value | float) -> Value:
         x = flattened_to(x, (*old.shape[: add.axis], *indices.shape, *old.shape[add.axis + 1 :]))
+        indices = in_range(indices, old.shape[add.axis], wraps=True)
         return add(old, indices, scale(widened(x), f).astype(old.dtype))
 
     return _update(rule, t=t, X=X, indices=indices, f=1 if f is None else f)

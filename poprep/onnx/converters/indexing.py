@@ -18,6 +18,7 @@ from ipusim.ops.indexing import (
     scatter_nd,
     scatter_reduce,
 )
+from ipusim.ops.ranges import in_range
 from ipusim.ops.shape import Detach, move_axis
 from ipusim.ops.sorting import Bucketize, TopK
 from ipusim.types import INT32, carrier, check, is_float
@@ -31,7 +32,7 @@ _REDUCTIONS = {"Sum": "add", "Max": "max", "Min": "min", "Mul": "mul", "NoReduct
 
 @converts("Gather")
 def gather(node: OnnxNode, x: Value, indices: Value) -> Value:
-    y = Gather(_axis(node, x))(x, indices)
+    y = Gather(_axis(node, x))(x, _along_axis(node, x, indices))
     if node.training and PADDING_INDEX in node.marks:
         is_padding = Equal()(indices, indices.lift(node.marks[PADDING_INDEX]))
         return where(is_padding.reshape((*indices.shape, *(1,) * (x.rank - 1))), Detach()(y), y)
@@ -40,12 +41,13 @@ def gather(node: OnnxNode, x: Value, indices: Value) -> Value:
 
 @converts("GroupedGather", domain=GRAPHCORE)
 def gather_in_groups(node: OnnxNode, x: Value, indices: Value) -> Value:
+    indices = _along_axis(node, x, indices)
     return Gather(_axis(node, x), batch_dims=group_axes(x, node.get("group_size", 1)))(x, indices)
 
 
 @converts("GatherElements")
 def gather_by_element(node: OnnxNode, x: Value, indices: Value) -> Value:
-    return gather_elements(x, indices, _axis(node, x))
+    return gather_elements(x, _along_axis(node, x, indices), _axis(node, x))
 
 
 @converts("GatherND")
@@ -55,6 +57,7 @@ def gather_by_coordinates(node: OnnxNode, x: Value, indices: Value) -> Value:
 
 @converts("Scatter", "ScatterElements")
 def scatter_by_element(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Value:
+    indices = _along_axis(node, x, indices)
     return _reducing(
         node, lambda x, updates, how: scatter_elements(x, indices, updates, _axis(node, x), how), x, updates
     )
@@ -77,7 +80,7 @@ def update_cache(node: OnnxNode, cache: Value, update: Value, starts: Value | No
     positions = starts.reshape((cache.shape[0], 1)) + constant(np.arange(update.shape[axis], dtype=INT32))
     if mode == "circular":
         positions = Remainder()(positions, positions.lift(cache.shape[axis]))
-    return Scatter(axis, batch_dims=1, wraps=False)(cache, positions, update)
+    return Scatter(axis, batch_dims=1, wraps=False)(cache, in_range(positions, cache.shape[axis]), update)
 
 
 @converts("ReverseSequence")
@@ -87,6 +90,7 @@ def reverse_sequences(node: OnnxNode, x: Value, lengths: Value) -> Value:
         x.rank >= 2 and set(axes) == {0, 1}, f"The batch and time axes must be the first two of {x.type}, not {axes}."
     )
     lines = move_axis(x, axes[0], 0)
+    lengths = in_range(lengths, lines.shape[1] + 1)
     steps, ends = constant(np.arange(lines.shape[1], dtype=INT32)), lengths.astype(INT32).reshape((lines.shape[0], 1))
     return move_axis(Gather(1, batch_dims=1)(lines, where(steps < ends, ends - 1 - steps, steps)), 0, axes[0])
 
@@ -137,6 +141,10 @@ def _reducing(node: OnnxNode, scatter: Callable[[Value, Value, str], Value], x: 
     total = scatter(x.astype(wide), updates.astype(wide), "add")
     mean = total / scatter(full(x.shape, wide, 1), full(updates.shape, wide, 1), "add")
     return (mean if is_float(x.dtype) else Floor()(mean)).astype(x.dtype)
+
+
+def _along_axis(node: OnnxNode, x: Value, indices: Value) -> Value:
+    return in_range(indices, x.shape[_axis(node, x)], wraps=True)
 
 
 def _axis(node: OnnxNode, x: Value, default: int = 0) -> int:

@@ -8,6 +8,7 @@ from ipusim.ops.arithmetic import power
 from ipusim.ops.elementwise import Abs, widened
 from ipusim.ops.gather import Scatter
 from ipusim.ops.pooling import average_pool, global_average_pool, max_pool, max_pool_indices, sum_pool
+from ipusim.ops.ranges import in_range
 from ipusim.ops.reduction import ReduceMax, reduce
 from ipusim.ops.roi_align import RoiAlign, RoiAlignMax
 from ipusim.ops.shape import reduce_sum
@@ -45,7 +46,8 @@ def unpool(node: OnnxNode, x: Value, indices: Value, shape: Value | None = None)
         *((n - 1) * s + k - before - after for n, k, s, before, after in axes),
     )
     flat = (x.type.size,)
-    return Scatter(0)(full([math.prod(result)], x.dtype, 0), indices.reshape(flat), x.reshape(flat)).reshape(result)
+    places = in_range(indices.reshape(flat), math.prod(result))
+    return Scatter(0)(full([math.prod(result)], x.dtype, 0), places, x.reshape(flat)).reshape(result)
 
 
 @converts("AveragePool")

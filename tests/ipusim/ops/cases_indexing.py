@@ -6,6 +6,7 @@ from ipusim.ops.dynamic import DynamicAdd, DynamicSlice, DynamicUpdate, Sequence
 from ipusim.ops.gather import REDUCTIONS, Gather, Scatter, ScatterSum
 from ipusim.ops.indexing import OneHot, gather_elements, gather_nd, scatter_elements, scatter_nd, scatter_reduce
 from ipusim.ops.padding import MODES, pad
+from ipusim.ops.ranges import CheckRange
 from ipusim.ops.resize import Interpolation, Stretch
 from ipusim.ops.shape import tile
 from ipusim.ops.slicing import Split
@@ -76,6 +77,7 @@ TIED = In((3, 40), draw=lambda rng: rng.integers(0, 9, 120))
 CASES = [
     Case(Split(1, (1, 0, 3)), lambda x: np.split(x, [1, 1], 1), [(2, 4)]),
     Case(partial(tile, repeats=(2, 3)), lambda x: np.tile(x, (2, 3)), [(3, 2)], "tile"),
+    Case(CheckRange((5,), wraps=True), lambda i: i, [indices((2, 4), -5, 5)]),
     Case(Gather(0), lambda x, i: x[i], [(5, 3), indices((2, 4), 0, 5)], "Gather of an embedding"),
     Case(Gather(1), lambda x, i: x[:, i], [(2, 5, 3), indices((7,), -5, 5)], "Gather from the end"),
     Case(Gather(1), lambda x, i: x[:, i], [(2, 5), indices((), 0, 5)], "Gather of one index"),

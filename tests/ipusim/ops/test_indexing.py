@@ -9,10 +9,11 @@ from ipusim.ops.dynamic import DynamicUpdate, SequenceSlice
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import gather_nd
 from ipusim.ops.padding import pad
+from ipusim.ops.ranges import in_range
 from ipusim.ops.sorting import Bucketize, TopK
 from ipusim.value import full
 from poprep.autodiff import backpropagate
-from tests.running import run
+from tests.running import run, run_on_layout
 
 
 def row(values, dtype=np.float32):
@@ -54,8 +55,15 @@ def test_an_embedding_gradient_is_summed_in_the_order_of_the_indices():
 
 
 def test_a_coordinate_out_of_range_does_not_reach_the_next_line():
-    (y,) = run(gather_nd, [row([[1, 2], [3, 4]]), row([[0, 2], [1, -1]], np.int32)])
-    assert y.tolist() == [[0, 4]]
+    with pytest.raises(poplar_application_runtime_error, match="index 2 is out of range: it must be from -2 to 1"):
+        run(gather_nd, [row([[1, 2], [3, 4], [5, 6]]), row([[2, -1], [0, 2]], np.int32)])
+
+
+@pytest.mark.parametrize("block_bytes", [1, 1 << 20])
+def test_an_index_out_of_range_names_its_replica(block_bytes):
+    indices = np.int32([[0, 1]] * 5 + [[1, 3]] + [[2, 2]] * 2)
+    with pytest.raises(poplar_application_runtime_error, match=r"index 3 .* on replica 5\]"):
+        run_on_layout(lambda x, at: Gather(0)(x, in_range(at, 3)), [row([1, 2, 3]), indices], block_bytes=block_bytes)
 
 
 @pytest.mark.parametrize(("no_overlap", "expected"), [(False, [1, 0, 1]), (True, [1, 1, 1])])

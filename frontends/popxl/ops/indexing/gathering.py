@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from ipusim.ops import indexing
 from ipusim.ops.gather import Gather
+from ipusim.ops.ranges import CheckRange, in_range
+from ipusim.ops.shape import Identity
 from ipusim.ops.sorting import TopK
 from ipusim.value import Value
 from popxl.building import apply
@@ -23,7 +24,7 @@ def gather(
 ) -> Tensor:
     """Select entries along `axis`, as `np.take` does.
 
-    An index out of range gives zeros. With `zero_OOR` so does a negative one, which otherwise counts from the end.
+    A negative index counts from the end, and one out of range stops the run. With `zero_OOR` both give zeros.
     """
     return groupedgather(t, indices, axis, 1, available_memory_proportion, zero_OOR)
 
@@ -45,14 +46,25 @@ def groupedgather(
 ) -> Tensor:
     """Several gathers at once: axis 0 of `t` and of `indices` counts the groups, and `axis` includes it."""
     op = Gather(handle_negative_axis(t, axis), batch_dims=indexing.group_axes(t._core, group_size), wraps=not zero_OOR)
-    return _hinted(apply(op, t=t, indices=indices), available_memory_proportion)
+
+    def rule(x: Value, at: Value) -> Value:
+        remedy = "Correct the indices, or pass zero_OOR=True to read zeros there."
+        return op(x, at if zero_OOR else in_range(at, x.shape[op.axis], wraps=True, remedy=remedy))
+
+    result = apply(rule, t=t, indices=indices)
+    _allow_zeros_if_asked(t, indices)
+    return _hinted(result, available_memory_proportion)
 
 
 def scatter(
     t: Tensor, indices: Tensor, values: Tensor, axis: int = 0, available_memory_proportion: float | None = None
 ) -> Tensor:
     """Copy `t`, and write each of `values` at its index along `axis`, as `np.put_along_axis` does."""
-    rule = partial(indexing.scatter_elements, axis=handle_negative_axis(t, axis))
+    axis = handle_negative_axis(t, axis)
+
+    def rule(x: Value, at: Value, updates: Value) -> Value:
+        return indexing.scatter_elements(x, in_range(at, x.shape[axis], wraps=True), updates, axis)
+
     return _hinted(apply(rule, t=t, indices=indices, values=values), available_memory_proportion)
 
 
@@ -129,6 +141,15 @@ def topk(
     """Return the `k` largest or smallest values along `axis`, and their indices. They always come sorted."""
     values, indices = apply(TopK(int(k), handle_negative_axis(t, axis), bool(largest)).apply, t=t)
     return _hinted(values, available_memory_proportion), indices
+
+
+def _allow_zeros_if_asked(t: Tensor, indices: Tensor) -> None:
+    """If one gather of `t` at `indices` has `zero_OOR`, the program expects them to be out of range in all of them."""
+    gathers = [node for node in t._core.consumers if isinstance(node.op, Gather)]
+    if any(node.inputs[1] is indices._core for node in gathers):
+        for check in (node.inputs[1].producer for node in gathers):
+            if check and isinstance(check.op, CheckRange) and check.inputs[0] is indices._core:
+                check.op = Identity()
 
 
 def _hinted(result: Tensor, available_memory_proportion: float | None) -> Tensor:
