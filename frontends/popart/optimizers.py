@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -32,10 +31,6 @@ Values = Mapping[str, Any]
 """Each value is a pair (value, isConst) or an OptimizerValue."""
 
 _DTYPES = {DataType.UNDEFINED: None, DataType.FLOAT: FLOAT32, DataType.FLOAT16: FLOAT16, DataType.BFLOAT16: BFLOAT16}
-_NOT_COMPARED = ("accumulator dtype", "velocity dtype", "state dtypes", "tensorflow variant")
-"""PopART accepts a replacement that differs in these, and goes on with the session's."""
-
-_log = logging.getLogger("popart.session")
 
 
 class OptimizerValue:
@@ -159,17 +154,13 @@ class Optimizer:
         return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8], "little")
 
     def _check_replacement(self, new: Optimizer) -> None:
-        was, now = self._core().compiled_in(), new._core().compiled_in()
-        # PopART lets SGD's dampening change, and the compound values that are not const then follow it.
-        for fact in (fact for fact in was | now if was.get(fact) != now.get(fact) and not fact.startswith("dampening")):
-            change = (
-                f"For {fact} the session has {was.get(fact, 'nothing')}, but the new one has "
-                f"{now.get(fact, 'nothing')}. Only values that are not const can change; anything else needs a new "
-                "session."
+        was, now = (optimizer._core().fixed_values() for optimizer in (self, new))
+        for fact in (fact for fact in was | now if was.get(fact) != now.get(fact)):
+            raise popart_exception(
+                f"New optimizer is not a valid replacement. For {fact} the session has {was.get(fact, 'nothing')}, but "
+                f"the new one has {now.get(fact, 'nothing')}. Only values that are not const can change; anything else "
+                "needs a new session."
             )
-            if fact not in _NOT_COMPARED:
-                raise popart_exception(f"New optimizer is not a valid replacement. {change}")
-            _log.warning(f"Part of the new optimizer is ignored. {change}")
 
     @property
     def _kind(self) -> str:

@@ -90,8 +90,8 @@ class Rule:
     states: tuple[State, ...] = ()
     accumulator: str | None = ACCUMULATOR
     """Where micro-batches sum their gradients. None if the rule then never asks for the gradient."""
-    ignores_grouping = False
-    """Gradients are summed over all replicas, whatever the weight's grouping and the mean strategy."""
+    sums_gradients = False
+    """Gradients are summed, and the rule does the dividing, even where a running mean is asked for."""
 
     def prepare(self, tensors: Tensors) -> Value:
         """Return the tensor that clipping scales."""
@@ -138,6 +138,18 @@ class Optimizer:
         owners = {"": self.defaults, **{f" of '{weight}'": settings for weight, settings in self.specific.items()}}
         for owner, settings in owners.items():
             facts.update({key + owner: _compiled_in(setting) for key, setting in settings.items()})
+        return facts
+
+    def fixed_values(self) -> dict[str, str]:
+        """Describe what a replacement must share with this optimizer.
+
+        As in PopART a const dampening may change, but only if every value that is computed from it is a variable.
+        """
+        facts = {key: text for key, text in self.compiled_in().items() if not key.startswith("dampening")}
+        for weight in (None, *self.specific):
+            owner = f" of '{weight}'" if weight else ""
+            for stem, setting in self.rule(weight, Batching()).hyperparameters.items():
+                facts[stem + owner] = f"const {np.float32(setting.value)!s}" if setting.fixed else "not const"
         return facts
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ipusim.value import Value
 from poprep import reserved
 from poprep.optimizers.base import FIRST, WEIGHT, Batching, Optimizer, Rule, Settings, State, Tensors
-from poprep.optimizers.hyper import Hyper, plus, times
+from poprep.optimizers.hyper import plus, times
 
 VELOCITY = reserved.ACCL + "{}"
 
@@ -33,88 +33,100 @@ class Sgd(Optimizer):
         return (_Separate if self.separate else _Combined)(self, settings, batching)
 
 
-class _Plain(Rule):
-    """SGD0: no velocity."""
+class _SgdRule(Rule):
+    """What the three variants share: clipping acts on the gradient, by its norm without the loss scale."""
 
-    def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
-        rate = settings["learningRate"] * (1 - settings["dampening"])
-        self.hyperparameters = {
-            "scaledLearningRate0": rate / (optimizer.loss_scale * batching.divisor),
-            "weightDecayScaleFactor0": 1 - rate * settings["weightDecay"],
-        }
+    def __init__(self, optimizer: Sgd, share: float) -> None:
+        """The true gradient is the reduced one times `share`, over the loss scale."""
+        self.hyperparameters = {"sgdGradientScaling": share / optimizer.loss_scale} if optimizer.clipping else {}
 
     def prepare(self, tensors: Tensors) -> Value:
         return tensors.gradient()
+
+    def unscaled(self, tensors: Tensors, prepared: Value) -> Value:
+        return times(prepared, tensors.scalar("sgdGradientScaling"))
+
+
+class _Plain(_SgdRule):
+    """SGD0: no velocity."""
+
+    def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
+        super().__init__(optimizer, 1 / batching.divisor)
+        rate = settings["learningRate"] * (1 - settings["dampening"])
+        self.hyperparameters = {
+            **self.hyperparameters,
+            "scaledLearningRate0": rate / (optimizer.loss_scale * batching.divisor),
+            "weightDecayScaleFactor0": 1 - rate * settings["weightDecay"],
+        }
 
     def apply(self, tensors: Tensors, prepared: Value) -> None:
         decayed = times(tensors.read(WEIGHT), tensors.scalar("weightDecayScaleFactor0"))
         tensors.write(WEIGHT, decayed - times(prepared, tensors.scalar("scaledLearningRate0")))
 
 
-class _WithVelocity(Rule):
+class _WithVelocity(_SgdRule):
     """What SGD1 and SGD2 share. Their hyper-parameters' names end in `digit`.
 
     With accumulation, SGD1 sums the velocities of `copies` replicas, so the learning rate is divided by that.
     """
 
-    def __init__(
-        self, digit: int, settings: Settings, loss_scale: Hyper, share: float, copies: int = 1, divisor: int = 1
-    ) -> None:
-        """Each gradient enters the velocity times `share`, and the nesterov term divided by `divisor`."""
+    def __init__(self, digit: int, optimizer: Sgd, settings: Settings, share: float, copies: int = 1) -> None:
+        super().__init__(optimizer, share)
         self.digit = digit
-        self.nesterov = bool(settings["nesterov"].value and settings["momentum"].value)
+        self.nesterov = bool(settings["nesterov"].value)
         scale = settings["velocityScaling"] * copies
         damped = (1 - settings["dampening"]) * settings["velocityScaling"]
         self.hyperparameters = {
+            **self.hyperparameters,
             f"scaledLearningRate{digit}": settings["learningRate"] / scale,
             f"scaledMomentum{digit}": settings["momentum"] / copies,
-            f"dampeningScaleFactor{digit}": damped * (copies * share) / loss_scale,
+            f"dampeningScaleFactor{digit}": damped * (copies * share) / optimizer.loss_scale,
             "scaledWeightDecay1": damped * settings["weightDecay"],
         }
-        if settings["nesterov"].value:  # Even at a momentum of 0, which may be replacing one that was not.
+        if self.nesterov:
             self.hyperparameters |= {
                 "momentum": settings["momentum"],
-                # As in PopART, this gradient is not divided by `Batching.divisor`.
-                f"nesterovGradScaleFactor{digit}": scale / (loss_scale * divisor),
+                f"nesterovGradScaleFactor{digit}": scale * share / optimizer.loss_scale,
                 f"nesterovWeightDecay{digit}": scale * settings["weightDecay"],
             }
 
-    def look_ahead(self, tensors: Tensors, velocity: Value) -> Value:
-        if not self.nesterov:
-            return velocity
-        step = times(tensors.gradient(), tensors.scalar(f"nesterovGradScaleFactor{self.digit}"))
-        step = plus(step, tensors.read(WEIGHT), tensors.scalar(f"nesterovWeightDecay{self.digit}"))
-        return plus(step, velocity, tensors.scalar("momentum"))
-
-    def apply(self, tensors: Tensors, prepared: Value) -> None:
-        tensors.write(WEIGHT, tensors.read(WEIGHT) - times(prepared, tensors.scalar(f"scaledLearningRate{self.digit}")))
+    def move_weight(self, tensors: Tensors, gradient: Value, velocity: Value) -> None:
+        step = velocity
+        if self.nesterov:
+            step = times(gradient, tensors.scalar(f"nesterovGradScaleFactor{self.digit}"))
+            step = plus(step, tensors.read(WEIGHT), tensors.scalar(f"nesterovWeightDecay{self.digit}"))
+            step = plus(step, velocity, tensors.scalar("momentum"))
+        tensors.write(WEIGHT, tensors.read(WEIGHT) - times(step, tensors.scalar(f"scaledLearningRate{self.digit}")))
 
 
 class _Combined(_WithVelocity):
-    """SGD1: gradients are added straight to the velocity, which already holds the momentum and the decay."""
+    """SGD1: gradients are added straight to the velocity, which already holds the momentum and the decay.
 
-    ignores_grouping = True
+    A gradient that is clipped must be whole first, so then the micro-batches sum theirs in an accumulator.
+    """
+
+    sums_gradients = True
 
     def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
-        self.accumulates = batching.accumulation is not None
+        self.accumulates = batching.accumulation is not None and not optimizer.clipping
         share = 1 if batching.reduction == "sum" else 1 / (batching.micro_batches * batching.replicas)
-        copies = batching.replicas if self.accumulates else 1
-        divisor = batching.micro_batches if batching.reduction == "running_mean" else 1
-        super().__init__(1, settings, optimizer.loss_scale, share, copies, divisor)
+        super().__init__(1, optimizer, settings, share, batching.replicas if self.accumulates else 1)
         decay = np.float32(self.hyperparameters["scaledWeightDecay1"].value)
         collects = "dampeningScaleFactor1" if self.accumulates else None
         self.states = (State(VELOCITY, None, (lambda weight: weight * decay) if decay else 0, collects=collects),)
-        self.accumulator = VELOCITY + reserved.NESTEROV_SUFFIX if self.nesterov else None
+        if self.accumulates:
+            self.accumulator = VELOCITY + reserved.NESTEROV_SUFFIX if self.nesterov else None
 
     def prepare(self, tensors: Tensors) -> Value:
-        self.velocity = tensors.read(VELOCITY)
-        if not self.accumulates:
-            self.velocity = plus(self.velocity, tensors.gradient(), tensors.scalar("dampeningScaleFactor1"))
-        return self.look_ahead(tensors, self.velocity)
+        """Without an accumulator there is no gradient, and `apply` does not read what this returns."""
+        return tensors.gradient() if self.accumulator else tensors.read(VELOCITY)
 
     def apply(self, tensors: Tensors, prepared: Value) -> None:
-        super().apply(tensors, prepared)
-        carried = times(self.velocity, tensors.scalar("scaledMomentum1"))
+        velocity = tensors.read(VELOCITY)
+        if not self.accumulates:
+            velocity = plus(velocity, prepared, tensors.scalar("dampeningScaleFactor1"))
+        self.move_weight(tensors, prepared, velocity)
+        carried = times(velocity, tensors.scalar("scaledMomentum1"))
         tensors.write(VELOCITY, plus(carried, tensors.read(WEIGHT), tensors.scalar("scaledWeightDecay1")))
 
 
@@ -122,11 +134,11 @@ class _Separate(_WithVelocity):
     """SGD2: the textbook velocity."""
 
     def __init__(self, optimizer: Sgd, settings: Settings, batching: Batching) -> None:
-        super().__init__(2, settings, optimizer.loss_scale, 1 / batching.divisor)
+        super().__init__(2, optimizer, settings, 1 / batching.divisor)
         self.states = (State(FIRST, optimizer.velocity_dtype),)
 
-    def prepare(self, tensors: Tensors) -> Value:
+    def apply(self, tensors: Tensors, prepared: Value) -> None:
         velocity = times(tensors.read(FIRST), tensors.scalar("scaledMomentum2"))
-        velocity = plus(velocity, tensors.gradient(), tensors.scalar("dampeningScaleFactor2"))
+        velocity = plus(velocity, prepared, tensors.scalar("dampeningScaleFactor2"))
         velocity = plus(velocity, tensors.read(WEIGHT), tensors.scalar("scaledWeightDecay1"))
-        return self.look_ahead(tensors, tensors.write(FIRST, velocity))
+        self.move_weight(tensors, prepared, tensors.write(FIRST, velocity))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from ipusim.types import FLOAT16, HALVES, TensorType
 from poprep import reserved
 from poprep.optimizers.base import Batching, Optimizer
 from poprep_collectives import Grouping
-
-log = logging.getLogger("popart.transform")
 
 
 def loss_scale_name(loss_dtype: np.dtype) -> str:
@@ -34,7 +32,7 @@ def hyperparameter(ir: Ir, name: str, value: float, dtype: np.dtype) -> Tensor:
     """Return the variable of that name, which the first call adds. Every IPU has a copy."""
     if name not in ir.tensors:
         variable = Variable(name, TensorType((), dtype), Grouping.strided(ir.replicas), role="hyperparameter")
-        ir.main.add_variable(variable, host_value(value, dtype))
+        ir.main.add_variable(variable, np.array(value, dtype))
     return ir.tensors[name]
 
 
@@ -42,6 +40,9 @@ def hyperparameter_values(
     variables: Iterable[Variable], optimizer: Optimizer, batching: Batching
 ) -> dict[str, np.ndarray]:
     """Work out each hyper-parameter variable's value from its name, so that no Graph is needed."""
+    variables = [variable for variable in variables if variable.role == "hyperparameter"]
+    if any(variable.type.dtype == FLOAT16 for variable in variables):  # Only the loss scale can have that type.
+        optimizer = within_float16(optimizer)
 
     def value(name: str) -> float:
         if reserved.SEPARATOR not in name:
@@ -49,20 +50,14 @@ def hyperparameter_values(
         stem, kind, owner = name.split(reserved.SEPARATOR, 2)
         return optimizer.rule(owner if kind == "specific" else None, batching).hyperparameters[stem].value
 
-    return {v.name: host_value(value(v.name), v.type.dtype) for v in variables if v.role == "hyperparameter"}
+    return {v.name: np.array(value(v.name), v.type.dtype) for v in variables}
 
 
-def host_value(value: float, dtype: np.dtype) -> np.ndarray:
-    """Return a hyper-parameter as an array. A float16 loss scale that is too large is clipped, with a warning."""
-    if dtype == FLOAT16 and abs(value) > HALF_MAX:
-        log.warning(
-            "The loss scale, %g, is beyond float16, so gradients are scaled by only %g and updates will be too small. "
-            "Lower it, or set SessionOptions.ensureFp32LossScaleTensor.",
-            value,
-            HALF_MAX,
-        )
-        value = np.copysign(HALF_MAX, value)
-    return np.array(value, dtype)
+def within_float16(optimizer: Optimizer) -> Optimizer:
+    """Return the optimizer with the nearest loss scale that float16 holds, so that it divides by the scale in use."""
+    scale = optimizer.loss_scale
+    size = np.clip(abs(scale.value), float(np.finfo(FLOAT16).smallest_normal), HALF_MAX)
+    return replace(optimizer, loss_scale=replace(scale, value=float(np.copysign(size, scale.value))))
 
 
 def _type_name(dtype: np.dtype) -> str:

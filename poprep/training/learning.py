@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -41,8 +40,6 @@ _ALIASES = {
     reserved.ACCL_FINAL_OUT: VELOCITY,
 }
 
-log = logging.getLogger("popart.transform")
-
 
 def find_loss(model: Model, name: str | None) -> Tensor:
     """Return the tensor of that name. Raise popart_exception unless it exists and has one element."""
@@ -75,10 +72,13 @@ def add_training(model: Model, run: Run, settings: StepSettings, extent: Extent)
     if settings.automatic_scaling:
         loss_scale: LossScale = AutomaticLossScale(model, run, settings, loss)
     else:
-        loss_scale = LossScale(run, settings.optimizer.loss_scale, loss, settings.float32_loss_scale)
+        loss_scale = LossScale(run, settings.optimizer, loss, settings.float32_loss_scale)
     weights = [x for x in run.ir.variables() if variable_of(x).role == "weight" and is_float(x.dtype)]
-    if unknown := sorted(settings.optimizer.specific.keys() - {weight.id for weight in weights}):
-        log.warning("The optimizer's specific values for %s are ignored: the model has no such weights.", unknown)
+    if unknown := sorted(settings.optimizer.specific.keys() - {*run.tensors, *run.ir.tensors}):
+        raise popart_exception(
+            f"The optimizer has specific values for {unknown}, which are not in the model. Give insertSpecific the "
+            "ids that Builder.getTrainableTensorIds() lists."
+        )
     read_as = {weight: run.gathered.get(weight, weight) for weight in weights}
     site = _reader_site(loss) if loss.producer is None else loss.producer.site
     site = Site(ipu=site.ipu, stage=site.stage, phase=site.phase, part="backward")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import cast
 
+import numpy as np
+
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Tensor
 from ipusim.ops.collective import AllReduce
@@ -17,9 +19,9 @@ from ipusim.state import Role, Variable
 from ipusim.types import FLOAT16, FLOAT32, FORMATS, HALVES, INT32, TensorType
 from ipusim.value import Value, full
 from poprep import reserved
-from poprep.optimizers.hyper import Hyper
+from poprep.optimizers.base import Optimizer
 from poprep.training.editing import assign, downstream, drain, onnx_type, user_ops
-from poprep.training.hyperparameters import host_value, hyperparameter, loss_scale_name
+from poprep.training.hyperparameters import hyperparameter, loss_scale_name, within_float16
 from poprep.training.model import Model
 from poprep.training.run import Run
 from poprep.training.settings import AutomaticScaling, StepSettings
@@ -64,12 +66,16 @@ def check_automatic_scaling(settings: StepSettings) -> None:
 class LossScale:
     """The optimizer's loss scale."""
 
-    def __init__(self, run: Run, setting: Hyper, loss: Tensor, keep_float32: bool) -> None:
+    def __init__(self, run: Run, optimizer: Optimizer, loss: Tensor, keep_float32: bool) -> None:
         self.run = run
-        self.setting = setting
         self.loss = loss
         # PopART rounds the scale to a float16 loss's type. No other type has that rule, or needs it.
         self.dtype = FLOAT16 if loss.dtype == FLOAT16 and not keep_float32 else FLOAT32
+        self.optimizer = within_float16(optimizer) if self.dtype == FLOAT16 else optimizer
+        """The optimizer, with the scale that is in use."""
+        self.setting = self.optimizer.loss_scale
+        if self.setting != optimizer.loss_scale:  # The variable tells the host to limit a new optimizer's scale too.
+            self._variable()
 
     def seed(self) -> Value:
         """Return the gradient of the loss."""
@@ -97,7 +103,10 @@ class LossScale:
 
     def _given(self) -> Value:
         if self.setting.const:
-            return full((), self.dtype, float(host_value(self.setting.value, self.dtype)))
+            return full((), self.dtype, float(np.array(self.setting.value, self.dtype)))
+        return self._variable()
+
+    def _variable(self) -> Value:
         return hyperparameter(self.run.ir, loss_scale_name(self.loss.dtype), self.setting.value, self.dtype)
 
 
@@ -106,7 +115,7 @@ class AutomaticLossScale(LossScale):
 
     def __init__(self, model: Model, run: Run, settings: StepSettings, loss: Tensor) -> None:
         assert settings.optimizer and settings.automatic_scaling
-        super().__init__(run, settings.optimizer.loss_scale, loss, keep_float32=True)
+        super().__init__(run, settings.optimizer, loss, keep_float32=True)
         self.model = model
         self.scaling: AutomaticScaling = settings.automatic_scaling
         self.factor = self._add(reserved.LOSS_SCALE_FACTOR, TensorType((), FLOAT32), 1)

@@ -16,7 +16,7 @@ from ipusim.state import Variable
 from ipusim.types import FLOAT32, TensorType
 from ipusim.value import Value
 from poprep.optimizers.base import WEIGHT, State
-from poprep.optimizers.hyper import Scalar, plus
+from poprep.optimizers.hyper import Scalar, plus, times
 from poprep.training.editing import assign, drain
 from poprep.training.hyperparameters import hyperparameter, hyperparameter_name
 from poprep.training.loss_scaling import LossScale
@@ -37,9 +37,8 @@ class WeightUpdate:
     def __init__(
         self, model: Model, run: Run, settings: StepSettings, loss_scale: LossScale, weight: Tensor, site: Site
     ) -> None:
-        assert settings.optimizer
         self.model, self.run, self.settings, self.loss_scale = model, run, settings, loss_scale
-        self.optimizer = settings.optimizer
+        self.optimizer = loss_scale.optimizer
         self.weight = weight
         self.site = site
         """Where a micro-batch's gradient is complete."""
@@ -49,7 +48,7 @@ class WeightUpdate:
         variable = variable_of(weight)
         self.shape = variable.whole_shape
         self.whole = replace(variable, type=TensorType(self.shape, weight.dtype), sharded=False, shards=1)
-        self.summed_over = Grouping.strided(run.ir.replicas) if self.rule.ignores_grouping else variable.grouping
+        self.summed_over = variable.grouping
         self.variables = {WEIGHT: weight}
         for state in self.rule.states:
             self.variables[state.name] = self._add_state(state)
@@ -69,7 +68,7 @@ class WeightUpdate:
     def accumulate(self, gradient: Value, running_share: Value | None) -> None:
         """Take a micro-batch's gradient. For a running mean, `running_share` is its share in the mean so far."""
         self._local_gradient = gradient
-        if (total := self.accumulator) and running_share and not self.rule.ignores_grouping:
+        if (total := self.accumulator) and running_share and not self.rule.sums_gradients:
             mean = total.astype(FLOAT32) * (1 - running_share) + gradient.astype(FLOAT32) * running_share
             assign(total, mean.astype(total.dtype))
         elif total:
@@ -77,7 +76,8 @@ class WeightUpdate:
             assign(total, (total.astype(dtype) + gradient.astype(dtype)).astype(total.dtype))
         for state in (state for state in self.rule.states if state.collects):
             total = self.run.gather(self.variables[state.name], self.site)
-            added = plus(total.astype(FLOAT32), gradient.astype(FLOAT32), self.scalar(cast(str, state.collects)))
+            factor = self.scalar(cast(str, state.collects))
+            added = plus(total.astype(FLOAT32), times(gradient.astype(FLOAT32), 1 / self.summed_over.count), factor)
             assign(total, added.astype(total.dtype))
 
     def read(self, name: str) -> Value:
@@ -108,7 +108,7 @@ class WeightUpdate:
 
     def _reduced_gradient(self) -> Value:
         assert self._local_gradient
-        is_mean = self.settings.batching.reduction == "running_mean" and not self.rule.ignores_grouping
+        is_mean = self.settings.batching.reduction == "running_mean" and not self.rule.sums_gradients
         local = drain(self.accumulator) if self.accumulator else self._local_gradient
         return self._reduce(local, Operator.MEAN if is_mean else Operator.ADD).astype(FLOAT32)
 
@@ -122,7 +122,10 @@ class WeightUpdate:
     def _load(self, name: str) -> Value:
         variable = self.variables[name]
         if any(state.name == name and state.collects for state in self.rule.states):
-            return self._reduce(self.run.gathered.get(variable, variable), Operator.ADD)
+            # The rule expects the sum of all replicas' copies. A group's sum is scaled up to that, and to make up for
+            # it `accumulate` has scaled the gradients down.
+            total = self._reduce(self.run.gathered.get(variable, variable), Operator.ADD)
+            return times(total.astype(FLOAT32), self.summed_over.count)
         if self._form(name) is None and variable in self.run.gathered:
             return self.run.gathered[variable]
         return self._converted(variable, shard_grouping(variable_of(variable)), self._form(name))

@@ -136,9 +136,10 @@ def test_a_new_learning_rate_takes_effect_at_once():
         (SGD(MOMENTUM, [], SEPARATE), SGD(MOMENTUM, [], SEPARATE, accl1Type=DataType.FLOAT), "velocity dtype"),
         (Adam({}), Adam({}, accl1_type=DataType.FLOAT16), "state dtypes"),
         (Adaptive({}), Adaptive({}, rmsprop_tf_variant=True), "tensorflow variant"),
+        (SGD(MOMENTUM), SGD(MOMENTUM | {"defaultDampening": (0.5, True)}), "scaledWeightDecay1|dampeningScale"),
     ],
 )
-def test_a_replacement_that_popart_accepts_but_cannot_follow_gives_a_warning(first, second, fact, caplog):
+def test_a_replacement_that_the_session_cannot_follow_is_refused(first, second, fact):
     assert first._hash() != second._hash()
-    first._check_replacement(second)
-    assert f"is ignored. For {fact}" in caplog.text
+    with pytest.raises(popart.popart_exception, match=f"not a valid replacement. For {fact}"):
+        first._check_replacement(second)

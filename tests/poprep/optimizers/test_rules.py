@@ -8,6 +8,7 @@ import pytest
 
 import popart
 from popart import AdamMode, AdaptiveMode, WeightDecayMode
+from tests.frontends.popart.sessions import prepared, run
 from tests.poprep.training.sessions import Trainer, linear, options, quadratic, quadratic_inputs
 from tests.running import assert_same_bits
 
@@ -148,14 +149,13 @@ def test_a_mean_divides_by_micro_batches_and_replicas(case, accumulation, strate
 
 
 @pytest.mark.parametrize("together", [True, False])
-@pytest.mark.parametrize(("case", "scale"), [("SGD0", SCALE), ("Adam", 1), ("Lamb", 1)])
-def test_clipping_limits_the_norm_of_each_group(case, scale, together):
-    """SGD clips the gradient while it still carries the loss scale."""
+@pytest.mark.parametrize("case", ["SGD0", "SGD1", "SGD2", "SGD1 nesterov", "Adam", "Lamb"])
+def test_clipping_limits_the_norm_of_each_group(case, together):
     groups = {("a", "b"): 2.0} if together else {("a",): 1.0, ("b",): 1000.0}
 
     def clip(gradients):
         for names, limit in groups.items():
-            norm = scale * np.sqrt(sum((gradients[name] ** 2).sum() for name in names))
+            norm = np.sqrt(sum((gradients[name] ** 2).sum() for name in names))
             gradients |= {name: gradients[name] * min(1, limit / norm) for name in names}
         return gradients
 
@@ -176,17 +176,18 @@ def test_bad_clip_groups_are_refused(groups, message):
         Trainer(quadratic(), optimizer)
 
 
-def test_a_weight_with_its_own_values_gets_its_own_variant_and_tensors(caplog):
+def test_a_weight_with_its_own_values_gets_its_own_variant_and_tensors():
     optimizer = make(popart.SGD, {"defaultDampening": DAMPENING}, True)
     optimizer.insertSpecific("b", {"momentum": (MOMENTUM, False)})
-    optimizer.insertSpecific("c", {})
     model, inputs = quadratic(), quadratic_inputs(BATCHES)
     trainer = Trainer(model, optimizer, batches=BATCHES)
     assert list(trainer.program.variables) == ["a", "b", "Accl___b", "scaledMomentum1___specific___b"]
-    assert "specific values for ['c'] are ignored" in caplog.text
     trainer.run(inputs)
     plain, heavy = (expected_weights(model, inputs, rule) for rule in (partial(sgd, momentum=0), sgd))
     assert_close(trainer.state(), {"a": plain["a"], "b": heavy["b"]})
+    optimizer.insertSpecific("c", {})
+    with pytest.raises(popart.popart_exception, match=r"specific values for \['c'\]"):
+        Trainer(model, optimizer)
 
 
 @pytest.mark.parametrize(
@@ -240,18 +241,31 @@ def test_terms_that_const_values_make_idle_cost_no_ops():
     assert [i.op.name for i in trainer.instructions() if i.site.part == "update"] == ["Mul", "Sub"] * 2
 
 
-@pytest.mark.parametrize(("replicas", "look_ahead"), [(1, 1), (2, 2)])
-def test_combined_nesterov_divides_by_the_micro_batches_under_a_running_mean(replicas, look_ahead):
-    settings = options(replicas, 4, accumulationAndReplicationReductionType=popart.ReductionType.Mean)
-    settings.meanAccumulationAndReplicationReductionStrategy = popart.MeanReductionStrategy.Running
-    optimizer = popart.SGD({"defaultLearningRate": (1, True), "defaultMomentum": (0.5, True), "nesterov": (1, True)})
-    trainer = Trainer(linear(), optimizer, settings)
-    trainer.run({"x": np.ones((4, replicas), np.float32)})
-    assert trainer.state()["w"] == -(look_ahead + 0.5)
+@pytest.mark.parametrize("variant", popart.SGDAccumulatorAndMomentum)
+@pytest.mark.parametrize("strategy", popart.MeanReductionStrategy)
+def test_nesterov_looks_ahead_by_the_mean_gradient(strategy, variant):
+    settings = options(2, 4, accumulationAndReplicationReductionType=popart.ReductionType.Mean)
+    settings.meanAccumulationAndReplicationReductionStrategy = strategy
+    values = {"defaultLearningRate": (1, True), "defaultMomentum": (0.5, True), "nesterov": (1, True)}
+    trainer = Trainer(linear(), popart.SGD(values, [], variant), settings)
+    trainer.run({"x": np.ones((4, 2), np.float32)})
+    assert trainer.state()["w"] == -1.5
 
 
-@pytest.mark.parametrize(("first", "second", "steps"), [(0, 0.5, [1, 1]), (0.5, 0, [1.5, 1])])
-def test_nesterov_is_on_only_if_the_session_starts_with_momentum(first, second, steps):
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_combined_velocity_collects_only_its_own_groups_gradients(accumulation):
+    builder, pairs = popart.Builder(), popart.CommGroup(popart.CommGroupType.Consecutive, 2)
+    w = builder.addInitializedInputTensor(np.zeros((2, 1), np.float32), popart.VariableSettings(pairs), "w")
+    loss = builder.aiOnnx.mul([builder.addInputTensor("FLOAT", [1], "x"), w])
+    optimizer = popart.SGD({"defaultLearningRate": (1, True), "defaultMomentum": (0.5, True)})
+    fields = {"replicas": 4, "enableGradientAccumulation": accumulation > 1, "accumulationFactor": accumulation}
+    session = prepared(builder, {w: popart.AnchorReturnType("Final")}, 2, loss, optimizer, **fields)
+    weights = run(session, x=np.tile(np.float32([1, 2, 4, 8]) / accumulation, 2 * accumulation))[w]
+    assert weights.ravel().tolist() == [-2.5 * 3] * 2 + [-2.5 * 12] * 2
+
+
+@pytest.mark.parametrize(("first", "second", "steps"), [(0, 0.5, [1, 1.5]), (0.5, 0, [1.5, 1])])
+def test_nesterov_follows_a_new_momentum(first, second, steps):
     def optimizer(momentum):
         values = {"defaultLearningRate": (1, True), "defaultMomentum": (momentum, False), "nesterov": (1, True)}
         return popart.SGD(values)

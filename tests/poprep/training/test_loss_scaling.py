@@ -63,11 +63,24 @@ def test_a_checkpoint_keeps_the_factor_and_its_place_in_the_period(tmp_path):
 
 @pytest.mark.parametrize("const", [True, False])
 @pytest.mark.parametrize(("float32", "expected"), [(True, 2**15), (False, 65504 / 4)])
-def test_only_a_float32_scale_can_exceed_float16(float32, expected, const, caplog):
+def test_only_a_float32_scale_can_exceed_float16(float32, expected, const):
     settings = options(ensureFp32LossScaleTensor=float32)
     trainer = Trainer(linear(popart.ReductionType.Mean), sgd(2**17, const), settings, 1, ["Gradient___w"])
     np.testing.assert_array_equal(trainer.run({"x": np.ones(4, np.float16)})["Gradient___w"], expected)
-    assert ("is beyond float16" in caplog.text) is not float32
+
+
+@pytest.mark.parametrize("const", [True, False])
+@pytest.mark.parametrize("scale", [2**18, 2**-30])
+def test_a_scale_beyond_float16_changes_no_update(scale, const):
+    def optimizer(rate):
+        return popart.SGD({"defaultLearningRate": (rate, False), "lossScaling": (scale, const)})
+
+    trainer, inputs = Trainer(linear(popart.ReductionType.Mean), optimizer(1)), {"x": np.ones(4, np.float16)}
+    start = trainer.state()["w"].copy()
+    trainer.run(inputs)
+    trainer.session.updateOptimizerFromHost(optimizer(2))
+    trainer.run(inputs)
+    np.testing.assert_array_equal(start - trainer.state()["w"], (1 + 2) / 4)
 
 
 @pytest.mark.parametrize(
