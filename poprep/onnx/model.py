@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node, Tensor
@@ -20,6 +19,7 @@ from poprep import reserved
 from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.export_warnings import warn_of_losses
+from poprep.onnx.functions import inlined
 from poprep.onnx.importer import Importer, ImportSettings
 from poprep.onnx.marks import BROADCAST_KEY, BUILDER, TRAINED_KEY, Sharing, metadata, sharings
 from poprep.onnx.pytorch_notes import Export
@@ -37,8 +37,7 @@ _NEWEST_READ = min(29, OPSETS[-1])
 
 def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     """Build the Graph of one micro-batch. Raise popart_exception for a model that cannot be run."""
-    if proto.functions:
-        proto = onnx.inliner.inline_local_functions(proto)
+    proto = inlined(proto)
     source, importer = proto.graph, Importer(settings, opsets_of(proto))
     _check_supported(proto)
     importer.slice_bounds = _slice_bounds(source)

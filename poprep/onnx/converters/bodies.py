@@ -9,6 +9,7 @@ from onnx.defs import OpSchema
 
 from ipusim.types import check
 from ipusim.value import Value
+from poprep.onnx.functions import bind_attributes
 from poprep.onnx.registry import ONNX, OnnxNode
 from poprep.onnx.structure import all_nodes
 from poprep.onnx.tensors import type_proto
@@ -74,10 +75,4 @@ def _specialise(graph: onnx.GraphProto, node: OnnxNode, schema: OpSchema, absent
     for inner in list(all_nodes(graph.node)):
         inner.name = node.proto.name
         inner.input[:] = ["" if name in absent else name for name in inner.input]
-        for attribute in [attribute for attribute in inner.attribute if attribute.ref_attr_name]:
-            name, value = attribute.name, values[attribute.ref_attr_name]
-            if value.type:
-                attribute.CopyFrom(value)
-                attribute.name = name
-            else:
-                inner.attribute.remove(attribute)
+    bind_attributes(graph.node, values)

@@ -13,6 +13,16 @@ from tests.frontends.popart.sessions import floats, options, prepared, run
 from tests.poprep.onnx.text_models import parse, session_of
 
 
+def test_a_function_keeps_its_default_attributes_at_any_depth():
+    header = '<domain: "own", opset_import: ["": 17, "own": 1]>'
+    functions = f"""{header} leak <slope: float = 0.5> (p) => (q) {{ q = LeakyRelu <alpha: float = @slope> (p) }}
+        {header} outer <given> (p) => (q) {{ q = own.leak <slope: float = @given> (p) }}"""
+    graph = """g (float x) => (float a, float b, float c, float d)
+        { a = own.leak(x) b = own.leak<slope = 2.0>(x) c = own.outer(x) d = own.outer<given = 3.0>(x) }"""
+    anchors = run(session_of(parse(graph, functions=functions)), x=np.float32([-1]))
+    assert [anchors[name] for name in "abcd"] == [-0.5, -2, -0.5, -3]
+
+
 def test_unsorted_nodes_and_functions():
     twice = '<domain: "own", opset_import: ["": 17]> Twice (a) => (b) { b = Add(a, a) }'
     model = parse("g (float[2] x) => (float[2] y) { y = Neg(z) z = own.Twice(x) }", functions=twice)
