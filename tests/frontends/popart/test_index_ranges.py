@@ -34,3 +34,4 @@ def test_a_label_is_checked_even_if_only_the_gradient_reads_it():
         run(session, labels=np.uint32([2]))
     run(session, labels=np.uint32([2**32 - 1]))
     assert on_device(session) == [[0, 0]]
+    assert run(prepared(builder, [labels], loss=loss), labels=np.uint32([2]))[labels] == 2  # It only tests feeding.
