@@ -28,7 +28,7 @@ class IStepIO:
         self._runtime_asserts = enable
 
     def _check(self, ports: Ports) -> None:
-        """Refuse what cannot be meant for this session. As in PopART, only a session's first run asks."""
+        """Refuse names that cannot be meant for this session. As in PopART, only a session's first run asks."""
 
     def _run(self, core: SessionCore, ports: Ports, entry: str) -> None:
         raise NotImplementedError
@@ -74,15 +74,12 @@ class PyStepIO(IStepIO):
                 f"The tensor '{name}' has been provided as one of the inputs to the stepIO, but it is not an input "
                 f"of the model. The session reads {[port.name for port in ports.inputs]}."
             )
-        for port in (*ports.inputs, *ports.anchors):
-            if (size := self._buffer(port).array.size) != port.elements:
-                raise port.wrong_size(size)
 
     def _run(self, core: SessionCore, ports: Ports, entry: str) -> None:
         buffers = {port: self._buffer(port) for port in (*ports.inputs, *ports.anchors)}
         for port, buffer in buffers.items():
             if self._runtime_asserts and buffer.array.size != port.elements:
-                ports.warn_once(f"{port.wrong_size(buffer.array.size)} The run wraps around the array.")
+                raise port.wrong_size(buffer.array.size)
         rings = {port: buffer.advance(port) for port, buffer in buffers.items()}
         arrays = {port: ring[used].reshape(port.run_shape) for port, (ring, used) in rings.items()}
         inputs = {port.stream: ports.narrowed(port, arrays[port]) for port in ports.inputs}
@@ -138,7 +135,7 @@ class PyStepIOCallback(IStepIO):
             for row in rows:
                 buffer = self._output(port.name)
                 check_writable(buffer, port.name)
-                _first_slice(in_place(buffer, port.name, "PyStepIOCallback", "output"), port)[...] = row
+                self._slice(in_place(buffer, port.name, "PyStepIOCallback", "output"), port)[...] = row
                 self._output_complete(port.name)
 
         core.run_with_callbacks(give, take, entry)
@@ -151,18 +148,19 @@ class PyStepIOCallback(IStepIO):
             raise popart_runtime_error(
                 f"The input callback returned None for '{port.name}'. It may do so only when `prefetch` is True."
             )
-        queue.append(_first_slice(in_place(data, port.name, "PyStepIOCallback", "input"), port).copy())
+        queue.append(self._slice(in_place(data, port.name, "PyStepIOCallback", "input"), port).copy())
         self._input_complete(port.name)
         return True
 
-
-def _first_slice(array: np.ndarray, port: Port) -> np.ndarray:
-    if array.size < port.type.size or array.dtype == object:
-        raise popart_runtime_error(
-            f"The {port.kind} callback must return an array of {port.type} for '{port.name}', but it returned "
-            f"{array.dtype}{list(array.shape)}."
-        )
-    return typed(array, port.type.dtype, port.name).reshape(-1)[: port.type.size].reshape(port.type.shape)
+    def _slice(self, array: np.ndarray, port: Port) -> np.ndarray:
+        """Return the array as one transfer. Without runtime asserts, it may be longer."""
+        is_long = self._runtime_asserts and array.size > port.type.size
+        if is_long or array.size < port.type.size or array.dtype == object:
+            raise popart_runtime_error(
+                f"The {port.kind} callback must return an array of {port.type} for '{port.name}', but it returned "
+                f"{array.dtype}{list(array.shape)}."
+            )
+        return typed(array, port.type.dtype, port.name).reshape(-1)[: port.type.size].reshape(port.type.shape)
 
 
 def synthetic_inputs(program: Program, mode: SyntheticDataMode) -> dict[str, np.ndarray] | None:

@@ -146,7 +146,7 @@ class Options(OptionStore):
         return self._with(auto_round_num_ipus=bool(auto_round_num_ipus))
 
     def useIpuModel(self, use_model: bool) -> Self:
-        """Use a device of any size and memory. It has no stochastic rounding and no floating-point exceptions."""
+        """Use a device of any size and memory."""
         return self._with(use_model=bool(use_model))
 
     def useIpuId(self, ipu_id: int) -> Self:

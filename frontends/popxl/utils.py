@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ipusim.site import user_source
 from popxl import dtypes
 from popxl.arrays import as_array
 from popxl.arrays import is_torch_tensor as is_torch_tensor
@@ -29,26 +27,25 @@ def to_numpy(
     """Convert a number, a sequence, an array or a PyTorch tensor to a C-ordered array.
 
     Without a `dtype`, `downcast` narrows 64-bit types to 32 bits. The last two arguments apply to a cast to float8.
+    Raise ValueError for a 64-bit integer that does not fit in 32 bits.
     """
     array = as_array(x)
     target = None if dtype is None else dtypes.dtype.as_dtype(dtype)
     if target and target._is_float8 and array.dtype != target.as_numpy():
         return host_pow2scale_cast_to_fp8(array, target, log2_scale or 0, nan_on_overflow is not False)
-    if target:
-        return array.astype(target.as_numpy(), order="C", copy=copy)
     native = array.dtype.newbyteorder("=")
-    if native not in dtypes._NP_TO_POPXL:
+    if not target and native not in dtypes._NP_TO_POPXL:
         raise ValueError(f"Expected numbers of a type that PopXL has, but got {type(x).__name__} of {array.dtype}.")
-    if not (downcast and native in downcast_np_dtypes):
-        return array.astype(native, order="C", copy=copy)
-    narrow = array.astype(downcast_np_dtypes[native], order="C")
-    if native.kind != "f" and (lost := narrow != array).any():
-        warnings.warn(
-            f"{array[lost][0]} does not fit in {narrow.dtype}, and becomes {narrow[lost][0]} at {user_source()}. "
-            "Scale the data down, or use a 64-bit `dtype`.",
-            stacklevel=2,
+    narrow = downcast_np_dtypes.get(native, native) if downcast else native
+    result = array.astype(target.as_numpy() if target else narrow, order="C", copy=copy)
+    is_narrowed = native in (np.int64, np.uint64) and result.dtype in (np.int32, np.uint32)
+    # A negative number is the usual spelling of a large unsigned one.
+    if is_narrowed and (lost := (result != array) & (result.view(np.int32) != array)).any():
+        raise ValueError(
+            f"{array[lost][0]} does not fit in {result.dtype}, and an IPU has no 64-bit integers. Scale the data down "
+            f"or, to let it wrap round, pass array.astype(np.{result.dtype})."
         )
-    return narrow
+    return result
 
 
 def core_view(array: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from ipusim.state import Role
 from popart._session.caching import CacheClient
 from popart._session.compilation import hyperparameter_values
 from popart._session.inspection import serialised, tensor_types
-from popart._session.numerics import resolve_numerics
+from popart._session.numerics import requested_seed, resolve_numerics
 from popart._session.option_checks import check_engine_options, check_options
 from popart._session.placement import check_device_size, distribution_for
 from popart._session.ports import Ports
@@ -53,7 +53,7 @@ class BaseSession:
         self._flow, self._optimizer = copy.deepcopy(flow), copy.deepcopy(optimizer)
         self._options = options = copy.deepcopy(options or SessionOptions())
         check_options(options)
-        resolve_numerics(options, device)
+        resolve_numerics(options)
         self._distribution = distribution_for(options)
         self._prepared = self._has_run = False
 
@@ -75,7 +75,8 @@ class BaseSession:
         known = Traits(self._name, self._device.ipuVersion, self._executable, bool(optimizer), rules)
         self._core = core = SessionCore(program, host, self._distribution, shared, replace(known, **traits))
         self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
-        self._randomness = Randomness(core, self._device, seed)
+        requested = requested_seed(options)
+        self._randomness = Randomness(core, self._device, seed if requested is None else requested)
         prefetch = options.enablePrefetchDatastreams and self._device.type is DeviceType.Ipu
         self._ports = Ports(core, self._flow, options, inputs, prefetch)
         self._tensor_types = cache(partial(tensor_types, program, self._ports))

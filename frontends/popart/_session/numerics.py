@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import logging
+import numpy as np
 
 from ipusim.ops.float8 import set_scale_checks
 from ipusim.state import Numerics
-from popart.devices import DeviceInfo
-from popart.enums import DeviceType
+from ipusim.types import check
 from popart.options import SessionOptions
 from poprep.training.model import Model
-
-_log = logging.getLogger("popart.devicex")
 
 _ENGINE_OPTIONS = {
     "enableStochasticRounding": "prng.enableStochasticRounding",
@@ -19,14 +16,21 @@ _ENGINE_OPTIONS = {
 }
 
 
-def resolve_numerics(options: SessionOptions, device: DeviceInfo) -> None:
-    """Set the two options to what `device` will do. Engine options can turn them on, and only IPUs have them."""
+def resolve_numerics(options: SessionOptions) -> None:
+    """Turn on each of the two options that an engine option asks for. Every kind of device has both."""
     for option, engine_option in _ENGINE_OPTIONS.items():
-        wanted = getattr(options, option) or _is_on(options, engine_option)
-        supported = device.type not in (DeviceType.Cpu, DeviceType.IpuModel)
-        if wanted and not supported:
-            _log.warning(f"{option} is ignored on a {device.type.name} device. Acquire an IPU to use it.")
-        setattr(options, option, wanted and supported)
+        setattr(options, option, getattr(options, option) or _is_on(options, engine_option))
+
+
+def requested_seed(options: SessionOptions) -> np.ndarray | None:
+    """Return the low and the high word of the engine option 'prng.seed', if it is set."""
+    if (text := options.engineOptions.get("prng.seed")) is None:
+        return None
+    check(
+        str(text).isdecimal() and int(text) < 2**64,
+        f"The engine option 'prng.seed' must be a whole number from 0 to 2**64 - 1, but it is {text!r}.",
+    )
+    return np.array(divmod(int(text), 2**32)[::-1], np.uint32)
 
 
 def apply_numerics(model: Model, options: SessionOptions) -> None:

@@ -38,8 +38,6 @@ def check_options(options: SessionOptions) -> None:
 
 def check_engine_options(options: SessionOptions) -> None:
     """Raise the errors that Poplar raises in `prepareDevice`."""
-    if "prng.seed" in options.engineOptions:
-        _log.warning("The engine option 'prng.seed' is ignored. Call setRandomSeed to make a session repeatable.")
     for name in options.engineOptions:
         family, _, rest = name.partition(".")
         if family not in _ENGINE_OPTION_FAMILIES or not rest:

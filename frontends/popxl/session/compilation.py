@@ -35,7 +35,7 @@ def compile_ir(ir: Ir, device: DeviceInfo, lower: Callable[[core.Ir], Program]) 
     _check_remote_variables(ir)
     _check_graphs(graphs)
     set_scale_checks(graphs, options.throwIfLog2ScaleTensorNotInRange)
-    resolve_numerics(options, device)
+    resolve_numerics(options)
     graphs.numerics = numerics_for(options, ROUNDING_STATE_NAME if options.enableStochasticRounding else None)
     if not options.enableStochasticRounding:
         return lower(graphs)

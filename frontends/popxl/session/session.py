@@ -12,6 +12,7 @@ from ipusim.ops.transfer import RemoteStore
 from ipusim.program import Program
 from ipusim.site import MAIN
 from popart import DeviceInfo
+from popart._session.numerics import requested_seed
 from popart._session.placement import distribution_for
 from popart._session.profiling import review_program
 from popart.stepio import synthetic_inputs
@@ -21,6 +22,7 @@ from popxl.session.compilation import compile_ir
 from popxl.session.devices import device_for
 from popxl.session.executables import IrExecutable
 from popxl.session.private import PrivateSession
+from popxl.session.shards import check_shards
 from popxl.session.transfers import Transfers, d2hStreamBufferMaps, h2dStreamBufferMaps
 from popxl.session.variables import HostVariables
 from popxl.streams import HostToDeviceStream
@@ -38,6 +40,7 @@ class Session:
         distribution = distribution_for(ir._options)
         self._executable = IrExecutable(ir, self._device, distribution)
         program = compile_ir(ir, self._device, self._executable.lower)
+        check_shards(program)
         host = {name: _host_value(ir, variable) for name, variable in program.variables.items()}
         shared = {**ir._options._shared(), "num_host_transfers": ir.num_host_transfers}
         traits = Traits("", self._device.ipuVersion, self._executable, _trains(program, ir))
@@ -184,7 +187,8 @@ class Session:
 def _host_value(ir: Ir, variable: state.Variable) -> np.ndarray:
     """Return a view of the Ir's array for the variable. A view of a memmap is a memmap too, so it can be flushed."""
     if (array := ir._host_arrays.get(variable.name)) is None:
-        return np.zeros(variable.host_shape, variable.type.dtype)
+        seed = requested_seed(ir._options) if variable.role == "rng_state" else None
+        return np.zeros(variable.host_shape, variable.type.dtype) if seed is None else seed
     return array.view(variable.type.dtype).reshape(variable.host_shape)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Collection, Mapping
 from itertools import zip_longest
 from typing import Any
@@ -63,10 +62,9 @@ class Transfers:
             )
         transfers, replicas = self._leading
         expected, given = self.full_shape(stream.shape), array.shape
-        if transfers > 1 and array.ndim:
-            array = array[:transfers]  # A longer buffer is allowed.
-        if isinstance(stream, HostToDeviceStream) and array.ndim and array.shape == self.full_shape(()):
-            array = _wrapped(array, expected, stream)
+        is_one_each = isinstance(stream, HostToDeviceStream) and array.ndim and array.shape == self.full_shape(())
+        if is_one_each and (array == array.flat[0]).all():  # Upstream reads such an array round and round.
+            array = np.resize(array, expected)
         if any(a != b for a, b in zip_longest(array.shape, expected, fillvalue=1)):  # Trailing 1s are free.
             raise ValueError(
                 f"The array for {stream} has shape {given}, but needs {expected}: num_host_transfers ({transfers}), "
@@ -74,19 +72,6 @@ class Transfers:
             )
         # Only axes of length 1 come or go, so this is a view whatever the strides.
         return core_view(array).reshape((transfers, replicas, *stream.shape))
-
-
-def _wrapped(array: np.ndarray, shape: tuple[int, ...], stream: Stream) -> np.ndarray:
-    """Repeat an array that has no axes after the replica axis until it fills `shape`, as upstream does."""
-    if array.size == math.prod(shape):
-        return array
-    if (array != array.flat[0]).any():
-        warnings.warn(
-            f"The array for {stream} has shape {array.shape}, so it is repeated from its start to fill {shape}. That "
-            "does not give each replica its own element. Pass the whole shape.",
-            stacklevel=2,
-        )
-    return np.resize(array, shape)
 
 
 def _as_array(stream: Stream, data: Any, downcast: bool) -> np.ndarray:
@@ -99,7 +84,7 @@ def _as_array(stream: Stream, data: Any, downcast: bool) -> np.ndarray:
     has_own_dtype = isinstance(data, np.ndarray | np.generic) or is_torch_tensor(data)
     kinds = "iuf" if is_float(wanted) else "iu" if stream.dtype.is_int else ""
     if not has_own_dtype and array.dtype.kind in kinds:
-        return np.asarray(data, wanted)
+        return np.asarray(array.tolist(), wanted)  # Only for Python's own integers does NumPy refuse to wrap round.
     return array
 
 

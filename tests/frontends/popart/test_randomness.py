@@ -33,6 +33,25 @@ def test_every_call_and_loop_iteration_has_its_own_numbers():
     assert len({row.tobytes() for array in anchors.values() for row in array.reshape(-1, 4)}) == 5
 
 
+def test_the_engine_option_sets_the_first_seed():
+    assert noise(engineOptions={"prng.seed": str(2**40 + 7)})[0].getRandomSeed() == 2**40 + 7
+    with pytest.raises(popart.popart_exception, match=r"'prng\.seed' must be a whole number"):
+        noise(engineOptions={"prng.seed": "-1"})
+
+
+@pytest.mark.parametrize("kind", ["Cpu", "IpuModel"])
+def test_every_device_rounds_stochastically_and_checks_floats(kind):
+    builder, manager = popart.Builder(), popart.DeviceManager()
+    y = builder.aiOnnx.add([builder.addInputTensor("FLOAT16", [1000], name) for name in "ab"])
+    device = manager.createCpuDevice() if kind == "Cpu" else manager.createIpuModelDevice({})
+    session = prepared(builder, [y], device=device, enableStochasticRounding=True, enableFloatingPointChecks=True)
+    session.setRandomSeed(0)
+    ones = np.ones(1000, np.float16)
+    assert (run(session, a=ones, b=ones / 4096)[y] > 1).mean() == pytest.approx(0.25, abs=0.06)
+    with pytest.raises(popart.poplar_application_runtime_error, match="Floating-point exception"):
+        run(session, a=ones * np.inf, b=ones * -np.inf)
+
+
 def test_a_seed_replays_and_resumes():
     session, (id,) = noise(batches=3, replicas=2)
     session.setRandomSeed(2**40 + 7)

@@ -169,12 +169,10 @@ def test_contradictory_options_are_refused(fields, message):
         training(**fields)
 
 
-def test_engine_options_are_accepted_if_they_only_tune(caplog):
+def test_engine_options_are_accepted_if_they_only_tune():
     assert on_device(training(engineOptions={"opt.internalExchangeOptimisationTarget": "memory"})) == [1, 2]
     with pytest.raises(popart.poplar_exception, match=r"Unrecognised option 'optimise'$"):
         training(engineOptions={"optimise": "yes"})
-    training(engineOptions={"prng.seed": "1"})
-    assert "'prng.seed' is ignored" in caplog.text
 
 
 def test_excluded_patterns_must_exist():

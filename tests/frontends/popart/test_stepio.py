@@ -36,6 +36,16 @@ def test_unusable_inputs_are_refused(inputs, message):
         run(identity("FLOAT")[0], **inputs)
 
 
+@pytest.mark.parametrize("size", [2, 6])
+def test_a_short_or_a_long_batch_is_refused_on_every_run(size):
+    session, _ = identity("FLOAT", batches=2)
+    run(session, x=np.zeros(4, np.float32))
+    with pytest.raises(popart.popart_exception, match=f"Expected 4, but received {size}"):
+        run(session, x=np.zeros(size, np.float32))
+    with pytest.raises(popart.popart_exception, match="input callback must return"):
+        session.run(popart.PyStepIOCallback(lambda *_: np.zeros(size // 2, np.float32), len, len, len))
+
+
 def test_unusable_outputs_are_refused():
     session, y = identity("FLOAT")
     with pytest.raises(popart.popart_exception, match="cannot be written to"):

@@ -4,6 +4,7 @@ import pytest
 import popart
 import popxl
 import popxl.ops as ops
+from tests.frontends.popxl.programs import values
 
 
 def evaluate(build):
@@ -44,3 +45,13 @@ def test_samples_have_their_distributions():
     assert (normal.mean(), normal.std()) == pytest.approx((3, 2), abs=0.04)
     assert uniform.dtype == np.float16
     assert np.quantile(uniform.astype(float), [0, 0.25, 1]) == pytest.approx([-1, 0, 3], abs=0.04)
+
+
+def test_the_engine_option_seeds_stochastic_rounding():
+    def rounded(seed):
+        ir = popxl.Ir()
+        ir._pb_ir.getSessionOptions().engineOptions = {"prng.enableStochasticRounding": "true", "prng.seed": seed}
+        with ir.main_graph:
+            return values(ops.cast(popxl.variable(np.full(100, 1 + 2**-11)), popxl.float16))
+
+    assert rounded("1") == rounded("1") != rounded("2")

@@ -36,14 +36,14 @@ def test_streams_are_transfers_by_replicas(ir, echo):
         (2,),
         "DeviceToHostStream[out popxl.dtypes.float32 (2,)]",
     )
-    data = np.arange(16.0).reshape(4, 2, 2)
+    data = np.arange(12.0).reshape(3, 2, 2)
     with popxl.Session(ir, "ipu_model") as session:
         assert (session.ir, session.expected_inputs()) == (ir, [source])
         for given in (data, data.tolist(), np.asfortranarray(data, np.float32), data[..., None]):
-            np.testing.assert_array_equal(session.run({source: given})[sink], np.float32(2 * data[:3]), strict=True)
+            np.testing.assert_array_equal(session.run({source: given})[sink], np.float32(2 * data), strict=True)
         outputs = {sink: session.create_host_outputs()[sink][::-1]}
         session.run_with_outputs({source: data}, outputs)
-    np.testing.assert_array_equal(outputs[sink], 2 * data[:3])
+    np.testing.assert_array_equal(outputs[sink], 2 * data)
 
 
 def test_wrong_stream_data_is_refused(ir, echo):
@@ -52,6 +52,8 @@ def test_wrong_stream_data_is_refused(ir, echo):
     with popxl.Session(ir) as session:
         with pytest.raises(ValueError, match=r"Unexpected: \[DeviceToHost.*Missing: \[HostToDevice"):
             session.run({sink: good})
+        with pytest.raises(ValueError, match=r"shape \(4, 2, 2\), but needs \(3, 2, 2\)"):
+            session.run({source: np.zeros((4, 2, 2))})
         with pytest.raises(ValueError, match=r"shape \(2, 3, 2\), but needs \(3, 2, 2\)"):
             session.run({source: good.swapaxes(0, 1)})
         with pytest.raises(popart.popart_exception, match="carries float32, but the array is float64"):

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -123,25 +122,28 @@ def test_a_product_of_two_dtypes_is_refused_only_by_the_session(ir):
         popxl.Session(ir)
 
 
-def test_integers_that_narrowing_changes_give_a_warning(ir):
-    source = popxl.h2d_stream((), popxl.int32)
-    with pytest.warns(UserWarning, match="4294967301 does not fit in int32, and becomes 5"):
-        sink = store(ops.host_load(source) + popxl.variable([-(2**31), 2**32 + 5]))
-    with popxl.Session(ir) as session, pytest.warns(UserWarning, match="becomes 1 at .*test_upstream_habits"):
-        assert session.run({source: np.array(2**32 + 1)})[sink].tolist() == [1 - 2**31, 6]
+def test_integers_that_narrowing_would_change_are_refused(ir):
+    source = popxl.h2d_stream((1,), popxl.int32)
+    for dtype in (None, popxl.int32, popxl.uint32):
+        with pytest.raises(ValueError, match="4294967301 does not fit in"):
+            popxl.variable([1, 2**32 + 5], dtype)
+    assert popxl.constant(-1, popxl.uint32)._core.data == 2**32 - 1
+    sink = store(ops.host_load(source) + popxl.variable([-(2**31), 5]))
+    with popxl.Session(ir) as session:
+        assert session.run({source: np.int64([1])})[sink].tolist() == [1 - 2**31, 6]
+        with pytest.raises(ValueError, match="2147483648 does not fit in int32"):
+            session.run({source: np.int64([2**31])})
 
 
-def test_an_input_that_ends_at_the_replica_axis_is_read_round_and_round():
+def test_an_input_that_ends_at_the_replica_axis_must_hold_one_value():
     ir = popxl.Ir(4)
     with ir.main_graph:
         source = popxl.h2d_stream((2,), popxl.int32)
         sink = store(ops.host_load(source))
     with popxl.Session(ir) as session:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            assert session.run({source: np.full(4, 7)})[sink].tolist() == [[7, 7]] * 4
-        with pytest.warns(UserWarning, match="repeated from its start"):
-            assert session.run({source: np.arange(4)})[sink].tolist() == [[0, 1], [2, 3]] * 2
+        assert session.run({source: np.full(4, 7)})[sink].tolist() == [[7, 7]] * 4
+        with pytest.raises(ValueError, match=r"has shape \(4,\), but needs \(4, 2\)"):
+            session.run({source: np.arange(4)})
 
 
 @pytest.mark.parametrize(("system", "version"), [("ipu2", "ipu2"), ("IPU-POD16", "ipu2"), ("C600", "ipu21")])
