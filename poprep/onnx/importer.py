@@ -24,6 +24,7 @@ from ipusim.types import INT32, TensorType, check
 from ipusim.value import Value
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.marks import notes_of, site_of
+from poprep.onnx.pytorch_notes import training_marks
 from poprep.onnx.registry import ONNX, Converter, OnnxNode, add_note
 from poprep.onnx.statics import Statics
 from poprep.onnx.structure import describe, sorted_nodes
@@ -198,6 +199,8 @@ class Importer:
             raise popart_exception(f"The op {domain}.{proto.op_type} is not supported.")
         attributes = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
         marks = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
+        if self.settings.training:
+            marks |= training_marks(proto)
         inputs = [self.lookup(name) if name else None for name in proto.input]
         while inputs and inputs[-1] is None:
             inputs.pop()

@@ -38,7 +38,9 @@ DEBUG_ID = "__debug_info_id"
 # poprep's own, for what PyTorch does in training and ONNX cannot say.
 DETACHED = "__detached"
 PADDING_INDEX = "__padding_index"
+TRAINING = "__training"
 UNBIASED_VARIANCE = "__unbiased_running_variance"
+"""A batch norm uses the statistics of its batch, and updates its running ones as PyTorch does."""
 
 REPLICAS_KEY = "replicationFactor"
 FROZEN_KEY = "frozen:"

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
-from collections.abc import Iterable
 
 import numpy as np
 import onnx
@@ -18,14 +16,12 @@ from ipusim.types import TensorType, check, is_float
 from poprep import reserved
 from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
-from poprep.onnx.export_warnings import warn_of_losses
+from poprep.onnx.export_losses import check_export
 from poprep.onnx.functions import inlined
 from poprep.onnx.importer import Importer, ImportSettings
-from poprep.onnx.marks import BROADCAST_KEY, BUILDER, TRAINED_KEY, Sharing, metadata, sharings
-from poprep.onnx.pytorch_notes import Export
+from poprep.onnx.marks import BROADCAST_KEY, Sharing, metadata, sharings
 from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX, schema_of
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
-from poprep.onnx.suspects import likely_constant
 from poprep.onnx.tensors import attribute_value, device_dtype, narrowed, static_type, to_array
 from poprep.onnx.trainable import untrained
 from poprep.training.model import Model
@@ -63,10 +59,8 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     for graph in importer.ir.graphs.values():
         importer.statics.fold(list(graph.nodes))
     if settings.training:
-        trained = [name for name in values if name not in roles and is_float(values[name].dtype)]
-        warn_of_losses(source, trained)
-        if proto.producer_name != BUILDER:
-            _warn_of_likely_constants(importer.tensors[name] for name in _of_unknown_origin(proto, trained))
+        trained = (name for name in values if name not in roles and importer.tensors[name].variable)
+        check_export(proto, {name: values[name] for name in trained if is_float(values[name].dtype)})
     folded = frozenset(name for name in values if importer.tensors[name] in importer.statics.needed)
     absent = sorted(name for name in folded if external.is_stand_in(values[name]))
     check(
@@ -125,21 +119,6 @@ def _check_newer_attributes(node: onnx.NodeProto, version: int) -> None:
                 f"The attribute {attribute.name}={value!r} of {describe(node)} is newer than opset {_NEWEST_READ}. "
                 f"Export the model with opset {OPSETS[0]} to {_NEWEST_READ} rather than {version}.",
             )
-
-
-def _warn_of_likely_constants(initializers: Iterable[Tensor]) -> None:
-    if suspects := {tensor.id: looks for tensor in initializers if (looks := likely_constant(tensor))}:
-        logging.getLogger("popart.builder").warning(
-            "These initializers look like constants, but will be trained: %s. To keep them fixed, call "
-            "builder.freezeInitializers(%s) on popart.Builder(model).",
-            ", ".join(f"'{name}' ({looks})" for name, looks in suspects.items()),
-            list(suspects),
-        )
-
-
-def _of_unknown_origin(proto: onnx.ModelProto, names: Iterable[str]) -> list[str]:
-    export, chosen = Export(proto.graph), metadata(proto, TRAINED_KEY)
-    return [name for name in names if name not in chosen and not export.parameters_in(name)]
 
 
 def _stop_gradients(graph: Graph, variable: Tensor) -> None:

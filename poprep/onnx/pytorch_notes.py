@@ -1,12 +1,13 @@
-"""Reading what `torch.onnx.export` says in a model's metadata about the module that it came from."""
+"""What `torch.onnx.export` notes in a model's metadata about the module that it came from."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
+
+from poprep.onnx.marks import DETACHED, PADDING_INDEX, TRAINING, UNBIASED_VARIANCE
 
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -18,31 +19,32 @@ _SIGNATURE_LINE = re.compile(r"^(\w+): (\w+) target='(.*?)'", re.MULTILINE)
 _CALL = re.compile(r"target=torch\.ops\.aten\.(\w+)\.\w+\]\(args = \((.*?),?\), kwargs = \{(.*)\}\)")
 
 
-@dataclass(frozen=True)
-class TorchCall:
-    """The call of PyTorch that a node is part of. Arguments are text, and those that are tensors start with `%`."""
-
-    function: str = ""
-    arguments: tuple[str, ...] = ()
-    keywords: str = ""
-
-    def argument(self, position: int, name: str) -> str | None:
-        """Return the argument's text, or None if it was left out. `position` is wrong if a list precedes it."""
-        if position < len(self.arguments):
-            return self.arguments[position]
-        found = re.search(rf"\b{name}: ([^,]+)", self.keywords)
-        return found[1] if found else None
-
-    @property
-    def tensors(self) -> list[str]:
-        """The names that the tensors among the arguments had in PyTorch's graph."""
-        return re.findall(r"%(\w+)", " ".join([*self.arguments, self.keywords]))
-
-
-def call_of(node: onnx.NodeProto) -> TorchCall:
-    """Return the PyTorch call that the node came from, or an empty one if the exporter did not record it."""
+def call_of(node: onnx.NodeProto) -> tuple[str, list[str]]:
+    """Return the ATen function that the node is part of, if it is known, and the text of each argument."""
     found = _CALL.search(_notes(node).get(_FX_NODE, ""))
-    return TorchCall(found[1], tuple(found[2].split(", ")), found[3]) if found else TorchCall()
+    return (found[1], f"{found[2]}, {found[3]}".split(", ")) if found else ("", [])
+
+
+def attention_drops(node: onnx.NodeProto) -> bool:
+    """Tell whether the node is part of an attention that drops some of its probabilities."""
+    function, arguments = call_of(node)
+    shares = (re.fullmatch(r"(dropout_p: )?0\.\d*[1-9]\d*", x) for x in arguments)
+    return function == "scaled_dot_product_attention" and any(shares)
+
+
+def training_marks(node: onnx.NodeProto) -> dict[str, int]:
+    """Return the marks that make an exported node train as its module does. The node itself describes inference."""
+    function, arguments = call_of(node)
+    marks = {}
+    if node.op_type == "BatchNormalization" and "batch_norm" in function and "True" in arguments[5:6]:
+        marks[UNBIASED_VARIANCE] = 1
+    elif (node.op_type, function) == ("Gather", "embedding") and arguments[2].isdecimal():
+        marks[PADDING_INDEX] = int(arguments[2])
+    elif (node.op_type, function) == ("Identity", "detach"):
+        marks[DETACHED] = 1
+    elif node.op_type == "Dropout" and not any(node.input[2:]) and attention_drops(node):
+        marks[TRAINING] = 1
+    return {name: value for name, value in marks.items() if all(name != given.name for given in node.attribute)}
 
 
 def rules_of(node: onnx.NodeProto) -> str:
@@ -56,12 +58,10 @@ def is_exported(node: onnx.NodeProto) -> bool:
 
 
 class Export:
-    """The notes on a graph's initializers. It is false for a graph that has none."""
+    """The notes on a graph's initializers. `kinds` is empty for a graph that has none."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         lines = _SIGNATURE_LINE.findall(_notes(graph).get(_SIGNATURE, ""))
-        self.placeholders = {key: name for key, kind, name in lines if kind == "PARAMETER"}
-        """Each parameter's name in the module, by its name in a `TorchCall`."""
         self.mutated = [name for _, kind, name in lines if kind == "BUFFER_MUTATION"]
         """The buffers that the module's forward pass writes to."""
         self.kinds = {name: kind for _, kind, name in lines if kind != "BUFFER_MUTATION"}
@@ -75,9 +75,6 @@ class Export:
                 self.kinds[name] = notes[_KIND]
             if _FOLDED_FROM in notes and name in stored:
                 self.sources[name] = re.findall(r"'(.*?)'", notes[_FOLDED_FROM])
-
-    def __bool__(self) -> bool:
-        return bool(self.kinds)
 
     def parameters_in(self, name: str) -> list[str]:
         """The parameters that an initializer is, or was computed from."""

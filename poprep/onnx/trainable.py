@@ -9,13 +9,12 @@ from typing import Literal
 import onnx
 
 from poprep.onnx.marks import FROZEN_KEY, TRAINED_KEY, is_from_builder, metadata
-from poprep.onnx.pytorch_notes import Export, call_of, is_exported
+from poprep.onnx.pytorch_notes import Export, is_exported, rules_of
 from poprep.onnx.structure import all_nodes
 
 Role = Literal["constant", "buffer"]
 """A buffer is a variable that gets no gradient: checkpoints hold it, and the host or a batch norm may write to it."""
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MODULE_PATH = re.compile(r"\w+(\.\w+)+")
 
 
@@ -38,7 +37,7 @@ def untrained_by_default(model: onnx.ModelProto) -> dict[str, Role]:
     for node in (node for node in all_nodes(graph.node) if not is_from_builder(node)):  # Those keep PopART's rule.
         for name in node.input:
             readers[name].append(node)
-    if export:
+    if export.kinds:
         return {name: role for name in names if (role := _role(name, readers[name], export))}
     # The TorchScript exporter leaves no notes, but names a parameter by its place in the module.
     named = {name for name in names if model.producer_name == "pytorch" and _MODULE_PATH.fullmatch(name)}
@@ -52,16 +51,10 @@ def _role(name: str, readers: list[onnx.NodeProto], export: Export) -> Role | No
         return "buffer"
     if name not in export.kinds and name not in export.sources:
         added_later = not any(map(is_exported, readers)) and not re.fullmatch(r"val_\d+", name)
-        if added_later or any(_is_fused_weight(name, node, export) for node in readers):
+        if added_later or any("FuseBatchNorm" in rules_of(node) for node in readers):
             return None
     is_statistic = any(node.op_type == "BatchNormalization" and name in node.input[3:] for node in readers)
     return "buffer" if is_statistic else "constant"
-
-
-def _is_fused_weight(name: str, node: onnx.NodeProto, export: Export) -> bool:
-    """Merging a batch norm into a product makes weights with no notes, but the product's call took parameters."""
-    takes_parameters = not export.placeholders.keys().isdisjoint(call_of(node).tensors)
-    return node.op_type in _PRODUCTS and name in node.input[1:] and takes_parameters
 
 
 def _is_exponent(name: str, readers: defaultdict[str, list[onnx.NodeProto]]) -> bool:

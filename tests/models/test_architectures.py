@@ -24,14 +24,6 @@ FORMS = {
 }
 QUICK = {("gpt2", "float32"), ("llama", "bfloat16"), ("resnet", "float32"), ("vit", "opset23"), ("gpt2", "defaults")}
 LIKE_LLAMA = {"qwen3", "mixtral"}  # One form is enough for what these add to it.
-REASONS = {
-    "gpt2": "several copies of the tied weights 'net.lm_head.weight'",
-    "llama": "are not in the export",
-    "t5": "several copies of the tied weights",
-    "bert": "what was computed from 'net.bert.embeddings.",
-    "vit": "what was computed from 'net.vit.embeddings.cls_token'",
-    "resnet": "merged batch norms",
-}
 
 
 def case(name, form, *values):
@@ -50,9 +42,7 @@ def export(name, dtype, folder, **options):
     module, path = WithLoss(name).to(dtype).train(), folder / "model.onnx"
     names = {"input_names": ["x", "labels"], "output_names": ["loss"]}
     torch.onnx.export(module, module.batch(BATCH, dtype), path, verbose=False, **names, **options)
-    transformer = popart.GraphTransformer(path)
-    transformer.prepareNodesForTraining()
-    return module, transformer.getModelProto()
+    return module, str(path)
 
 
 def train_in_poprep(model, batches, folder):
@@ -93,12 +83,11 @@ def flat(arrays):
     ("name", "form"),
     [case(name, form, form) for name in ARCHITECTURES for form in (["float32"] if name in LIKE_LLAMA else FORMS)],
 )
-def test_an_unoptimised_export_follows_pytorch(name, form, tmp_path, caplog, record_property):
+def test_an_unoptimised_export_follows_pytorch(name, form, tmp_path, record_property):
     dtype, options, tolerance = FORMS[form]
     module, model = export(name, dtype, tmp_path, **options)
     first, batches = copy.deepcopy(module.state_dict()), [module.batch(REPLICAS * BATCH, dtype) for _ in range(STEPS)]
     losses, trained = train_in_poprep(model, batches, tmp_path)
-    assert not [record.getMessage() for record in caplog.records if record.name == "popart.builder"]
     wide = copy.deepcopy(module).float()
     train_in_pytorch(wide, [(x.float() if x.is_floating_point() else x, labels) for x, labels in batches])
     expected = train_in_pytorch(module, batches)
@@ -119,8 +108,7 @@ def test_an_unoptimised_export_follows_pytorch(name, form, tmp_path, caplog, rec
 
 
 @pytest.mark.parametrize("name", [case(name, "defaults") for name in ARCHITECTURES if name not in LIKE_LLAMA])
-def test_a_default_export_learns_and_says_why_it_departs_from_pytorch(name, tmp_path, caplog):
-    module, model = export(name, torch.float32, tmp_path)
-    losses, _ = train_in_poprep(model, [module.batch(REPLICAS * BATCH, torch.float32)] * STEPS, tmp_path)
-    assert (np.diff(losses.mean(1)) < 0).all()
-    assert REASONS[name] in caplog.text and "Export with optimize=False" in caplog.text
+def test_a_default_export_is_refused(name, tmp_path):
+    _, model = export(name, torch.float32, tmp_path)
+    with pytest.raises(popart.popart_exception, match=r"would not train as its module does.*optimize=False"):
+        train_in_poprep(model, [], tmp_path)

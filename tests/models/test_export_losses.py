@@ -1,4 +1,4 @@
-"""Where an export differs from its module in training, a session says so, and the difference can be mended."""
+"""An export trains as its module does where the file shows how, and is refused where it shows a loss."""
 
 import numpy as np
 import pytest
@@ -26,16 +26,38 @@ class Net(nn.Module):
 
 
 class Attending(nn.Module):
-    def __init__(self):
+    def __init__(self, counts=False):
         super().__init__()
+        self.counts = counts
         self.values = nn.Parameter(torch.ones(1, 1, 1, 1))
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):
-        self.seen.add_(x.sum())
+        if self.counts:
+            self.seen.add_(x.sum())
         return nn.functional.scaled_dot_product_attention(x, x[:, :, :1], self.values, dropout_p=0.25).mean()
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(5, 4), nn.Linear(4, 5, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, x):
+        return self.head(self.table(x)).mean()
+
+
+class Detaching(nn.Linear):
+    def forward(self, x):
+        return (super().forward(x) * super().forward(x + 1).detach()).mean()
+
+
+def normalising(*first):
+    return nn.Sequential(*first, nn.BatchNorm1d(2), nn.Flatten(0), nn.Linear(8, 1))
+
+
+SIGNAL = torch.arange(8.0).reshape(2, 2, 2)
 IDS = torch.tensor([[0, 1, 2], [1, 4, 3]])
 
 
@@ -45,29 +67,14 @@ def export(module, x, folder, **options):
     return path
 
 
-def restored(path):
-    transformer = popart.GraphTransformer(path)
-    transformer.prepareNodesForTraining()
-    return transformer.getModelProto()
+def training(model):
+    return prepared(None, ["loss"], loss="loss", optimizer=popart.ConstSGD(0.1), model=model)
 
 
-def training(model, caplog):
-    """Return a session, and what making it has warned of."""
-    caplog.clear()
-    session = prepared(None, ["loss"], loss="loss", optimizer=popart.ConstSGD(0.1), model=model)
-    return session, "\n".join(record.getMessage() for record in caplog.records if record.name == "popart.builder")
-
-
-def test_a_restored_export_takes_pytorchs_step(tmp_path, caplog):
+def test_an_unoptimised_export_takes_pytorchs_step(tmp_path):
     torch.manual_seed(0)
     net = Net()
-    path = export(net, IDS, tmp_path, optimize=False)
-    _, warnings = training(path, caplog)
-    assert warnings.count("prepareNodesForTraining") == len(warnings.splitlines()) == 3
-    assert "batch norms" in warnings and "padding_idx of 'table.weight'" in warnings and "detach()" in warnings
-
-    session, warnings = training(restored(path), caplog)
-    assert not warnings
+    session = training(export(net, IDS, tmp_path, optimize=False))
     loss = net(IDS)
     loss.backward()
     torch.optim.SGD(net.parameters(), 0.1).step()
@@ -79,29 +86,41 @@ def test_a_restored_export_takes_pytorchs_step(tmp_path, caplog):
             np.testing.assert_allclose(state[name], expected, rtol=1e-4, atol=1e-6, err_msg=name)
 
 
-def test_the_optimisers_merges_are_reported_and_statistics_get_their_own_tensors(tmp_path, caplog):
-    net = Net()
-    session, warnings = training(restored(export(net, IDS, tmp_path)), caplog)
-    assert "'fixed_norm.weight', 'fixed_norm.bias' are not in the export" in warnings
-    assert "removed detach()" in warnings
-    np.testing.assert_allclose(run(session, x=IDS.numpy())["loss"], net(IDS).item(), rtol=1e-5)
-    poprep.save_checkpoint(session, tmp_path / "state.h5")
-    state = poprep.read_checkpoint(tmp_path / "state.h5")
-    (mean,) = (name for name in state if name.endswith("norm_running_mean"))
-    np.testing.assert_allclose(state[mean], net.norm.running_mean, rtol=1e-5)
+@pytest.mark.parametrize(
+    ("module", "x", "options", "loss"),
+    [
+        (Tied(), IDS, {}, "copies of the tied weights"),
+        (Tied(), IDS, {"dynamo": False}, "copy of the tied weights"),
+        (normalising(nn.Conv1d(2, 2, 1)), SIGNAL, {}, "batch norm was merged"),
+        (normalising(nn.Conv1d(2, 2, 1)), SIGNAL, {"dynamo": False}, "batch norm was merged"),
+        (normalising(), SIGNAL, {}, "is not in it"),
+        (normalising(), SIGNAL, {"dynamo": False}, "was merged with"),
+        (Detaching(2, 2), SIGNAL, {}, r"detach\(\)"),
+        (Attending(), torch.ones(1, 1, 4, 1), {"opset_version": 23}, "dropout"),
+        (Attending(counts=True), torch.ones(1, 1, 4, 1), {"optimize": False}, "buffer 'seen'"),
+    ],
+)
+def test_an_export_that_shows_a_loss_is_refused_for_training_only(module, x, options, loss, tmp_path):
+    path = export(module, x, tmp_path, **options)
+    with pytest.raises(popart.popart_exception, match=f"{loss}.*poptorch"):
+        training(path)
+    prepared(None, ["loss"], model=path)
 
 
-@pytest.mark.parametrize(("optimize", "remedy"), [(False, "prepareNodesForTraining"), (True, "optimize=False")])
-def test_attention_dropout_and_writes_to_buffers_are_reported(optimize, remedy, tmp_path, caplog):
+def test_weights_that_have_lost_their_batch_norm_may_stay_frozen(tmp_path):
+    builder = popart.Builder(export(normalising(nn.Conv1d(2, 2, 1)), SIGNAL, tmp_path, dynamo=False))
+    builder.freezeInitializers(["onnx::Conv_*"])
+    session = training(builder.getModelProto())
+    first, second = (run(session, x=SIGNAL.numpy())["loss"] for _ in range(2))
+    assert second < first
+
+
+def test_attention_drops_its_share(tmp_path):
     x = torch.ones(1, 1, 4000, 1)
-    path = export(Attending(), x, tmp_path, optimize=optimize, opset_version=23)
-    dropout, writes = training(path, caplog)[1].splitlines()
-    assert "attention dropout" in dropout and remedy in dropout and "buffers 'seen'" in writes
-    if not optimize:
-        session, warnings = training(restored(path), caplog)
-        assert warnings == writes
-        kept = run(session, x=x.numpy())["loss"] * 0.75 * 4000
-        assert kept == pytest.approx(3000, abs=150) and kept == pytest.approx(round(kept), abs=0.01) and kept != 3000
+    session = training(export(Attending(), x, tmp_path, optimize=False, opset_version=23))
+    kept = run(session, x=x.numpy())["loss"] * 0.75 * 4000
+    assert kept == pytest.approx(3000, abs=150) and kept == pytest.approx(round(kept), abs=0.01)
+    assert len({run(session, x=x.numpy())["loss"].item() for _ in range(4)}) > 1
 
 
 def test_a_parameter_without_requires_grad_learns_until_it_is_frozen(tmp_path):
@@ -113,16 +132,16 @@ def test_a_parameter_without_requires_grad_learns_until_it_is_frozen(tmp_path):
     assert builder.getTrainableTensorIds() == ["weight"]
 
 
-def test_torchscripts_batch_norms_are_reported_and_restored(tmp_path, caplog):
-    torch.manual_seed(0)
-    module, x = (
-        nn.Sequential(nn.Conv1d(1, 1, 2), nn.BatchNorm1d(1), nn.Flatten(0), nn.Linear(4, 1)),
-        torch.rand(2, 1, 3),
-    )
-    assert "do_constant_folding=False" in training(export(module, x, tmp_path, dynamo=False), caplog)[1]
-
-    path = export(module, x, tmp_path, dynamo=False, do_constant_folding=False)
-    assert "prepareNodesForTraining" in training(path, caplog)[1]
-    session, warnings = training(restored(path), caplog)
-    assert not warnings
-    np.testing.assert_allclose(run(session, x=x.numpy())["loss"], module.train()(x).detach(), rtol=1e-4)
+def test_torchscripts_batch_norms_train_after_either_remedy(tmp_path):
+    module, options = normalising(nn.Conv1d(2, 2, 1)), {"dynamo": False, "do_constant_folding": False}
+    for tensor in (module[1].weight, module[1].bias):
+        nn.init.normal_(tensor)
+    path = export(module, SIGNAL, tmp_path, **options)
+    with pytest.raises(popart.popart_exception, match="prepareNodesForTraining"):
+        training(path)
+    transformer = popart.GraphTransformer(path)
+    transformer.prepareNodesForTraining()
+    path = export(module, SIGNAL, tmp_path, training=torch.onnx.TrainingMode.TRAINING, **options)
+    for model in (transformer.getModelProto(), path):
+        loss = run(training(model), x=SIGNAL.numpy())["loss"]
+        np.testing.assert_allclose(loss, module.train()(SIGNAL).detach(), rtol=1e-4)

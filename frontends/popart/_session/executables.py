@@ -29,6 +29,7 @@ from popart.options import SessionOptions
 from popart.patterns import Patterns
 from poprep.files import write_once
 from poprep.onnx.model import initial_values, saved_state_names
+from poprep.onnx.pytorch_notes import training_marks
 from poprep.onnx.registry import CONVERTERS, ONNX
 from poprep.onnx.structure import all_nodes
 from poprep.onnx.tensors import narrowed, to_array
@@ -225,7 +226,10 @@ class ModelExecutable(CacheClient):
         nodes = all_nodes(node for part in (source.proto.graph, *source.proto.functions) for node in part.node)
         is_custom = any((node.domain or ONNX, node.op_type) not in CONVERTERS for node in nodes)
         roles = sorted(untrained(source.proto).items())
+        inner = enumerate(all_nodes(source.proto.graph.node) if source.optimizer else ())
+        marks = [(index, found) for index, node in inner if (found := training_marks(node))]
         return self._common_facts(is_custom) | {
+            **({"the exporter's notes": digest(repr(marks))} if marks else {}),
             **({"the untrained initializers": digest(repr(roles))} if roles else {}),
             "the model": structure_digest(source.proto),
             "the data flow": digest(repr([flow.batchesPerStep(), anchors])),

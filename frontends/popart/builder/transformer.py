@@ -12,11 +12,11 @@ from ipusim.types import check
 from popart.builder.methods import strings
 from poprep.onnx.files import ModelSource, read_model, serialise
 from poprep.onnx.model import opsets_of
+from poprep.onnx.pytorch_notes import call_of
 from poprep.onnx.registry import ONNX
 from poprep.onnx.retyping import retype
-from poprep.onnx.structure import remove_named, used_names
+from poprep.onnx.structure import all_nodes, remove_named, used_names
 from poprep.onnx.tensors import host_dtype
-from poprep.onnx.training_mode import restore_training_mode
 from poprep.onnx.writing import save_initializers
 
 
@@ -85,10 +85,16 @@ class GraphTransformer:
     def prepareNodesForTraining(self) -> None:
         """Make each BatchNormalization use the statistics of its batch, and update its running ones.
 
-        In an export of PyTorch, leave those alone whose modules were in `eval()`, and also restore `padding_idx`,
-        `detach()` and attention dropout where the file shows them.
+        Those that PyTorch's exporter has noted down are left alone: a training session follows their modules' modes.
         """
-        restore_training_mode(self._model.graph, opsets_of(self._model).get(ONNX, 0))
+        has_flag = opsets_of(self._model).get(ONNX, 0) >= 14
+        statistics = ["running_mean", "running_var", *([] if has_flag else ["saved_mean", "saved_var"])]
+        for node in all_nodes(self._model.graph.node):
+            if node.op_type == "BatchNormalization" and len(node.output) == 1 and not call_of(node)[0]:
+                node.output.extend(f"{node.output[0]}/{name}" for name in statistics)
+                remove_named(node.attribute, {"training_mode", "is_test"})
+                if has_flag and not node.domain:
+                    node.attribute.append(onnx.helper.make_attribute("training_mode", 1))
 
     def saveInitializersExternally(self, ids: Sequence[str], filename: str | os.PathLike[str]) -> None:
         """Move these initializers' data out of the model, to the end of a file that the model then refers to."""

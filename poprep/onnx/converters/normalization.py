@@ -40,7 +40,7 @@ def batch_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value, mea
     flat = (math.prod(shape),)
     data = x.reshape((x.shape[0], *flat, *x.shape[1 + len(shape) :]))
     scale, bias = scale.reshape(flat), bias.reshape(flat)
-    if not node.get("training_mode", node.output_count > 1):
+    if not (node.get("training_mode", node.output_count > 1) or node.marks.get(UNBIASED_VARIANCE)):
         fixed_mean, fixed_var = (Detach()(statistic).reshape(flat) for statistic in (mean, var))
         y = batch_norm_inference(data, scale, bias, fixed_mean, fixed_var, _epsilon(node)).reshape(x.shape)
         return [FrozenBatchNorm()(y) if follows_popart(node) else y]

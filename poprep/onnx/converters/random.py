@@ -7,6 +7,7 @@ import numpy as np
 from ipusim.ops import random
 from ipusim.types import BOOL, FLOAT32, TensorType, check
 from ipusim.value import Value, full
+from poprep.onnx.marks import TRAINING
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 from poprep.onnx.tensors import device_dtype, host_dtype
 
@@ -16,7 +17,7 @@ def dropout(node: OnnxNode, x: Value, ratio: Value | None = None, mode: Value | 
     """An inference session never drops, so that a model exported for training can be evaluated as it is."""
     share = _checked_ratio(node.get("ratio", 0.5) if ratio is None else node.static(ratio).item())
     wanted = not node.get("is_test", 0) if node.opset < 12 else mode is not None and node.static(mode).item()
-    if not (node.training and wanted and share):
+    if not (node.training and (wanted or node.marks.get(TRAINING)) and share):
         return x, full(x.shape, BOOL, True)
     _refuse_seed(node)
     return random.dropout(x, node.seed(), share)

@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import pytest
 
@@ -118,17 +116,6 @@ def test_annotations_reach_the_ops_of_a_callee():
     assert (site.name, site.ipu, site.stage, site.phase) == ("negate", 1, 2, 3) and site.source.startswith(__file__)
     assert (notes["recompute"], notes["location"]) == ("Recompute", (True, False))
     assert tensors[kept].producer.notes["checkpoint"] and tensors[kept].producer.site.ipu is None
-
-
-def test_training_warns_of_an_exporters_likely_constants(caplog):
-    model = parse("""g (float[2] x) => (float y) <float[2] w = {1, 2}, float scale = {0.125}, float[2] mask = {0, -1e9}>
-        { a = Mul(x, w) b = Mul(a, scale) c = Add(b, mask) y = ReduceSum<keepdims = 0>(c) }""")
-    with caplog.at_level(logging.WARNING, "popart.builder"):
-        import_model(model, ImportSettings())
-        import_model(model, ImportSettings(training=True))
-    (record,) = caplog.records
-    assert "trained: 'scale' (the single number 0.125), 'mask' (a mask). " in record.message
-    assert "freezeInitializers(['scale', 'mask'])" in record.message
 
 
 def test_an_op_cannot_be_given_a_second_converter():

@@ -39,10 +39,9 @@ def learned(builder, folder, loss="loss", **options):
     return [old.name for old, new in pairs if not np.array_equal(values(old), values(new))]
 
 
-def test_only_an_exports_parameters_learn_even_if_they_were_renamed(tmp_path, caplog):
+def test_only_an_exports_parameters_learn_even_if_they_were_renamed(tmp_path):
     builder = exported()
     assert learned(builder, tmp_path) == builder.getTrainableTensorIds() == ["net.w", "net.b", "val_1"]
-    assert not caplog.records
 
 
 def test_a_buffer_can_be_written_and_is_in_checkpoints(tmp_path):
