@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-import popart
 from ipusim.site import MAIN
 from popart._session.inspection import tensor_types
 from poprep import reserved
@@ -30,9 +29,6 @@ class Compiled:
         self._names = list(source.tensor_names)
         self.device = devices.device_for(options, interface.layout.ipus)
         settings = session_options(options, interface.layout, self.trains)
-        if rules and any(group.get("nesterov", rules.loss_scale * 0).value for group in rules.specific.values()):
-            # With the Post strategy, PopART's look-ahead uses the sum of the gradients where PyTorch's has their mean.
-            settings.meanAccumulationAndReplicationReductionStrategy = popart.MeanReductionStrategy.Running
         name = options.toDict().get("model_name", "training" if self.trains else "inference")
         self.session = RecordedSession(source, data_flow(interface, options), rules, self.device, settings, name)
         self.session.prepareDevice(loadEngine=False)

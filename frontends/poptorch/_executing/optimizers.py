@@ -127,9 +127,9 @@ def _construct(optimizer: Any, base: type, *common: Any) -> Optimizer:
         device_dtype(_own(optimizer, key)) for key in (*optim._MOMENT_TYPES, "velocity_accum_type")
     )
     if base is torch.optim.SGD:
-        defaults, specific, _, clipping = common
+        defaults, specific, *_ = common
         groups = [defaults, *specific.values()]
-        if clipping or not all(group["dampening"].is_zero for group in groups):
+        if not all(group["dampening"].is_zero for group in groups):
             return sgd.TorchSgd(*common, total, True, velocity)
         has_momentum = [not group["momentum"].is_zero for group in groups]
         if _own(optimizer, "use_combined_accum"):

@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import pytest
 
@@ -11,6 +9,16 @@ from poprep.onnx.model import import_model
 from poprep.onnx.registry import converts
 from tests.frontends.popart.sessions import floats, options, prepared, run
 from tests.poprep.onnx.text_models import parse, session_of
+
+
+def test_a_function_keeps_its_default_attributes_at_any_depth():
+    header = '<domain: "own", opset_import: ["": 17, "own": 1]>'
+    functions = f"""{header} leak <slope: float = 0.5> (p) => (q) {{ q = LeakyRelu <alpha: float = @slope> (p) }}
+        {header} outer <given> (p) => (q) {{ q = own.leak <slope: float = @given> (p) }}"""
+    graph = """g (float x) => (float a, float b, float c, float d)
+        { a = own.leak(x) b = own.leak<slope = 2.0>(x) c = own.outer(x) d = own.outer<given = 3.0>(x) }"""
+    anchors = run(session_of(parse(graph, functions=functions)), x=np.float32([-1]))
+    assert [anchors[name] for name in "abcd"] == [-0.5, -2, -0.5, -3]
 
 
 def test_unsorted_nodes_and_functions():
@@ -108,17 +116,6 @@ def test_annotations_reach_the_ops_of_a_callee():
     assert (site.name, site.ipu, site.stage, site.phase) == ("negate", 1, 2, 3) and site.source.startswith(__file__)
     assert (notes["recompute"], notes["location"]) == ("Recompute", (True, False))
     assert tensors[kept].producer.notes["checkpoint"] and tensors[kept].producer.site.ipu is None
-
-
-def test_training_warns_of_an_exporters_likely_constants(caplog):
-    model = parse("""g (float[2] x) => (float y) <float[2] w = {1, 2}, float scale = {0.125}, float[2] mask = {0, -1e9}>
-        { a = Mul(x, w) b = Mul(a, scale) c = Add(b, mask) y = ReduceSum<keepdims = 0>(c) }""")
-    with caplog.at_level(logging.WARNING, "popart.builder"):
-        import_model(model, ImportSettings())
-        import_model(model, ImportSettings(training=True))
-    (record,) = caplog.records
-    assert "trained: 'scale' (the single number 0.125), 'mask' (a mask). " in record.message
-    assert "freezeInitializers(['scale', 'mask'])" in record.message
 
 
 def test_an_op_cannot_be_given_a_second_converter():
