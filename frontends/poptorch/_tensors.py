@@ -81,7 +81,7 @@ def contents_checksum(tensor: torch.Tensor) -> int | None:
 def overlapping(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """Return, for each tensor whose span of memory meets another's, the name of such another."""
     spans = sorted((x.data_ptr(), _end(x), name) for name, x in tensors.items() if x.numel() and x.is_cpu)
-    found = {}
+    found: dict[str, str] = {}
     for index, (_, end, name) in enumerate(spans):
         for _, _, other in itertools.takewhile(lambda span: span[0] < end, itertools.islice(spans, index + 1, None)):  # noqa: B023
             found |= {name: other, other: name}

@@ -91,7 +91,7 @@ def write(path: FileName, runner: Runner, export_model: bool, save_rng_state: bo
         **({"model": module, "optimizer": runner.optimizer} if export_model else {}),
     }
     torch.save(objects, buffer := io.BytesIO())
-    parts = {_DESCRIPTION: json.dumps(description).encode(), _OBJECTS: buffer.getbuffer()}
+    parts = {_DESCRIPTION: json.dumps(description).encode(), _OBJECTS: buffer.getvalue()}
     executable = replace(session.contents(), variables={key: np.frombuffer(x, np.uint8) for key, x in parts.items()})
     target = located(path, "model.poptorch")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -194,9 +194,10 @@ def _differences(saved: Saved, runner: Runner, call: Call) -> Iterator[str]:
         is_state = saved.description and saved.description["changes_python_state"]
         yield from (f"'{x}'" for x in {**was, **now} if was.get(x) != now.get(x) and (x in ours or not is_state))
     if description := saved.description:
-        was, now = description["modules"], _classes(runner.module)
-        yield from (f"the class of model.{x}".rstrip(".") for x in {**was, **now} if was.get(x) != now.get(x))
-        if was == now and not description["changes_python_state"]:
+        stored, classes = description["modules"], _classes(runner.module)
+        changed = [name for name in {**stored, **classes} if stored.get(name) != classes.get(name)]
+        yield from (f"the class of model.{name}".rstrip(".") for name in changed)
+        if not changed and not description["changes_python_state"]:
             guards = _stored_guards(runner.module, description["attributes"])
             yield from (x.place.label for x in guards if x.place.name != "training" and not x.holds(call.names))
 

@@ -114,15 +114,16 @@ def _translate(optimizer: Any, trained: Mapping[str, torch.Tensor], variable: se
             for key, name in keys.items()
         }
 
-    names, specific = {id(tensor): name for name, tensor in trained.items()}, {}
+    names = {id(tensor): name for name, tensor in trained.items()}
+    specific: dict[str, Settings] = {}
     for group in optimizer.param_groups:
         specific |= dict.fromkeys((names[id(x)] for x in group["params"] if id(x) in names), settings(group))
     limit = _own(optimizer, "max_grad_norm")
     clipping = (ClipGroup(None, float(limit)),) if math.isfinite(limit) else ()
-    return _construct(optimizer, base, settings({}), specific, replace(scale, scale_power=1), clipping)
+    return _construct(optimizer, base, (settings({}), specific, replace(scale, scale_power=1), clipping))
 
 
-def _construct(optimizer: Any, base: type, *common: Any) -> Optimizer:
+def _construct(optimizer: Any, base: type, common: tuple[Any, Any, Hyper, Any]) -> Optimizer:
     total, first, second, velocity = (
         device_dtype(_own(optimizer, key)) for key in (*optim._MOMENT_TYPES, "velocity_accum_type")
     )

@@ -151,7 +151,7 @@ class _RecordedExecutable(CacheClient):
 
     @cached_property
     def identity(self) -> Identity:
-        return Identity(self._common_facts(self._is_custom) | self._facts)
+        return Identity(self._common_facts(self._is_custom) | dict(self._facts))
 
     def find(self, saved: Executable | None) -> Executable | None:
         """Return the user's file if one is given, or else what the cache holds."""

@@ -130,7 +130,7 @@ class Reads:
                 for part, label, _ in list(self._objects.values()):
                     self._note_tables(part, label)
                 for path, value in arguments.items():
-                    fingerprint(value, self._names, lambda x: callable(x) and self._follow(x, path))  # noqa: B023
+                    fingerprint(value, self._names, functools.partial(self._follow_callable, label=path))
                 yield
         finally:
             self._take_back()
@@ -171,6 +171,10 @@ class Reads:
             fingerprint(parts, self._names, lambda part: self._follow(part, label))
         elif _may_hold_settings(value):
             self._watch(value, label)
+
+    def _follow_callable(self, value: Any, label: str) -> None:
+        if callable(value):
+            self._follow(value, label)
 
     def _follow_function(self, function: types.FunctionType) -> None:
         if function in self._functions:
