@@ -161,7 +161,7 @@ class DataLoader(torch.utils.data.DataLoader):
         if isinstance(self._source, AsynchronousDataAccessor):
             self._source.terminate()
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:
         return _Epoch(self, self._batches())
 
     def __len__(self) -> int:

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, TensorDataset, default_collate, get_worker_info
 
 from poptorch._data.order import chunks
 from poptorch._data.plan import Place, Plan
-from poptorch._data.randomness import derived, isolated, seed_globals
+from poptorch._data.randomness import derived, isolated, seed_globals, seeded
 from poptorch._data.rebatching import grouped, rebatched
 from poptorch.poptorch_core import Error
 
@@ -29,6 +29,10 @@ class Reader:
         """`settings` are for PyTorch's DataLoader."""
         self.plan, self.place = plan, place
         self._tasks, self._stream = _Tasks(plan, place), _Stream(plan, place)
+        # Seeding and restoring the generators takes longer than loading a small batch of plain tensors.
+        self._may_draw = (
+            type(plan.dataset) not in _NEVER_RANDOM or collate is not default_collate or plan.items != "sample"
+        )
         start = functools.partial(_start_worker, plan.dataset, settings["worker_init_fn"])
         settings = settings | {"worker_init_fn": start}
         if plan.order == "stream":
@@ -41,15 +45,17 @@ class Reader:
                 **settings,
             )
         else:
-            self._loader = DataLoader(_Fetcher(plan, collate), None, sampler=self._tasks, collate_fn=_same, **settings)
+            self._loader = DataLoader(
+                _Fetcher(plan, collate, self._may_draw), None, sampler=self._tasks, collate_fn=_same, **settings
+            )
 
     def __iter__(self) -> Iterator[tuple[Place, Any]]:
         place, self.place = self.place, self.place.next_epoch()
-        return isolated(self._read(place), derived(place.seed, place.epoch, self.plan.process))
-
-    def _read(self, place: Place) -> Iterator[tuple[Place, Any]]:
         plan, self._tasks.place, self._stream.place = self.plan, place, place
-        batches: Iterator[Any] = iter(self._loader)
+        with seeded(derived(place.seed, place.epoch, plan.process, "workers")):
+            batches: Iterator[Any] = iter(self._loader)
+        if self._may_draw and not self._loader.num_workers:
+            batches = isolated(batches, derived(place.seed, place.epoch, plan.process))
         if plan.items == "micro-batch":
             batches = grouped(batches, plan.split.local_size)
         elif plan.piece:
@@ -75,7 +81,10 @@ class _Tasks:
         self.plan, self.place, self.checksum = plan, place, -1
 
     def __iter__(self) -> Iterator[_Task]:
-        plan, place, size = self.plan, self.place, self.plan.split.global_size
+        return self._from(self.place)
+
+    def _from(self, place: Place) -> Iterator[_Task]:
+        plan, size = self.plan, self.plan.split.global_size
         seed = derived(place.seed, place.epoch, plan.process)
         for number, items in enumerate(plan.global_batches(place)):
             if number == 0 and plan.order == "sampler":
@@ -100,9 +109,9 @@ class _Tasks:
 class _Fetcher(torch.utils.data.Dataset):
     """Loads a task. Random transforms depend on a sample's position, and not on the process that loads it."""
 
-    def __init__(self, plan: Plan, collate: Callable[..., Any]) -> None:
+    def __init__(self, plan: Plan, collate: Callable[..., Any], may_draw: bool) -> None:
         self.dataset, self.items, self.collate, self.masks = plan.dataset, plan.items, collate, plan.last == "pad"
-        self.micro_batch = plan.split.micro_batch
+        self.micro_batch, self.may_draw = plan.split.micro_batch, may_draw
 
     def __getitem__(self, task: _Task) -> Any:
         positions, items, real = zip(*task.entries)
@@ -113,7 +122,8 @@ class _Fetcher(torch.utils.data.Dataset):
                 seed_globals(derived(task.seed, positions[0]))
                 samples += self._samples(items)
         else:
-            seed_globals(derived(task.seed, positions[0]))
+            if self.may_draw:
+                seed_globals(derived(task.seed, positions[0]))
             if self.items == "batch":
                 return self.collate(self.dataset[items[0]])
             samples = self._samples(items if self.items == "sample" else items[0])
@@ -133,9 +143,13 @@ class _Stream(IterableDataset):
         self.dataset, self.process, self.place = plan.dataset, plan.process, place
 
     def __iter__(self) -> Iterator[Any]:
-        place, self.place, worker = self.place, self.place.next_epoch(), get_worker_info()
+        place, self.place = self.place, self.place.next_epoch()
+        return self._samples(place)
+
+    def _samples(self, place: Place) -> Iterator[Any]:
+        worker = get_worker_info()
         seed_globals(derived(place.seed, place.epoch, self.process, worker.id if worker else 0))
-        return iter(self.dataset)
+        yield from self.dataset
 
 
 def _start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
