@@ -27,7 +27,7 @@ _Pair = tuple[Any, Any]
 """The real and the imaginary part, each a tensor or a number."""
 
 _MAKERS = {"complex", "polar", "view_as_complex", "_fft_r2c"}
-_LINEAR = set(str.split("clone flip index_select mean neg repeat roll sum"))
+_LINEAR = set(str.split("_unsafe_view clone flip index index_select mean neg repeat roll sum"))
 """These treat each part alike."""
 _TRANSFORMS = {"_fft_c2c", "_fft_c2r", "_fft_r2c"}
 

@@ -17,6 +17,18 @@ from ipusim.value import Value
 from poptorch._aten.registry import Call, as_value, converts
 from poptorch._aten.slopes import is_zero, with_slopes
 
+
+def _sign(x: Value) -> Value:
+    return where(logic.IsNaN()(x), 0, elementwise.Sign()(x))
+
+
+def _hypotenuse(a: Value, b: Value) -> Value:
+    """In units of the longer side, the squares neither overflow nor vanish."""
+    a, b = widened(a), widened(b)
+    unit = Detach()(arithmetic.clip(Maximum()(Abs()(a), Abs()(b)), 1e-37, 1e37))
+    return Sqrt()(power(a / unit, 2) + power(b / unit, 2)) * unit
+
+
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "abs": Abs(),
     "acos": trigonometry.Acos(),
@@ -48,9 +60,9 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "reciprocal": arithmetic.Reciprocal(),
     "relu": lambda x: activation.Relu()(x) if is_float(x.dtype) else Maximum()(x, x.lift(0)),
     "rsqrt": lambda x: arithmetic.Reciprocal()(Sqrt()(widened(x))),
-    "sgn": elementwise.Sign(),
+    "sgn": _sign,
     "sigmoid": activation.Sigmoid(),
-    "sign": elementwise.Sign(),
+    "sign": _sign,
     "silu": activation.Swish(),
     "sin": trigonometry.Sin(),
     "sinh": trigonometry.Sinh(),
@@ -70,7 +82,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "bitwise_xor": logic.BitwiseXor(),
     "fmax": lambda a, b: where(logic.Or()(logic.GreaterOrEqual()(a, b), logic.IsNaN()(b)), a, b),
     "fmin": lambda a, b: where(logic.Or()(logic.LessOrEqual()(a, b), logic.IsNaN()(b)), a, b),
-    "hypot": lambda a, b: Sqrt()(widened(a) * widened(a) + widened(b) * widened(b)),
+    "hypot": _hypotenuse,
     "mul": elementwise.Mul(),
 }
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
@@ -220,7 +232,11 @@ def _clamp(c: Call, x: Value, low: Any = None, high: Any = None) -> Value:
         low = where(Equal()(c.cast(low), c.cast(high)), Detach()(low), low)
     for bound, beyond in ((low, elementwise.Less()), (high, elementwise.Greater())):
         if bound is not None:
-            x = Where()(beyond(x, _number(c, bound)), _number(c, bound), x)
+            limit = _number(c, bound)
+            is_limited = beyond(x, limit)
+            x = Where()(
+                logic.Or()(is_limited, logic.IsNaN()(limit)) if isinstance(bound, Value) else is_limited, limit, x
+            )
     return x
 
 

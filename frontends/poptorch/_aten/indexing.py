@@ -13,7 +13,7 @@ from ipusim.ops.arithmetic import Remainder
 from ipusim.ops.elementwise import Equal, Maximum, where
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import LinearIndex, gather_elements, scatter_elements
-from ipusim.ops.logic import And, Not
+from ipusim.ops.logic import And, IsNaN, Not, Or
 from ipusim.ops.reduction import CumSum
 from ipusim.ops.shape import Detach, Transpose, broadcast_to
 from ipusim.ops.slicing import Concat, UpdateSlice, corner, spans_of
@@ -147,11 +147,23 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding: int = -1,
 ) -> Value:
-    rows = _embedding(c, table, indices, -1, scale_grad_by_freq)
+    if scale_grad_by_freq and c.needs_gradient:
+        raise Unsupported("with scale_grad_by_freq")
+    rows = _embedding(c, table, indices)
     rows = rows if weights is None else rows * c.cast(weights).reshape((*weights.shape, 1))
     bags = Bucketize(right=True)(constant(np.arange(indices.type.size, dtype=INT32)), offsets) - 1
     bags = where(Equal()(indices, indices.lift(padding)), c.shape[0], bags)
+    if mode == 2:
+        return _largest_in_bags(rows, bags, c.shape)
     return _reduce_at(c, full(c.shape, c.dtype, 0), 0, bags, rows, ("sum", "mean", "amax")[mode], False)
+
+
+def _largest_in_bags(rows: Value, bags: Value, shape: Shape) -> Value:
+    """Of equal elements the first gets the gradient. An empty bag points past the rows, and so reads zeros."""
+    count = rows.shape[0]
+    peaks = Gather(0)(Scatter(0, "max")(full(shape, rows.dtype, -math.inf), bags, rows), bags)
+    places = where(Or()(Equal()(rows, peaks), IsNaN()(rows)), constant(np.arange(count, dtype=INT32)[:, None]), count)
+    return gather_elements(rows, Scatter(0, "min")(full(shape, INT32, count), bags, places), 0)
 
 
 @converts("gather")

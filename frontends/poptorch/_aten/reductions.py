@@ -11,7 +11,7 @@ import numpy as np
 from ipusim.ops.arithmetic import power
 from ipusim.ops.elementwise import Abs, Equal, Sign, where, widened
 from ipusim.ops.indexing import gather_elements
-from ipusim.ops.logic import IsNaN, Not, Or
+from ipusim.ops.logic import GreaterOrEqual, IsNaN, LessOrEqual, Not, Or
 from ipusim.ops.padding import pad
 from ipusim.ops.reduction import (
     ArgMax,
@@ -166,7 +166,7 @@ def _cumulative_product(c: Call, x: Value, dim: int, dtype: Any = None) -> Value
 
 @converts("cummax cummin")
 def _cumulative_extreme(c: Call, x: Value, dim: int) -> tuple[Value, Value]:
-    """Each round doubles how far back every element has looked. Of equal values the last counts."""
+    """Each round doubles how far back every element has looked. Of equal values, or of NaNs, the last counts."""
     x, axis = _ordered(x), axis_of(x, dim)
     length, shape = x.shape[axis], [-1 if i == axis else 1 for i in range(x.rank)]
     best = x
@@ -174,7 +174,7 @@ def _cumulative_extreme(c: Call, x: Value, dim: int) -> tuple[Value, Value]:
     for round in range((length - 1).bit_length()):
         widths = [(2**round, 0) if i == axis else (0, 0) for i in range(x.rank)]
         earlier, where_from = (pad(pad(v, widths, "edge"), [(0, -a) for a, _ in widths]) for v in (best, indices))
-        wins = earlier > best if c.name == "cummax" else earlier < best
+        wins = Not()(Or()(IsNaN()(best), (LessOrEqual if c.name == "cummax" else GreaterOrEqual)()(earlier, best)))
         best, indices = where(wins, earlier, best), where(wins, where_from, indices)
     return best, indices
 
@@ -188,7 +188,7 @@ def _softmax(c: Call, x: Value, dim: int, half_to_float: bool = False) -> Value:
 def _safe_softmax(c: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     """A line that holds only minus infinity gives zeros, and no NaN reaches its gradient."""
     x, axis = with_axis(c.cast(x)), axis_of(x, dim)
-    alive = reduce(ReduceMax, x, (axis,), keepdims=True) > -math.inf
+    alive = Not()(Equal()(reduce(ReduceMax, x, (axis,), keepdims=True), x.lift(-math.inf)))
     return where(alive, Softmax(axis)(where(alive, x, 0)), 0)
 
 

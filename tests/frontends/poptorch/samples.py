@@ -1,7 +1,6 @@
 """Comparing many calls with eager PyTorch, values and gradients, in one compiled model."""
 
 import itertools
-import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
@@ -14,7 +13,6 @@ import poptorch
 TOLERANCE = 2e-5
 _TIES = torch.tensor([0.0, 0.0, 0.0, 1.0, 1.0, -1.0, 0.5, 2.0, 3.0, -3.0, 6.0])
 """Few values, so that many are equal. They include the corners of relu6, hardswish, hardtanh and the shrinks."""
-_NOT_FINITE = torch.tensor([math.nan, math.inf, -math.inf, -math.inf, 0, 1, -1, 2, 3, 0.5, -2, 1.5])
 _ON_DEVICE = {torch.int64: torch.int32, torch.float64: torch.float32}
 
 

@@ -116,12 +116,12 @@ def test_recurrent_layers(kind):
 
 
 def test_one_error_lists_every_unsupported_op_with_its_module_and_line():
-    model = nn.Sequential(Function(lambda x: torch.linalg.inv(x)), Function(lambda x: x.lgamma()[x > 0]))
+    model = nn.Sequential(Function(lambda x: torch.linalg.pinv(x)), Function(lambda x: x.igamma(x)[x > 0]))
     with pytest.raises(poptorch.Error) as caught:
         poptorch.inferenceModel(model)(torch.eye(2))
     first, second, third = [line for line in str(caught.value).splitlines() if __file__ in line]
-    assert "inv" in first and "module '0'" in first
-    assert "lgamma" in second and "module '1'" in second
+    assert "pinv" in first and "module '0'" in first
+    assert "igamma" in second and "module '1'" in second
     assert "depends on" in third
 
 
