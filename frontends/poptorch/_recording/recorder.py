@@ -19,7 +19,7 @@ from ipusim.graph import Graph, Ir, Node, Tensor
 from ipusim.op import as_tuple
 from ipusim.ops.creation import Full
 from ipusim.ops.random import DeriveSeed, RandomUniform
-from ipusim.ops.shape import Detach
+from ipusim.ops.shape import Detach, Identity
 from ipusim.site import Site
 from ipusim.types import INT32, is_float
 from ipusim.value import Value
@@ -74,7 +74,7 @@ class Recorder:
         self._excluded_files = options.toDict().get("source_location_excludes", ())
         self.buffers: set[Tensor] = set()
         """The variables whose values `forward` may read in Python."""
-        self.fixed_buffers: dict[str, np.ndarray] = {}
+        self.fixed_buffers: set[str] = set()
         """Those whose values it has read."""
         self.scopes = [Scope(self.ir.add_graph("micro_batch"))]
         self.seeds = Seeds(self.graph)
@@ -238,7 +238,7 @@ class Recorder:
             )
         if x.producer is None:
             assert x.data is not None
-            self.fixed_buffers |= {x.id: x.data} if x.variable else {}
+            self.fixed_buffers |= {x.id} if x.variable else set()
             return x.data
         with _as_errors():
             results = evaluate(x.producer.op, [self._evaluated(y) for y in x.producer.inputs])
@@ -280,7 +280,7 @@ def _certain_comparison(x: Tensor) -> np.ndarray | None:
 
 
 def _source_op(x: Tensor) -> Any:
-    return x.producer and (_source_op(x.producer.inputs[0]) if isinstance(x.producer.op, Detach) else x.producer.op)
+    return x.producer and (_source_op(x.producer.inputs[0]) if isinstance(x.producer.op, Identity) else x.producer.op)
 
 
 def _follows_from(x: Tensor, buffers: set[Tensor]) -> bool:
