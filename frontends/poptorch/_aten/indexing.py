@@ -13,7 +13,7 @@ from ipusim.ops.arithmetic import Remainder
 from ipusim.ops.elementwise import Equal, Maximum, where
 from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.indexing import LinearIndex, gather_elements, scatter_elements
-from ipusim.ops.logic import And, Not
+from ipusim.ops.logic import And, IsNaN, Not, Or
 from ipusim.ops.ranges import in_range
 from ipusim.ops.reduction import CumSum
 from ipusim.ops.shape import Detach, Transpose, broadcast_to
@@ -157,12 +157,24 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding: int = -1,
 ) -> Value:
-    rows = _embedding(c, table, indices, -1, scale_grad_by_freq)
+    if scale_grad_by_freq and c.needs_gradient:
+        raise Unsupported("with scale_grad_by_freq")
+    rows = _embedding(c, table, indices)
     rows = rows if weights is None else rows * c.cast(weights).reshape((*weights.shape, 1))
     bags = Bucketize(right=True)(constant(np.arange(indices.type.size, dtype=INT32)), offsets) - 1
     bags = where(Equal()(indices, indices.lift(padding)), c.shape[0], bags)
-    empty = full((c.shape[0] + 1, *c.shape[1:]), c.dtype, 0)  # The extra bag takes the padding.
-    return corner(_reduce_at(c, empty, 0, bags, rows, ("sum", "mean", "amax")[mode], False), c.shape)
+    padded = (c.shape[0] + 1, *c.shape[1:])  # The extra bag takes the padding.
+    if mode == 2:
+        return corner(_largest_in_bags(rows, bags, padded), c.shape)
+    return corner(_reduce_at(c, full(padded, c.dtype, 0), 0, bags, rows, ("sum", "mean")[mode], False), c.shape)
+
+
+def _largest_in_bags(rows: Value, bags: Value, shape: Shape) -> Value:
+    """Of equal elements the first gets the gradient. An empty bag points past the rows, and so reads zeros."""
+    count = rows.shape[0]
+    peaks = Gather(0)(Scatter(0, "max")(full(shape, rows.dtype, -math.inf), bags, rows), bags)
+    places = where(Or()(Equal()(rows, peaks), IsNaN()(rows)), constant(np.arange(count, dtype=INT32)[:, None]), count)
+    return gather_elements(rows, Scatter(0, "min")(full(shape, INT32, count), bags, places), 0)
 
 
 @converts("gather")
