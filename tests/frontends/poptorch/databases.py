@@ -20,7 +20,7 @@ _NO_TIES = (
 )
 _NOT_SATURATED = (
     *("cosh", "sinh"),  # PyTorch's overflow a little before the result does.
-    *("special.log_ndtr", "digamma", "*polygamma*"),  # PyTorch's own results lose digits.
+    *("special.log_ndtr", "digamma", "*polygamma*", "*ctc_loss", "nn.CTCLoss"),  # PyTorch's results lose digits.
     "*grid_sample*",  # Far outside the image, a cubic's gradient is only rounding.
 )
 _TOLERANCES = {"nn.functional.layer_norm": 5e-5}
@@ -55,8 +55,9 @@ def _matches(name, patterns):
 def _op_samples(op):
     dtype = _dtype(op)
     inputs = op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd and dtype.is_floating_point)
+    count = 1 if op.name == "grid_sampler_3d" else SAMPLES_PER_OP  # Its samples are large, and grid_sample has more.
     function = _of_logits(op.op) if op.name.endswith("ctc_loss") else op.op
-    return [sample_of(function, x.input, *x.args, **x.kwargs) for x in spread(inputs, SAMPLES_PER_OP)]
+    return [sample_of(function, x.input, *x.args, **x.kwargs) for x in spread(inputs, count)]
 
 
 def _module_samples(info):

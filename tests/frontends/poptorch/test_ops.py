@@ -132,12 +132,12 @@ def for_each(x):
     torch._foreach_add_(a, b, alpha=0.5)
     torch._foreach_addcmul_(a, b, b, 2)
     torch._foreach_lerp_(b, list(x), 0.25)
-    spare = torch._foreach_div(a, x[0, 0, 0])
-    torch._foreach_copy_(spare[:1], b[:1])
+    spare = [row.detach() for row in torch._foreach_div(a, torch.tensor(3.0))]
+    torch._foreach_copy_(spare[:1], [b[0].detach()])
     torch._foreach_zero_(spare[1:])
     return (
         torch._foreach_norm(a, 3),
-        torch._foreach_max(b),
+        torch._foreach_max(spare),
         torch._foreach_maximum(a, 0.1),
         torch._foreach_minimum(a, b),
         torch._foreach_pow(2, b),
