@@ -65,7 +65,7 @@ def _module_samples(info):
     for training in (True, False) if info.train_and_eval_differ else (True,):
         inputs = info.module_inputs_func(info, "cpu", torch.float32, requires_grad=True, training=training)
         for x in spread((x for x in inputs if x.forward_input), SAMPLES_PER_MODULE):
-            module = info.module_cls(*x.constructor_input.args, **x.constructor_input.kwargs).train(training)
+            module = info.module_cls(*x.constructor_input.args, **x.constructor_input.kwargs).float().train(training)
             args, kwargs = x.forward_input.args, x.forward_input.kwargs
             if info.is_lazy:
                 module(*args, **kwargs)

@@ -91,6 +91,10 @@ def test_a_nan_is_not_lost():
     assert compare([sample_of(function, x) for function in functions]) == (len(functions), [])
 
 
+def test_shift_operators():
+    assert_like_pytorch(lambda x, by: (x << by, x >> by, x << 2), torch.tensor([5, -9, 64]), torch.tensor([0, 1, 3]))
+
+
 def rotated(x):
     pairs = torch.view_as_complex(x.view(2, 3, 2, 2))
     return torch.view_as_real(pairs * ANGLES[x[0].argmax(1) % 3]).flatten(2)
@@ -141,7 +145,8 @@ def for_each(x):
         torch._foreach_maximum(a, 0.1),
         torch._foreach_minimum(a, b),
         torch._foreach_pow(2, b),
-        torch._foreach_addcdiv(a, a, torch._foreach_exp(b), torch.tensor([2.0, 3.0])),
+        torch._foreach_addcdiv(a, a, torch._foreach_exp(b), [2, 3]),
+        torch._foreach_addcmul(spare, spare, spare, torch.tensor([2.0, 3.0])),
         spare,
     )
 
