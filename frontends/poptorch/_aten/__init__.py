@@ -14,4 +14,5 @@ from poptorch._aten import (
     views,
 )
 from poptorch._aten.decompositions import decomposition_for
+from poptorch._aten.lists import for_each
 from poptorch._aten.registry import Call, Unsupported, converter_for

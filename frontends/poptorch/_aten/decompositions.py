@@ -17,37 +17,15 @@ aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-_FOR_EACH = {
-    "maximum": lambda x, y: torch.maximum(x, y) if isinstance(y, Tensor) else x.clamp_min(y),
-    "minimum": lambda x, y: torch.minimum(x, y) if isinstance(y, Tensor) else x.clamp_max(y),
-    "addcdiv": lambda x, a, b, value=1: x + value * a / b,
-    "addcmul": lambda x, a, b, value=1: x + value * a * b,
-    "norm": torch.linalg.vector_norm,
-    "powsum": lambda x, order=2, dtype=None: x.to(dtype).abs().pow(order).sum(),
-    "zero": torch.zeros_like,
-}
-"""What a `_foreach` op does to each tensor, where that is not the ATen op of the same name."""
 
 
 def decomposition_for(op: Any) -> Callable[..., Any] | None:
     """Return a function that computes the op from others: ours, or else PyTorch's."""
-    name = op.overloadpacket.__name__
-    if name.startswith("_foreach_"):
-        name = name.removeprefix("_foreach_")
-        return partial(_for_each, _FOR_EACH.get(name) or getattr(aten, name), op._overloadname)
     return DECOMPOSITIONS.get(op) or decomposition(op)
 
 
 def _decomposes(op: Any) -> Callable[[F], F]:
     return lambda function: DECOMPOSITIONS.setdefault(op, function)  # type: ignore[return-value]
-
-
-def _for_each(function: Callable[..., Tensor], overload: str, *args: Any, **kwargs: Any) -> list[Tensor]:
-    if overload == "Tensor" and len(args) == 4:  # The factors of addcmul and addcdiv, as one vector.
-        args = (*args[:3], args[3].unbind())
-    count = next(len(x) for x in args if isinstance(x, list | tuple))
-    columns = [x if isinstance(x, list | tuple) else [x] * count for x in args]
-    return [function(*row, **kwargs) for row in zip(*columns)]
 
 
 @_decomposes(aten.linalg_inv_ex.default)

@@ -19,7 +19,7 @@ from ipusim.op import as_tuple
 from ipusim.ops.gather import Gather
 from ipusim.ops.shape import Identity, broadcast_to
 from ipusim.value import Value, constant, full
-from poptorch._aten import Call, Unsupported, complex_numbers, converter_for, decomposition_for
+from poptorch._aten import Call, Unsupported, complex_numbers, converter_for, decomposition_for, for_each
 from poptorch._recording.memory import Alias
 from poptorch._recording.recorder import Recorder
 from poptorch._tensors import is_supported, type_of
@@ -76,6 +76,9 @@ class Dispatcher(DispatchMode):
             if is_composite(op) and not converter_for(op):
                 with self:
                     return op.decompose(*args, **kwargs)
+            if name.startswith("_foreach_"):
+                with self:
+                    return for_each(op, *args, **kwargs)
             if (result := complex_numbers.record(self, op, args, kwargs)) is not NotImplemented:
                 return result
             if torch.Tag.inplace_view in op.tags:

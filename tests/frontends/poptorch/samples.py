@@ -83,7 +83,9 @@ def compare(samples, tolerance=TOLERANCE, values=True, training=True):
 
 def assert_like_pytorch(function, *args):
     """Compare one call's values, and its gradients for the arguments that require them."""
-    assert compare([sample_of(function, *args)]) == (1, [])
+    sample = sample_of(function, *args)
+    assert compare([sample]) == (1, [])
+    assert _in_pytorch(sample).sample.differentiated or not any(map(_is_varied, args)), "PyTorch gave no gradient."
 
 
 class _Calls(nn.Module):
@@ -138,10 +140,15 @@ def _in_pytorch(sample):
     model, state = _Calls([sample]), torch.get_rng_state()
     try:
         (values,), loss = model(*model.inputs())
-        loss.backward()
     except (RuntimeError, ValueError, AssertionError, IndexError):
         return None
-    sample = replace(sample, differentiated=[index for index, y in enumerate(values) if y.requires_grad])
+    try:
+        loss.backward()
+    except RuntimeError:  # PyTorch has no gradient here, so only the values are compared.
+        return _in_pytorch(replace(sample, differentiated=()))
+    sample = replace(
+        sample, differentiated=[i for i, y in enumerate(values) if y.requires_grad and i in sample.differentiated]
+    )
     is_random = not torch.equal(state, torch.get_rng_state())
     return _Expected(sample, [y.detach() for y in values], model.gradients(-model.shift.grad)[0], is_random)
 

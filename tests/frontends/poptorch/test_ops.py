@@ -91,6 +91,27 @@ def test_a_nan_is_not_lost():
     assert compare([sample_of(function, x) for function in functions]) == (len(functions), [])
 
 
+def test_gradient_clipping_s_helpers_work_on_lists():
+    assert_like_pytorch(lambda x: torch.nn.utils.get_total_norm(list(x), foreach=True), varied(2, 3))
+
+
+def test_16_bit_operands_keep_their_type():
+    x = varied(3, 3).detach().round().bfloat16().requires_grad_()
+    functions = [
+        lambda x: (x.amax(0), x.median(), torch.maximum(x, x.T), x.div(x.T + 0.5, rounding_mode="floor")),
+        lambda x: (x.erfc(), x.abs().add(1).lgamma(), x.logcumsumexp(0), x.hypot(x.T + 0.5), x.sinc()),
+        lambda x: F.binary_cross_entropy(x.sigmoid(), (x > 0).to(x.dtype)),
+    ]
+    on_host = [function(x) for function in functions]
+
+    def with_loss(x):
+        results = [function(x) for function in functions]
+        return results, poptorch.identity_loss(sum(y.sum() for y in (*results[0], *results[1], results[2])), "none")
+
+    model = Function(with_loss, nn.Parameter(x))
+    torch.testing.assert_close(poptorch.trainingModel(model)()[0], on_host, rtol=0.02, atol=0.01)
+
+
 def test_shift_operators():
     assert_like_pytorch(lambda x, by: (x << by, x >> by, x << 2), torch.tensor([5, -9, 64]), torch.tensor([0, 1, 3]))
 
@@ -132,10 +153,10 @@ def gaussian(x):
 
 def for_each(x):
     a, b = [row * 1 for row in x], [row.cos() for row in x]
+    torch._foreach_lerp_(b, list(x), 0.25)
     torch._foreach_mul_(a, [2, 3])
     torch._foreach_add_(a, b, alpha=0.5)
     torch._foreach_addcmul_(a, b, b, 2)
-    torch._foreach_lerp_(b, list(x), 0.25)
     spare = [row.detach() for row in torch._foreach_div(a, torch.tensor(3.0))]
     torch._foreach_copy_(spare[:1], [b[0].detach()])
     torch._foreach_zero_(spare[1:])
