@@ -92,7 +92,7 @@ def test_a_nan_is_not_lost():
 
 
 def test_gradient_clipping_s_helpers_work_on_lists():
-    assert_like_pytorch(lambda x: torch.nn.utils.get_total_norm(list(x), foreach=True), varied(2, 3))
+    assert_like_pytorch(lambda x: torch.nn.utils.get_total_norm(list(x), foreach=True), varied(2, 3).detach())
 
 
 def test_16_bit_operands_keep_their_type():
