@@ -163,10 +163,10 @@ def _embedding_bag(
     rows = rows if weights is None else rows * c.cast(weights).reshape((*weights.shape, 1))
     bags = Bucketize(right=True)(constant(np.arange(indices.type.size, dtype=INT32)), offsets) - 1
     bags = where(Equal()(indices, indices.lift(padding)), c.shape[0], bags)
-    padded = (c.shape[0] + 1, *c.shape[1:])  # The extra bag takes the padding.
     if mode == 2:
-        return corner(_largest_in_bags(rows, bags, padded), c.shape)
-    return corner(_reduce_at(c, full(padded, c.dtype, 0), 0, bags, rows, ("sum", "mean")[mode], False), c.shape)
+        return _largest_in_bags(rows, bags, c.shape)
+    empty = full((c.shape[0] + 1, *c.shape[1:]), c.dtype, 0)  # The extra bag takes the padding.
+    return corner(_reduce_at(c, empty, 0, bags, rows, ("sum", "mean")[mode], False), c.shape)
 
 
 def _largest_in_bags(rows: Value, bags: Value, shape: Shape) -> Value:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import poptorch
 from tests.frontends.poptorch.samples import assert_like_pytorch, compare, sample_of
-from tests.frontends.poptorch.support import Function, assert_trains_like_pytorch, on_device
+from tests.frontends.poptorch.support import Function, assert_trains_like_pytorch, on_device, replicated
 
 NAN, INF = math.nan, math.inf
 ANGLES = torch.polar(torch.ones(3, 2), torch.arange(6.0).view(3, 2))
@@ -91,6 +91,31 @@ def test_a_nan_is_not_lost():
     assert compare([sample_of(function, x) for function in functions]) == (len(functions), [])
 
 
+def test_gradient_clipping_s_helpers_work_on_lists():
+    assert_like_pytorch(lambda x: torch.nn.utils.get_total_norm(list(x), foreach=True), varied(2, 3).detach())
+
+
+def test_16_bit_operands_keep_their_type():
+    x = varied(3, 3).detach().round().bfloat16().requires_grad_()
+    functions = [
+        lambda x: (x.amax(0), x.median(), torch.maximum(x, x.T), x.div(x.T + 0.5, rounding_mode="floor")),
+        lambda x: (x.erfc(), x.abs().add(1).lgamma(), x.logcumsumexp(0), x.hypot(x.T + 0.5), x.sinc()),
+        lambda x: F.binary_cross_entropy(x.sigmoid(), (x > 0).to(x.dtype)),
+    ]
+    on_host = [function(x) for function in functions]
+
+    def with_loss(x):
+        results = [function(x) for function in functions]
+        return results, poptorch.identity_loss(sum(y.sum() for y in (*results[0], *results[1], results[2])), "none")
+
+    model = Function(with_loss, nn.Parameter(x))
+    torch.testing.assert_close(poptorch.trainingModel(model)()[0], on_host, rtol=0.02, atol=0.01)
+
+
+def test_shift_operators():
+    assert_like_pytorch(lambda x, by: (x << by, x >> by, x << 2), torch.tensor([5, -9, 64]), torch.tensor([0, 1, 3]))
+
+
 def rotated(x):
     pairs = torch.view_as_complex(x.view(2, 3, 2, 2))
     return torch.view_as_real(pairs * ANGLES[x[0].argmax(1) % 3]).flatten(2)
@@ -128,20 +153,21 @@ def gaussian(x):
 
 def for_each(x):
     a, b = [row * 1 for row in x], [row.cos() for row in x]
+    torch._foreach_lerp_(b, list(x), 0.25)
     torch._foreach_mul_(a, [2, 3])
     torch._foreach_add_(a, b, alpha=0.5)
     torch._foreach_addcmul_(a, b, b, 2)
-    torch._foreach_lerp_(b, list(x), 0.25)
-    spare = torch._foreach_div(a, x[0, 0, 0])
-    torch._foreach_copy_(spare[:1], b[:1])
+    spare = [row.detach() for row in torch._foreach_div(a, torch.tensor(3.0))]
+    torch._foreach_copy_(spare[:1], [b[0].detach()])
     torch._foreach_zero_(spare[1:])
     return (
         torch._foreach_norm(a, 3),
-        torch._foreach_max(b),
+        torch._foreach_max(spare),
         torch._foreach_maximum(a, 0.1),
         torch._foreach_minimum(a, b),
         torch._foreach_pow(2, b),
-        torch._foreach_addcdiv(a, a, torch._foreach_exp(b), torch.tensor([2.0, 3.0])),
+        torch._foreach_addcdiv(a, a, torch._foreach_exp(b), [2, 3]),
+        torch._foreach_addcmul(spare, spare, spare, torch.tensor([2.0, 3.0])),
         spare,
     )
 
@@ -250,3 +276,12 @@ def test_random_ops_follow_pytorch_s_distributions(name):
         ks_2samp(got.float().round(decimals=5), DRAWS[name](x).float().round(decimals=5), method="asymp").statistic
         < 0.025
     )
+
+
+def test_what_embeddings_cannot_do_is_refused():
+    indices = torch.tensor([[0, 2], [5, 0]])
+    with pytest.raises(poptorch.Error, match=r"writes to 'table\.weight'"):
+        poptorch.trainingModel(Renormalised(), replicated(2))(indices)
+    bag = Function(lambda w, x: F.embedding_bag(x, w, scale_grad_by_freq=True).sum(), nn.Parameter(torch.ones(6, 2)))
+    with pytest.raises(poptorch.Error, match="scale_grad_by_freq"):
+        poptorch.trainingModel(bag)(indices)
