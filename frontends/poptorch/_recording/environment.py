@@ -75,7 +75,7 @@ def _following_modules(recorder: Recorder, module: torch.nn.Module) -> Iterator[
         if active.get() is not recorder:
             return
         recorder.modules.append(names.get(id(part), recorder.modules[-1] if recorder.modules else ""))
-        if recorder.tracks_gradients and part._get_backward_hooks()[1]:
+        if recorder.tracks_gradients and torch.nn.Module._get_backward_hooks(part)[1]:
             raise recorder.error(
                 f"The module '{recorder.modules[-1]}' has a hook from register_backward_hook, whose gradients are "
                 "those of whichever op PyTorch happens to run last. Use register_full_backward_hook."

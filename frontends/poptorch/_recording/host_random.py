@@ -60,7 +60,7 @@ class _Draw:
 
     __lt__, __le__ = (functools.partialmethod(_compare, compare=operator.lt),) * 2
     __gt__, __ge__ = (functools.partialmethod(_compare, compare=operator.gt),) * 2
-    __bool__ = __float__ = __array__ = __eq__ = __ne__ = __format__ = _refuse  # type: ignore[assignment]
+    __bool__ = __float__ = __array__ = __eq__ = __ne__ = __format__ = _refuse
 
 
 class HostDraws:

@@ -55,7 +55,8 @@ def _choose(recorder: Recorder, result: Any) -> Tensor:
     marks = [mark for mark in all_marks if _learns(paths[mark])]  # The others are metrics.
     finals = [x for x in marks if not any(x in paths[y] for y in marks if y is not x)]
     explicit = [x for x in finals if x in recorder.identity_losses]
-    if len(explicit) == 1:
+    combined = [path for path in map(gradient_path, named.values()) if len(path.intersection(finals)) > 1]
+    if len(explicit) == 1 and not any(explicit[0] in path for path in combined):
         return explicit[0]
 
     called_loss = {y for path, y in named.items() if path.endswith((".loss", "['loss']"))}

@@ -115,6 +115,7 @@ LOSSES = {
     "the key 'loss'": returning(lambda z, ce, l2: {"other": ce, "loss": z.var()}, lambda result: result["loss"]),
     "a focal loss from per-sample ones": Habit(per_sample, loss=last),
     "identity_loss overrides": returning(lambda z, ce, l2: (ce + l2, poptorch.identity_loss(z**2, "mean")), last),
+    "a marked loss is added to PyTorch's": returning(lambda z, ce, l2: ce + poptorch.identity_loss(l2 / 9, "none")),
     "marked losses are added": returning(
         lambda z, ce, l2: poptorch.identity_loss(ce, "none") + 0.1 * poptorch.identity_loss(l2, "none")
     ),
@@ -398,6 +399,7 @@ MODES = {
     "draws after a fixed seed": hidden(after_a_fixed_seed),
     "distributions": hidden(variational),
     "weight_norm": Habit(setup=lambda m: nn.utils.parametrizations.weight_norm(m.a)),
+    "a scripted layer": hidden(lambda m, h: m.c(h), setup=adding("c", lambda: torch.jit.script(nn.Linear(8, 8)))),
     "a forward hook": Habit(setup=lambda m: m.a.register_forward_hook(lambda module, args, h: h * 2)),
     "a vector times a matrix": hidden(lambda m, h: h + h[0] @ m.b.weight.T @ m.b.weight + torch.arange(8.0)),
 }
