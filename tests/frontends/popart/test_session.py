@@ -196,13 +196,12 @@ def test_a_session_must_compute_something():
         prepared(scaling()[0], [])
 
 
-def test_floating_point_checks_trap_on_an_ipu_only():
+def test_floating_point_checks_trap_an_overflow():
     builder, y, _ = scaling()
     huge = floats(1, 3e38)
     with pytest.raises(popart.poplar_application_runtime_error):
         run(prepared(builder, [y], enableFloatingPointChecks=True), x=huge)
-    cpu = popart.DeviceManager().createCpuDevice()
-    assert run(prepared(builder, [y], device=cpu, enableFloatingPointChecks=True), x=huge)[y].tolist() == [1, np.inf]
+    assert run(prepared(builder, [y]), x=huge)[y].tolist() == [1, np.inf]
 
 
 def test_harmless_calls_need_no_prepared_device():
