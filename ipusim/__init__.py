@@ -6,8 +6,3 @@ a `program.Program`, which is pure dataflow and plain data. `engine` runs a Prog
 Values are computed exactly as the ops define them. Tile layout, cycle counts and the IPU's random streams are not
 modelled.
 """
-
-from ipusim.aliases import alias_modules
-from ipusim.moved import MOVED_MODULES
-
-alias_modules(MOVED_MODULES)

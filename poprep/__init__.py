@@ -5,26 +5,26 @@ optimizers, ONNX import, the session core, checkpoints and reports.
 """
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from poprep.version import POPREP_VERSION
 from poprep_collectives.job import guard_job
 from poprep_collectives.launcher import owning_launch
 
 if TYPE_CHECKING:
     from ipusim.types import TensorType
-    from poprep.custom import CustomOp
-    from poprep.files import DamagedFileError
-    from poprep.preemption import preempted
-    from poprep.reporting import report
-    from poprep.storage.identity import executable_info
-    from poprep.storage.interchange import read_checkpoint, write_checkpoint
-    from poprep.storage.loading import load_checkpoint
-    from poprep.storage.manager import CheckpointManager
-    from poprep.storage.saving import save_checkpoint
-    from poprep.weightless import without_weights
+    from poprep.checkpoints.interchange import read_checkpoint, write_checkpoint
+    from poprep.checkpoints.loading import load_checkpoint
+    from poprep.checkpoints.manager import CheckpointManager
+    from poprep.checkpoints.saving import save_checkpoint
+    from poprep.compiler.custom import CustomOp
+    from poprep.files.atomic import DamagedFileError
+    from poprep.host.weightless import without_weights
+    from poprep.job.preemption import preempted
+    from poprep.reports import report
+    from poprep.session.identity import executable_info
 
-__version__: str = version("poprep")
+__version__: str = POPREP_VERSION
 
 __all__ = [
     "CheckpointManager",
@@ -44,18 +44,18 @@ __all__ = [
 
 # These are imported on first use, so that a program which saves nothing never loads h5py.
 _EXPORTS = {
-    "CheckpointManager": "poprep.storage.manager",
-    "CustomOp": "poprep.custom",
-    "DamagedFileError": "poprep.files",
+    "CheckpointManager": "poprep.checkpoints.manager",
+    "CustomOp": "poprep.compiler.custom",
+    "DamagedFileError": "poprep.files.atomic",
     "TensorType": "ipusim.types",
-    "executable_info": "poprep.storage.identity",
-    "load_checkpoint": "poprep.storage.loading",
-    "preempted": "poprep.preemption",
-    "read_checkpoint": "poprep.storage.interchange",
-    "report": "poprep.reporting",
-    "save_checkpoint": "poprep.storage.saving",
-    "without_weights": "poprep.weightless",
-    "write_checkpoint": "poprep.storage.interchange",
+    "executable_info": "poprep.session.identity",
+    "load_checkpoint": "poprep.checkpoints.loading",
+    "preempted": "poprep.job.preemption",
+    "read_checkpoint": "poprep.checkpoints.interchange",
+    "report": "poprep.reports",
+    "save_checkpoint": "poprep.checkpoints.saving",
+    "without_weights": "poprep.host.weightless",
+    "write_checkpoint": "poprep.checkpoints.interchange",
 }
 
 # At import, because a rank may fail long before it makes a session, and its peers would then wait for ever.

@@ -1,13 +1,11 @@
-"""A user's own `launch` and `collectives` modules never disturb poprep, whose packages once had those names."""
+"""A user's own `launch` and `collectives` modules never disturb poprep."""
 
 import os
-import pickle
 import subprocess
 import sys
 
 import pytest
 
-from poprep_collectives import Grouping, Layout, Operator
 from tests.jobs import POPRUN
 
 OWN = "raise SystemExit('poprep imported a module of the user')"
@@ -53,25 +51,3 @@ def test_the_pytest_plugin_leaves_a_project_that_never_uses_poprep_alone(tmp_pat
     )
     only_ours = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert "1 passed" in python(tmp_path, "-m", "pytest", "-p", "poprep.testing.plugin", env=only_ours)
-
-
-def test_the_earlier_names_give_the_same_modules(tmp_path):
-    script = """
-import collectives.job, launch.mpiexec, poprep_collectives.job, poprep_launch.mpiexec
-from collectives import Grouping, distributed
-from collectives.grouping import divisors
-from launch.poprun import main
-assert collectives.job is poprep_collectives.job and launch.mpiexec is poprep_launch.mpiexec
-assert Grouping is poprep_collectives.Grouping and distributed is poprep_collectives.distributed
-"""
-    python(tmp_path, "-c", script)
-
-
-def test_python_m_launch_is_still_poprun(tmp_path):
-    assert "0-3" in python(tmp_path, "-m", "launch", "--num-replicas=4", "--print-topology")
-
-
-def test_pickles_with_the_earlier_names_load(tmp_path):
-    values = [Grouping.strided(8, 2), Layout(8, 2, 1), Operator.MEAN]
-    (tmp_path / "old").write_bytes(pickle.dumps(values, protocol=0).replace(b"poprep_collectives", b"collectives"))
-    assert python(tmp_path, "-c", "import pickle; print(pickle.load(open('old', 'rb')))") == f"{values}\n"

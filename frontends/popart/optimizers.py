@@ -13,8 +13,8 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.types import BFLOAT16, FLOAT16, FLOAT32
 from popart.enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
-from poprep.optimizers import adam, adaptive, base, sgd
-from poprep.optimizers.hyper import Hyper
+from poprep.compiler.optimizers import adam, adaptive, base, sgd
+from poprep.compiler.optimizers.hyper import Hyper
 
 __all__ = [
     "SGD",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable as _Callable
 
-from poprep import reserved as _names
+from poprep.compiler import reserved as _names
 
 
 def _returning(prefix: str) -> _Callable[[], str]:

@@ -19,8 +19,8 @@ from popart.exceptions import OutOfMemoryException as OutOfMemoryException
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from poprep import weightless
-from poprep.files import write_once
+from poprep.host import weightless
+from poprep.job.together import write_once
 from poprep.onnx.files import ModelSource
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
 from popart._session.host_arrays import check_writable, in_place, typed
+from poprep.host.arrays import host_copy
+from poprep.job.agreement import agree
+from poprep.job.distribution import job_distribution, translated_errors
 from poprep.onnx.tensors import device_dtype, narrowed
 from poprep.session import SessionCore
-from poprep.session.agreement import agree
-from poprep.session.distribution import job_distribution, translated_errors
-from poprep.session.host_arrays import host_copy
 from poprep.session.weights import retrieved_shape
 
 _TRANSFERRED = ("weight", "optimizer_state", "accumulator", "loss_scale")

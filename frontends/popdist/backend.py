@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from poprep.session.agreement import agree
-from poprep.session.distribution import job_distribution, join_job
-from poprep.session.instances import current_instance, runs_as_instances
+from poprep.job.agreement import agree
+from poprep.job.distribution import job_distribution, join_job
+from poprep.job.instances import current_instance, runs_as_instances
 from poprep_collectives.participants import confined_to
 
 Result = TypeVar("Result")

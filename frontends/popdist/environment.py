@@ -6,8 +6,8 @@ import warnings
 from functools import cache
 
 from ipusim.errors import popart_exception
-from poprep.session.distribution import spreads
-from poprep.session.instances import current_instance, runs_as_instances
+from poprep.job.distribution import spreads
+from poprep.job.instances import current_instance, runs_as_instances
 
 
 def isPopdistEnvSet() -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from popart import DeviceConnectionType, DeviceInfo, DeviceManager, SessionOptions
 from popdist.environment import getDeviceId
-from poprep.session.instances import current_instance
+from poprep.job.instances import current_instance
 
 
 def configureSessionOptions(opts: SessionOptions, /) -> None:

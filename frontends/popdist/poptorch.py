@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 import poptorch
-from poprep.session.instances import current_instance, runs_as_instances
+from poprep.job.instances import current_instance, runs_as_instances
 from poptorch.options import _DistributedOptions
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ipusim.types import BFLOAT16, TensorType
-from poprep.session.agreement import checksum
+from poprep.job.agreement import checksum
 from poptorch._torch_internals import without_overrides
 from poptorch.poptorch_core import Error
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ipusim.ops.ctc import CtcBeamSearch
 from ipusim.ops.debugging import FLOAT_FORMATS, PrintTensor
 from ipusim.ops.shape import Identity
-from poprep.custom import user_ops
+from poprep.compiler.custom import user_ops
 from poptorch._annotations import Attribute as Attribute
 from poptorch._annotations import MultiConv as MultiConv
 from poptorch._annotations import NameScope as NameScope

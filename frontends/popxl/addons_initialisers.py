@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from poprep.weightless import is_weightless, placeholder
+from poprep.host.weightless import is_weightless, placeholder
 
 
 def wrap_addons_initialisers() -> None:

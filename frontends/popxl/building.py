@@ -18,7 +18,7 @@ from ipusim.errors import popart_exception
 from ipusim.op import Op, as_tuple
 from ipusim.ops.shape import Assign, Identity
 from ipusim.types import Shape
-from popart._internal import ir as _ir
+from popart import bindings as _ir
 from popxl import dtypes
 from popxl.checks import check_in_graph, check_tensor_ipu_and_tile_set
 from popxl.context import get_current_context

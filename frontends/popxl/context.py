@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 from ipusim.site import MAIN, WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST, Site, user_source
-from popart._internal import ir as _ir
+from popart import bindings as _ir
 from popxl.tensorlocation import ExecutionContext
 
 if TYPE_CHECKING:

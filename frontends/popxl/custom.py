@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from poprep.custom import ADDERS, CustomOp
+from poprep.compiler.custom import ADDERS, CustomOp
 from popxl.building import apply, operands
 from popxl.tensor import Tensor
 

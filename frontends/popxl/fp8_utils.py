@@ -8,7 +8,7 @@ import numpy as np
 
 from ipusim.formats import to_float8
 from ipusim.types import is_float
-from poprep.float8_scale import LARGEST_SCALE, best_scale_for
+from poprep.addons.float8_scale import LARGEST_SCALE, best_scale_for
 from popxl import dtypes
 from popxl.arrays import as_array
 

@@ -14,8 +14,8 @@ import numpy as np
 
 import popdist.popart
 from ipusim import graph as core
-from popart._internal import ir as _ir
-from poprep.session.distribution import check_replicas
+from popart import bindings as _ir
+from poprep.job.distribution import check_replicas
 from poprep_collectives import Grouping
 from popxl.dot import to_dot
 from popxl.graph import Graph

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from popart import VariableRetrievalMode, VariableSettings
-from popart._internal import ir as _ir
+from popart import bindings as _ir
 from poprep_collectives import Grouping
 from poprep_collectives.errors import GroupingError
 from poprep_collectives.grouping import divisors

@@ -71,8 +71,8 @@ def most_bytes(program: Program) -> int:
     return state + values * (2 + program.execution.pipeline_stages)
 
 
-def measure_memory(schedule: Schedule, program: Program | None = None) -> Memory:
-    """Follow each buffer from the step that makes it to the last that needs it. `program` is not needed."""
+def measure_memory(schedule: Schedule) -> Memory:
+    """Follow each buffer from the step that makes it to the last that needs it."""
     lives = _Lives()
     lives.visit(schedule.main)
     end = max(len(lives.steps) - 1, 0)

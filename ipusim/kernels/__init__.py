@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from ipusim.kernels.routines import Routine
     from ipusim.kernels.sparse_sums import sparse_sum
     from ipusim.kernels.term_tables import is_exact, write_each, write_sum
-    from ipusim.kernels.thin_products import outer_products, sum_of_outer_products
 
 FEWEST_ELEMENTS = 1 << 14
 """Compile a formula only for tensors at least this large on one replica: compiling takes tens of milliseconds."""
@@ -61,11 +60,9 @@ _COMPILED = {
     "is_exact": "term_tables",
     "multiply": "products",
     "narrowed": "packing",
-    "outer_products": "thin_products",
     "prepared": "formulas",
     "rounded": "rounding",
     "sparse_sum": "sparse_sums",
-    "sum_of_outer_products": "thin_products",
     "widened": "packing",
     "write_each": "term_tables",
     "write_sum": "term_tables",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ipusim.op import Composite
-from poprep.custom import CustomOp
+from poprep.compiler.custom import CustomOp
 
 
 class AddonsOp(CustomOp, abstract=True):

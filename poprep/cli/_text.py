@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ipusim.errors import popart_exception
-from poprep.files import local_path
+from poprep.files.atomic import local_path
 
 PROGRESS_DELAY = 1.0
 

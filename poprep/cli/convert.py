@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ipusim.errors import popart_exception
+from poprep.checkpoints import interchange
+from poprep.checkpoints.formats.safetensors_file import files_replaced_by, write_as_safetensors
+from poprep.checkpoints.selection import Choice, Selection, selected
+from poprep.checkpoints.source import Source
 from poprep.cli._text import file_name, progress
-from poprep.files import writable_path
-from poprep.storage import interchange
-from poprep.storage.dtypes import EXTENDED_FLOATS, named_dtype
-from poprep.storage.safetensors_file import files_replaced_by, write_as_safetensors
-from poprep.storage.selection import Choice, Selection, selected
-from poprep.storage.source import Source
+from poprep.files.atomic import writable_path
+from poprep.files.dtypes import EXTENDED_FLOATS, named_dtype
 
 _FLOATS = ["float16", "float32", "float64", *(dtype.name for dtype in EXTENDED_FLOATS)]
 _OTHER_FORMATS = re.compile(

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from poprep.checkpoints.checkpoint_file import CheckpointFile
+from poprep.checkpoints.interchange import open_tensors
 from poprep.cli._text import file_name, progress, shown
-from poprep.storage.checkpoint_file import CheckpointFile
-from poprep.storage.interchange import open_tensors
 
 _CHUNK = 1 << 20
 

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from ipusim.errors import popart_exception
+from poprep.checkpoints.checkpoint_file import CheckpointFile, open_checkpoint
+from poprep.checkpoints.folder import Health, numbered_files
+from poprep.checkpoints.interchange import ExecutableVariables, open_tensors, stored_format
+from poprep.checkpoints.source import Source
 from poprep.cli._text import file_name, progress, shown, table
-from poprep.files import DamagedFileError
-from poprep.storage.checkpoint_file import CheckpointFile, open_checkpoint
-from poprep.storage.container import piece_length
-from poprep.storage.dtypes import EXTENDED_FLOATS, dtype_name, is_real
-from poprep.storage.folder import Health, numbered_files
-from poprep.storage.interchange import ExecutableVariables, open_tensors, stored_format
-from poprep.storage.source import Source
+from poprep.files.atomic import DamagedFileError
+from poprep.files.container import piece_length
+from poprep.files.dtypes import EXTENDED_FLOATS, dtype_name, is_real
 
 _LONGEST_ARRAY = 64
 _LONGEST_CELL = 60

@@ -31,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the report, and write the files that were asked for."""
-    from poprep.reporting.command import figures_of_command, popdist_variables
-    from poprep.reporting.comparison import comparison_table
-    from poprep.reporting.saved import figures_of_file, output_paths
-    from poprep.reporting.text import as_text, table_as_text
+    from poprep.reports.command import figures_of_command, popdist_variables
+    from poprep.reports.comparison import comparison_table
+    from poprep.reports.saved import figures_of_file, output_paths
+    from poprep.reports.text import as_text, table_as_text
 
     file, command = _file_or_command(arguments)
     outputs = output_paths({form: getattr(arguments, form) for form in ("html", "svg", "trace")})

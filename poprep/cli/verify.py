@@ -12,11 +12,11 @@ from itertools import chain
 from pathlib import Path
 
 from ipusim.errors import popart_exception
+from poprep.checkpoints.folder import numbered_files
+from poprep.checkpoints.interchange import open_tensors, stored_format
 from poprep.cli._text import file_name, progress
-from poprep.files import DamagedFileError
-from poprep.storage.container import Container
-from poprep.storage.folder import numbered_files
-from poprep.storage.interchange import open_tensors, stored_format
+from poprep.files.atomic import DamagedFileError
+from poprep.files.container import Container
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

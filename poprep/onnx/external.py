@@ -20,9 +20,9 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
-from poprep.files import DamagedFileError
-from poprep.session.host_arrays import adopted
-from poprep.weightless import is_weightless
+from poprep.files.atomic import DamagedFileError
+from poprep.host.arrays import adopted
+from poprep.host.weightless import is_weightless
 
 LARGE_BYTES = 128 << 20
 """What is read from a file of this size rests in the host's temporary files, rather than in memory or in the model."""

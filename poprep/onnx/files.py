@@ -13,7 +13,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ipusim.errors import popart_exception
-from poprep.files import DamagedFileError
+from poprep.files.atomic import DamagedFileError
+from poprep.host.arrays import adopted
 from poprep.onnx import external, wire
 from poprep.onnx.marks import BUILDER
 from poprep.onnx.structure import all_graphs, all_tensors, sorted_nodes
@@ -21,7 +22,6 @@ from poprep.onnx.tensors import data_size, host_dtype, set_data, to_array
 from poprep.onnx.writing import GRAPH, INITIALIZER
 from poprep.onnx.writing import serialise as serialise
 from poprep.onnx.writing import write_model as write_model
-from poprep.session.host_arrays import adopted
 
 ModelSource = bytes | str | os.PathLike[str] | onnx.ModelProto
 

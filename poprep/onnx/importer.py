@@ -22,6 +22,7 @@ from ipusim.ops.shape import Assign, Identity
 from ipusim.site import Site
 from ipusim.types import INT32, TensorType, check
 from ipusim.value import Value
+from poprep.compiler.training.seeds import Seeds
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.marks import notes_of, site_of
 from poprep.onnx.pytorch_notes import training_marks
@@ -29,7 +30,6 @@ from poprep.onnx.registry import ONNX, Converter, OnnxNode, add_note
 from poprep.onnx.statics import Statics
 from poprep.onnx.structure import describe, sorted_nodes
 from poprep.onnx.tensors import attribute_value, narrowed, to_array
-from poprep.training.seeds import Seeds
 
 
 @dataclass(frozen=True)

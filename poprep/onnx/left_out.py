@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
+from poprep.host.weightless import LEFT_OUT_FILE, is_weightless
 from poprep.onnx import external
 from poprep.onnx.tensors import element_type, in_typed_field
-from poprep.weightless import LEFT_OUT_FILE, is_weightless
 
 _FEWEST_LEFT_OUT = 4096
 """Smaller tensors, and those of integers, are kept, because their values may decide shapes."""

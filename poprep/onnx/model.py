@@ -13,7 +13,8 @@ from ipusim.ops.shape import Detach, Identity
 from ipusim.ops.transfer import HostLoad
 from ipusim.state import Stream, Variable
 from ipusim.types import TensorType, check, is_float
-from poprep import reserved
+from poprep.compiler import reserved
+from poprep.compiler.training.model import Model
 from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.export_losses import check_export
@@ -24,7 +25,6 @@ from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX, schema_of
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
 from poprep.onnx.tensors import attribute_value, device_dtype, narrowed, static_type, to_array
 from poprep.onnx.trainable import untrained
-from poprep.training.model import Model
 
 OPSETS = range(6, onnx.defs.onnx_opset_version() + 1)
 _NEWEST_READ = min(29, OPSETS[-1])

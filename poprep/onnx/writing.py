@@ -17,8 +17,9 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from ipusim.errors import popart_exception
-from poprep.file_formats import format_in, other_format_error
-from poprep.files import replacing, writable_path
+from poprep.files.atomic import replacing, writable_path
+from poprep.files.formats import format_in, other_format_error
+from poprep.host.weightless import LEFT_OUT_FILE
 from poprep.onnx import external, wire
 from poprep.onnx.marks import BUILDER
 from poprep.onnx.structure import all_tensors
@@ -31,7 +32,6 @@ from poprep.onnx.tensors import (
     set_data,
     to_array,
 )
-from poprep.weightless import LEFT_OUT_FILE
 
 GRAPH, INITIALIZER = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 

@@ -4,8 +4,8 @@ A front end checks its user's arguments and drives a `SessionCore`. The rest of 
 and knows nothing else of the session.
 """
 
+from poprep.job.distribution import Distribution, distribute
 from poprep.session.core import SessionCore
-from poprep.session.distribution import Distribution, distribute
 from poprep.session.protocol import Session, Traits, core_of
 
 __all__ = ["Distribution", "Session", "SessionCore", "Traits", "core_of", "distribute"]

@@ -14,16 +14,16 @@ from ipusim.errors import popart_runtime_error
 from ipusim.program import Program
 from ipusim.site import MAIN, WEIGHTS_TO_HOST
 from ipusim.state import Variable
-from poprep import weightless
-from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, joint_runs
+from poprep.host import weightless
+from poprep.host.arrays import collect_dropped_sessions
+from poprep.job.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, joint_runs
+from poprep.job.distribution import Distribution, translated_errors
+from poprep.job.interrupts import interrupts_deferred
 from poprep.session.capacity import check_tensors
 from poprep.session.checks import requested_checks
 from poprep.session.device_variables import DeviceVariables
-from poprep.session.distribution import Distribution, translated_errors
 from poprep.session.drift import check_instances_start_alike, out_of_sync
 from poprep.session.facts import program_facts
-from poprep.session.host_arrays import collect_dropped_sessions
-from poprep.session.interrupts import interrupts_deferred
 from poprep.session.protocol import Traits
 from poprep.session.weights import HostWeights
 
@@ -57,7 +57,6 @@ class SessionCore:
         self.device.is_weightless |= any(map(weightless.is_placeholder, host.values()))  # An Ir outlives the block.
         collect_dropped_sessions(sum(array.nbytes for array in host.values()))
         self.weights = HostWeights(self.device, host, stale)
-        weightless.session_made(self)
         if not self.device.is_weightless:
             check_tensors(program, distribution.layout, self.host)
         if distribution.layout.ranks > 1:

@@ -17,9 +17,9 @@ from ipusim.errors import popart_exception
 from ipusim.formats import narrowed
 from ipusim.program import Program
 from ipusim.state import Variable
-from poprep import weightless
+from poprep.host import weightless
+from poprep.job.distribution import Distribution, translated_errors
 from poprep.session.capacity import check_capacity
-from poprep.session.distribution import Distribution, translated_errors
 from poprep.session.uniformity import Uniformity
 from poprep_collectives.transport import Messages
 

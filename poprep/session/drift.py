@@ -10,9 +10,9 @@ import numpy as np
 from ipusim.engine import Rows
 from ipusim.errors import popart_runtime_error
 from ipusim.state import Variable
-from poprep.session.agreement import agree, checksum, exchange
+from poprep.job.agreement import agree, checksum, exchange
+from poprep.job.distribution import translated_errors
 from poprep.session.device_variables import DeviceVariables
-from poprep.session.distribution import translated_errors
 
 _PRIVATE_ROLES = ("accumulator", "seed", "rng_state")  # Each replica is meant to have its own.
 _CALL = "a check that replicas are in sync"

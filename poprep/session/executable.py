@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from poprep.files import write_once
-from poprep.session.distribution import Distribution
-from poprep.storage.identity import ExecutableInfo, Identity
+from poprep.job.distribution import Distribution
+from poprep.job.together import write_once
+from poprep.session.identity import ExecutableInfo, Identity
 
 if TYPE_CHECKING:
-    from poprep.storage.executable_file import Executable
+    from poprep.session.executable_file import Executable
 
 _log = logging.getLogger("popart.session")
 
@@ -40,7 +40,7 @@ class ExecutableSource(ABC):
     def fill_cache(self, contents: Callable[[], Executable]) -> None:
         """Write the file unless it was found. The ranks of a spread job return once it exists."""
         if self.folder:
-            from poprep.storage import cache
+            from poprep.session import cache
 
             path = self.folder / f"{self.identity.hash}.popef"
 
@@ -52,7 +52,7 @@ class ExecutableSource(ABC):
 
     def _lookup(self, identify: Callable[[list[str]], Identity]) -> Iterator[tuple[Path, Executable]]:
         if self.folder:
-            from poprep.storage import cache
+            from poprep.session import cache
 
             yield from cache.lookup(self.folder, identify)
 

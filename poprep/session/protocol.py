@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 import numpy as np
 
 if TYPE_CHECKING:
-    from poprep.optimizers.base import Optimizer
+    from poprep.compiler.optimizers.base import Optimizer
     from poprep.session.core import SessionCore
     from poprep.session.executable import ExecutableSource
 

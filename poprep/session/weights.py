@@ -17,10 +17,10 @@ from ipusim.formats import narrowed
 from ipusim.site import WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
 from ipusim.spilling import page_out
 from ipusim.state import Variable
-from poprep import weightless
-from poprep.session.agreement import SEEDING_REMEDY, agree, checksum, describe, exchange
+from poprep.host import weightless
+from poprep.host.arrays import adopted, host_array, host_copy
+from poprep.job.agreement import SEEDING_REMEDY, agree, checksum, describe, exchange
 from poprep.session.device_variables import DeviceVariables
-from poprep.session.host_arrays import adopted, host_array, host_copy
 from poprep.session.viewed_files import ViewedFile
 
 _viewers: weakref.WeakSet[HostWeights] = weakref.WeakSet()

@@ -20,7 +20,7 @@ from ipusim.ops.normalization import layer_norm
 from ipusim.ops.shape import Transpose
 from ipusim.ops.softmax import Softmax
 from ipusim.ops.windows import Sliding
-from poprep.autodiff import backpropagate
+from poprep.compiler.autodiff import backpropagate
 from poprep_collectives import Grouping, Operator
 from tests.running import assert_same_bits, build, run, run_on_layout, run_once, types_of
 

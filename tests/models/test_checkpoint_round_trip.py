@@ -12,7 +12,7 @@ import popart
 import poprep
 from poprep.cli import main
 from tests.frontends.popart.sessions import prepared, run
-from tests.poprep.storage.sessions import holding
+from tests.poprep.checkpoints.sessions import holding
 
 MODEL = "distilbert/distilgpt2"
 TOKENS = np.array([464, 3797, 3332, 319, 262, 2603, 290, 21256, 13], np.int32)

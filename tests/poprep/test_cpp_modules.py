@@ -9,8 +9,8 @@ import pytest
 import poprep
 import popxl
 from ipusim.errors import popart_exception
-from poprep import cpp_modules
 from poprep.addons import AllGatherStrided
+from poprep.compiler import cpp_modules
 from popxl.context import get_current_context
 from tests.frontends.popxl.programs import per_replica, values
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ipusim.errors import popart_exception
-from poprep.files import replacing
+from poprep.files.atomic import replacing
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -29,9 +29,9 @@ PUBLIC_MODULES = str.split("""
     popxl.ops.negative_log_likelihood popxl.ops.utils popxl.ops.var_updates popxl.transforms popxl.transforms.autodiff
 """)
 RETURNED_CLASSES = (
-    "poprep.reporting:Report",
-    "poprep.storage.checkpoint_file:CheckpointFile",
-    "poprep.storage.identity:ExecutableInfo",
+    "poprep.reports:Report",
+    "poprep.checkpoints.checkpoint_file:CheckpointFile",
+    "poprep.session.identity:ExecutableInfo",
 )
 COMMANDS = {"poprep": "poprep.cli:main", "poprun": "launch.poprun:main"}
 # These make their methods on demand. The other ONNX opsets come from the same code.
@@ -152,7 +152,7 @@ def stored():
     from ipusim import site, state
     from ipusim.op import OPS, Composite
     from poprep import CustomOp
-    from poprep.storage import codec
+    from poprep.session import codec
 
     import_module("poprep.addons")
     classes = {name: kind for name, kind in codec._CLASSES.items() if name[0] != "_"}

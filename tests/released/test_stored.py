@@ -13,11 +13,11 @@ import pytest
 import popart
 import poprep
 from ipusim.listing import listing
-from poprep.storage import codec
-from poprep.storage.executable_file import read_program
+from poprep.session import codec
+from poprep.session.executable_file import read_program
 from tests.released import snapshots
 
-KEPT = Path(__file__).parents[1] / "poprep/storage/files/executable-v1.popef"
+KEPT = Path(__file__).parents[1] / "poprep/checkpoints/files/executable-v1.popef"
 
 each_release = pytest.mark.parametrize("release", snapshots.RELEASES, ids=lambda folder: folder.name)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.site import Site
 from ipusim.types import check
-from popart._internal import ir as _ir
+from popart import bindings as _ir
 from poprep import addons
 from poprep_collectives import Grouping
 

@@ -33,9 +33,10 @@ from popart.options import SessionOptions
 from popart.stepio import IStepIO, synthetic_inputs
 from popart.tensorinfo import TensorInfo
 from popart.weights import IWeightsIO, Weights
-from poprep.files import replacing
+from poprep.checkpoints.optimizer_state import replace_optimizer
+from poprep.files.atomic import replacing
+from poprep.reports.review import answer_request
 from poprep.session import SessionCore, Traits
-from poprep.storage.optimizer_state import replace_optimizer
 
 _log = logging.getLogger("popart.session")
 
@@ -75,6 +76,7 @@ class BaseSession:
         rules = optimizer._core() if optimizer else None
         known = Traits(self._name, self._device.ipuVersion, self._executable, bool(optimizer), rules)
         self._core = core = SessionCore(program, host, self._distribution, shared, replace(known, **traits))
+        answer_request(core)
         self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
         requested = requested_seed(options)
         self._randomness = Randomness(core, self._device, seed if requested is None else requested)

@@ -13,13 +13,13 @@ from popart._internal.records import Record
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType
 from popart.options import SessionOptions
-from poprep.custom import definitions_digest
+from poprep.compiler.custom import definitions_digest
+from poprep.compiler.training.seeds import SEED_NAME
 from poprep.session import Distribution
 from poprep.session.executable import ExecutableSource
-from poprep.training.seeds import SEED_NAME
 
 if TYPE_CHECKING:
-    from poprep.storage.executable_file import Executable
+    from poprep.session.executable_file import Executable
 
 _NOT_HASHED = frozenset(
     str.split("""
@@ -51,7 +51,7 @@ class CacheClient(ExecutableSource):
 
     def _describe(self, program: Program, iterations: int, trains: bool) -> Executable:
         """A file's contents, without variables."""
-        from poprep.storage.executable_file import Executable
+        from poprep.session.executable_file import Executable
 
         options, device = self.options, self.device
         types = {name: (s.type, s.direction) for name, s in program.streams.items()}

@@ -30,11 +30,11 @@ from popart.enums import (
 from popart.locations import TensorLocation
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
-from poprep.optimizers.base import Batching
-from poprep.training import hyperparameters
-from poprep.training.model import Model
-from poprep.training.settings import Anchor, AutomaticScaling, Location, Locations, Placement, StepSettings
-from poprep.training.step import build_program
+from poprep.compiler.optimizers.base import Batching
+from poprep.compiler.training import hyperparameters
+from poprep.compiler.training.model import Model
+from poprep.compiler.training.settings import Anchor, AutomaticScaling, Location, Locations, Placement, StepSettings
+from poprep.compiler.training.step import build_program
 
 _MODES: dict[VirtualGraphMode, Any] = {
     VirtualGraphMode.Off: "off",

@@ -17,7 +17,6 @@ from ipusim.program import Program
 from ipusim.types import is_float
 from popart._session.caching import CacheClient
 from popart._session.compilation import compile_model, hyperparameter_values, initial_optimizer_state
-from popart._session.fingerprint import structure_digest, value_digests
 from popart._session.inspection import check_computes
 from popart._session.placement import ipus_per_replica
 from popart.builder import InputShapeInfo
@@ -27,7 +26,12 @@ from popart.enums import DeviceType
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from poprep.files import write_once
+from poprep.compiler.training.seeds import ROUNDING_STATE_NAME, SEED_NAME
+from poprep.compiler.training.sharding import filled
+from poprep.files.digests import digest
+from poprep.job.agreement import agree
+from poprep.job.together import jointly, write_once
+from poprep.onnx.fingerprint import structure_digest, value_digests
 from poprep.onnx.model import initial_values, saved_state_names
 from poprep.onnx.pytorch_notes import training_marks
 from poprep.onnx.registry import CONVERTERS, ONNX
@@ -35,14 +39,10 @@ from poprep.onnx.structure import all_nodes
 from poprep.onnx.tensors import narrowed, to_array
 from poprep.onnx.trainable import untrained
 from poprep.session import Distribution, SessionCore
-from poprep.session.agreement import agree
-from poprep.storage.errors import jointly
-from poprep.storage.identity import Identity, digest
-from poprep.training.seeds import ROUNDING_STATE_NAME, SEED_NAME
-from poprep.training.sharding import filled
+from poprep.session.identity import Identity
 
 if TYPE_CHECKING:
-    from poprep.storage.executable_file import Executable
+    from poprep.session.executable_file import Executable
 
 FileName = str | os.PathLike[str]
 
@@ -115,7 +115,7 @@ class ModelExecutable(CacheClient):
 
     def load(self, path: FileName, optimizer: Optimizer | None, host: Mapping[str, np.ndarray]) -> Build:
         """Read a file's Program. Initializers that are variables keep their values in `host`."""
-        from poprep.storage.executable_file import read_executable
+        from poprep.session.executable_file import read_executable
 
         agree(self.distribution, "loadExecutable")
         executable = jointly(self.distribution, "loadExecutable", lambda: read_executable(path))
@@ -154,7 +154,7 @@ class ModelExecutable(CacheClient):
             )
 
     def save(self, path: FileName, core: SessionCore, with_identity: bool, with_variables: bool) -> None:
-        from poprep.storage.executable_file import EXECUTABLE_NAME, located, write_executable
+        from poprep.session.executable_file import EXECUTABLE_NAME, located, write_executable
 
         executable = self.contents(core, with_variables)
         if not with_identity:
@@ -164,7 +164,7 @@ class ModelExecutable(CacheClient):
         )
 
     def save_variables(self, path: FileName, core: SessionCore) -> None:
-        from poprep.storage.executable_file import VARIABLES_NAME, Executable, located, write_executable
+        from poprep.session.executable_file import VARIABLES_NAME, Executable, located, write_executable
 
         executable = Executable(self.identity.hash, variables=self._variables(core))
         write_once(

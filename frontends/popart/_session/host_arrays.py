@@ -8,8 +8,8 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.types import FLOAT8S
+from poprep.files import dtypes
 from poprep.onnx.tensors import device_dtype
-from poprep.storage import dtypes
 
 _BYTE = np.dtype(np.uint8)
 

@@ -6,9 +6,9 @@ import onnx
 
 from popart.builder.tensor_settings import InputShapeInfo
 from popart.options import SessionOptions
+from poprep.compiler.training.model import Model
 from poprep.onnx.importer import ImportSettings
 from poprep.onnx.model import import_model
-from poprep.training.model import Model
 
 
 def import_for_session(

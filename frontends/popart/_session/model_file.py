@@ -13,15 +13,15 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_runtime_error
-from poprep import reserved
-from poprep.file_sets import replacing_set
-from poprep.files import replacing, writable_path
+from poprep.compiler import reserved
+from poprep.files.atomic import replacing, writable_path
+from poprep.files.sets import replacing_set
+from poprep.host.weightless import is_weightless
 from poprep.onnx import external
 from poprep.onnx.files import ModelSource, read_apart
 from poprep.onnx.structure import all_graphs
 from poprep.onnx.tensors import data_size, element_type, host_dtype, raw_bytes, to_array
 from poprep.onnx.writing import save_initializers, write_model
-from poprep.weightless import is_weightless
 
 
 class Checkpoint:

@@ -8,7 +8,7 @@ from ipusim.ops.float8 import set_scale_checks
 from ipusim.state import Numerics
 from ipusim.types import check
 from popart.options import SessionOptions
-from poprep.training.model import Model
+from poprep.compiler.training.model import Model
 
 _ENGINE_OPTIONS = {
     "enableStochasticRounding": "prng.enableStochasticRounding",

@@ -16,9 +16,9 @@ from popart._session.host_arrays import host_dtype
 from popart.dataflow import DataFlow
 from popart.enums import AnchorReturnTypeId
 from popart.options import SessionOptions
+from poprep.compiler.training.anchors import anchor_stream
 from poprep.session import SessionCore
 from poprep.session.capacity import check_fits
-from poprep.training.anchors import anchor_stream
 
 _log = logging.getLogger("popart.devicex")
 

@@ -33,7 +33,7 @@ def review_program(session: Session, options: SessionOptions, device: DeviceInfo
     if device.type not in (DeviceType.Ipu, DeviceType.OfflineIpu):
         return
     from ipusim.devices import ARCHITECTURES
-    from poprep.reporting.fitting import find_excess
+    from poprep.reports.fitting import find_excess
 
     excess = find_excess(core.program, ARCHITECTURES[device.ipuVersion])
     if excess and excess.is_certain:
@@ -48,7 +48,7 @@ def summary_report(session: Session) -> str:
 
 
 def _report(session: Session) -> Any:
-    from poprep.reporting import report
+    from poprep.reports import report
 
     return report(session, os.environ.get("POPREP_REPORT_SYSTEM", "").strip() or None)
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
 from popart.devices import DeviceInfo
+from poprep.compiler.training.seeds import ROUNDING_STATE_NAME, SEED_NAME
+from poprep.job.agreement import exchange
 from poprep.session import SessionCore
-from poprep.session.agreement import exchange
-from poprep.training.seeds import ROUNDING_STATE_NAME, SEED_NAME
 
 _log = logging.getLogger("popart.session")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ipusim.site import user_source
 from ipusim.types import check
-from poprep.files import replacing
+from poprep.files.atomic import replacing
 
 _ids = itertools.count(1)
 _logs: dict[Path, list[dict[str, Any]]] = {}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ipusim.types import TensorType, check
-from popart._internal.ir import ReplicaGrouping
+from popart.bindings import ReplicaGrouping
 from popart.commgroup import CommGroup
 from popart.enums import CommGroupType, ExchangeStrategy, ReplicatedStreamMode, TileSet, VariableRetrievalMode
 from popart.tensorinfo import TensorInfo

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.utils.data
 
-from poprep.session.instances import runs_as_instances
+from poprep.job.instances import runs_as_instances
 from poptorch._data.background import AsynchronousDataAccessor
 from poptorch._data.order import attribute_of
 from poptorch._data.plan import Place, planned

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from poprep.session.instances import runs_as_instances
+from poprep.job.instances import runs_as_instances
 from poptorch._data.order import Split, attribute_of, chunks, sampled, shuffled
 from poptorch._options.groups import _DistributedOptions
 from poptorch._options.store import require

@@ -10,8 +10,8 @@ import torch
 
 from ipusim.site import MAIN
 from popart._session.inspection import tensor_types
-from poprep import reserved
-from poprep.optimizers.base import Optimizer
+from poprep.compiler import reserved
+from poprep.compiler.optimizers.base import Optimizer
 from poptorch._arguments import Arguments
 from poptorch._executing import devices
 from poptorch._executing.results import data_flow, joined, results

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from poprep.files import write_once
+from poprep.compiler.training.anchors import anchor_stream
+from poprep.job.together import write_once
 from poprep.onnx.marks import Sharing
-from poprep.training.anchors import anchor_stream
 from poptorch._arguments import Arguments
 from poptorch._executing.compiled import Compiled
 from poptorch._executing.runner import Runner
@@ -36,7 +36,7 @@ from poptorch.options import Options
 from poptorch.poptorch_core import Error
 
 if TYPE_CHECKING:
-    from poprep.storage.executable_file import Executable
+    from poprep.session.executable_file import Executable
 
 FileName = str | os.PathLike[str]
 
@@ -65,7 +65,7 @@ class Saved:
 
 def write(path: FileName, runner: Runner, export_model: bool, save_rng_state: bool) -> None:
     """Write the file, which appears whole or not at all. Every rank calls this."""
-    from poprep.storage.executable_file import located, write_executable
+    from poprep.session.executable_file import located, write_executable
     from poptorch._options.stored import options_as_data
 
     variant, module = runner.variant, runner.module
@@ -100,7 +100,7 @@ def write(path: FileName, runner: Runner, export_model: bool, save_rng_state: bo
 
 def read(path: FileName) -> Saved:
     """Read a file of any version. Like any pickle, that can run code."""
-    from poprep.storage.executable_file import located, read_executable
+    from poprep.session.executable_file import located, read_executable
     from poptorch._options.stored import options_from_data
 
     executable = read_executable(located(Path(path), "model.poptorch"))

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from poprep.host.arrays import host_copy
 from poprep.session import SessionCore
-from poprep.session.host_arrays import host_copy
 from poprep.session.weights import retrieved_shape
 from poptorch._executing import watching
 from poptorch._tensors import contents_checksum, narrow_dtype, overlapping, to_array, to_tensor

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from poprep import reserved
-from poprep.optimizers import adam, sgd
-from poprep.optimizers.base import Optimizer
+from poprep.compiler import reserved
+from poprep.compiler.optimizers import adam, sgd
+from poprep.compiler.optimizers.base import Optimizer
+from poprep.host.arrays import host_copy
 from poprep.session import SessionCore
-from poprep.session.host_arrays import host_copy
 from poptorch import optim
 from poptorch._guards.values import fingerprint
 from poptorch._tensors import to_tensor

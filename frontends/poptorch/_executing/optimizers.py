@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from poprep.optimizers import adam, adaptive, sgd
-from poprep.optimizers.base import ClipGroup, Optimizer, Settings
-from poprep.optimizers.hyper import Hyper
+from poprep.compiler.optimizers import adam, adaptive, sgd
+from poprep.compiler.optimizers.base import ClipGroup, Optimizer, Settings
+from poprep.compiler.optimizers.hyper import Hyper
 from poptorch import optim
 from poptorch._tensors import device_dtype
 from poptorch.poptorch_core import Error

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from poprep.compiler.optimizers.base import Optimizer
+from poprep.job.agreement import exchange
+from poprep.job.interrupts import interrupts_deferred
 from poprep.onnx.marks import Sharing
-from poprep.optimizers.base import Optimizer
-from poprep.session.agreement import exchange
-from poprep.session.interrupts import interrupts_deferred
 from poptorch._arguments import Arguments
 from poptorch._executing import hooks, optimizers
 from poptorch._executing.compiled import Compiled

@@ -18,10 +18,11 @@ from popart._session.base import BaseSession
 from popart._session.caching import CacheClient
 from popart._session.compilation import compile_imported, hyperparameter_values, initial_optimizer_state
 from popart._session.placement import ipus_per_replica
-from poprep.custom import CustomOp
-from poprep.optimizers.base import Optimizer
-from poprep.storage.identity import Identity, array_digest, digest
-from poprep.training.sharding import filled
+from poprep.compiler.custom import CustomOp
+from poprep.compiler.optimizers.base import Optimizer
+from poprep.compiler.training.sharding import filled
+from poprep.files.digests import array_digest, digest
+from poprep.session.identity import Identity
 from poptorch._executing.results import data_flow
 from poptorch._recording.host_call import HostCall
 from poptorch._recording.model import Recording
@@ -29,7 +30,7 @@ from poptorch.options import Options
 from poptorch.poptorch_core import Error
 
 if TYPE_CHECKING:
-    from poprep.storage.executable_file import Executable
+    from poprep.session.executable_file import Executable
 
 _FILLED_ROLES = ("accumulator", "loss_scale", "seed", "rng_state")
 _OWN_FACTS = ("the model and its arguments", "the outputs", "the optimizer")

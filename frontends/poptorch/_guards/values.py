@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from poprep.session.agreement import checksum
+from poprep.job.agreement import checksum
 from poptorch._tensors import contents_checksum
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, Enum, np.generic, torch.dtype, torch.device)

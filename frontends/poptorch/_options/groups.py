@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from poprep.session.distribution import spreads
-from poprep.session.instances import current_instance, runs_as_instances
+from poprep.job.distribution import spreads
+from poprep.job.instances import current_instance, runs_as_instances
 from poptorch._logging import logger
 from poptorch._options.store import OptionStore, count, member, require
 from poptorch.enums import HalfFloatCastingBehavior, MeanReductionStrategy, ReductionType

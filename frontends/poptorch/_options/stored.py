@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from poprep.storage.values import Decoder, Encoder
+from poprep.files.values import Decoder, Encoder
 from poptorch import enums
 from poptorch._options import strategies
 from poptorch._options.store import OptionStore

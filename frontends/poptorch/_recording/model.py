@@ -16,8 +16,8 @@ from ipusim.ops.transfer import HostLoad
 from ipusim.site import Site
 from ipusim.state import Stream, Variable
 from ipusim.types import TensorType
-from poprep.training.editing import downstream
-from poprep.training.model import Model
+from poprep.compiler.training.editing import downstream
+from poprep.compiler.training.model import Model
 from poptorch._arguments import Arguments
 from poptorch._guards.reads import Guard, Place, Write
 from poptorch._recording.environment import one_at_a_time, recording

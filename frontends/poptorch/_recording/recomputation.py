@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from poprep.training.editing import user_ops
+from poprep.compiler.training.editing import user_ops
 from poptorch._recording.recorder import Recorder
 from poptorch.options import Options
 

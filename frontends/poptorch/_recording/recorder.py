@@ -23,7 +23,7 @@ from ipusim.ops.shape import Detach, Identity
 from ipusim.site import Site
 from ipusim.types import INT32, is_float
 from ipusim.value import Value
-from poprep.training.seeds import Seeds
+from poprep.compiler.training.seeds import Seeds
 from poptorch._recording.memory import Alias, Detached, Memory, UnseenWrite
 from poptorch._recording.placing import Placer
 from poptorch._tensors import to_tensor, torch_dtype

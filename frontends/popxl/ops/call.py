@@ -8,7 +8,7 @@ from typing import Any
 from ipusim import graph as core
 from ipusim.op import Op
 from ipusim.ops.control import Call
-from popart._internal import ir as _ir
+from popart import bindings as _ir
 from popxl.building import adding_ops, as_tensor
 from popxl.checks import check_in_graph
 from popxl.context import gcg

@@ -18,7 +18,7 @@ from ipusim.state import Variable
 from popart import DeviceInfo
 from popart._session.numerics import numerics_for, resolve_numerics
 from popart._session.option_checks import check_engine_options
-from poprep.training.seeds import ROUNDING_STATE_NAME
+from poprep.compiler.training.seeds import ROUNDING_STATE_NAME
 from poprep_collectives import Grouping
 from popxl.errors import OpError
 from popxl.ir import Ir

@@ -11,9 +11,10 @@ from ipusim.lowering import lower
 from ipusim.program import Program
 from popart import DeviceInfo
 from popart._session.caching import CacheClient
-from poprep.custom import CustomOp
+from poprep.compiler.custom import CustomOp
+from poprep.files.digests import digest
 from poprep.session import Distribution
-from poprep.storage.identity import Identity, digest
+from poprep.session.identity import Identity
 from popxl.ir import Ir
 
 

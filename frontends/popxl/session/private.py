@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from popart._session.profiling import summary_report
-from poprep.training.seeds import ROUNDING_STATE_NAME
+from poprep.compiler.training.seeds import ROUNDING_STATE_NAME
 from popxl.random_seed import uint64_to_two_uint32
 
 if TYPE_CHECKING:

@@ -16,6 +16,7 @@ from popart._session.numerics import requested_seed
 from popart._session.placement import distribution_for
 from popart._session.profiling import review_program
 from popart.stepio import synthetic_inputs
+from poprep.reports.review import answer_request
 from poprep.session import SessionCore, Traits
 from popxl.ir import Ir
 from popxl.session.compilation import compile_ir
@@ -45,6 +46,7 @@ class Session:
         shared = {**ir._options._shared(), "num_host_transfers": ir.num_host_transfers}
         traits = Traits("", self._device.ipuVersion, self._executable, _trains(program, ir))
         self._core = SessionCore(program, host, distribution, shared, traits, ir._stale)
+        answer_request(self._core)
         self._weights = self._core.weights
         self._weights.is_attached = False
         self._variables = HostVariables(ir, self._weights)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from poprep.session.agreement import agree
+from poprep.job.agreement import agree
 from poprep.session.weights import HostWeights, is_read_per_replica
 from popxl.ir import Ir
 from popxl.tensor import Tensor, Variable

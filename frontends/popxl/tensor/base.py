@@ -10,7 +10,7 @@ import numpy as np
 
 from ipusim import graph as core
 from ipusim import state
-from popart._internal import ir as _ir
+from popart import bindings as _ir
 from popxl import dtypes
 from popxl.errors import UndefinedValue
 from popxl.locating import Place, place_of

@@ -10,9 +10,9 @@ import numpy as np
 
 from ipusim import state
 from ipusim.types import Shape, TensorType
-from poprep.autodiff import add_outputs
-from poprep.session import host_arrays
-from poprep.weightless import is_weightless, placeholder
+from poprep.compiler.autodiff import add_outputs
+from poprep.host import arrays as host_arrays
+from poprep.host.weightless import is_weightless, placeholder
 from poprep_collectives import Grouping
 from popxl import dtypes
 from popxl.checks import check_in_graph

@@ -9,9 +9,9 @@ from ipusim import graph as core
 from ipusim.errors import popart_exception
 from ipusim.lowering import check_nesting
 from ipusim.ops.control import subgraphs
-from popart._internal import ir as _ir
-from popart._internal.ir import ExpectedConnectionType
-from poprep.autodiff import differentiate
+from popart import bindings as _ir
+from popart.bindings import ExpectedConnectionType
+from poprep.compiler.autodiff import differentiate
 from popxl.graph import Graph
 from popxl.tensor import Tensor
 from popxl.transforms.grad_info import ExpectedConnection, GradGraphInfo

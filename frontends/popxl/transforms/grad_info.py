@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ipusim import graph as core
-from popart._internal import ir as _ir
-from popart._internal.ir import ExpectedConnectionType
-from poprep.autodiff import Derivative
+from popart import bindings as _ir
+from popart.bindings import ExpectedConnectionType
+from poprep.compiler.autodiff import Derivative
 from popxl.graph import Graph
 from popxl.ops.call import CallSiteInfo
 from popxl.tensor import Tensor

@@ -10,7 +10,7 @@ import onnx
 
 from ipusim.types import check
 from ipusim.value import Value
-from poprep.custom import user_ops
+from poprep.compiler.custom import user_ops
 from poprep.onnx.converters.bodies import expand, has_body
 from poprep.onnx.registry import CONVERTERS, ONNX, Converter, OnnxNode, schema_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ipusim.ops.debugging import FLOAT_FORMATS, Abort, PrintTensor
 from ipusim.types import check
 from ipusim.value import Value
-from poprep import reserved
+from poprep.compiler import reserved
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
 

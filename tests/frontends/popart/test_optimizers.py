@@ -6,7 +6,7 @@ import pytest
 import popart
 from popart import SGD, Adam, Adaptive, DataType
 from popart._session.compilation import hyperparameter_values
-from tests.poprep.training.sessions import Trainer, options, quadratic, quadratic_inputs
+from tests.poprep.compiler.training.sessions import Trainer, options, quadratic, quadratic_inputs
 
 SEPARATE = popart.SGDAccumulatorAndMomentum.Separate
 MOMENTUM = {"defaultMomentum": (0.9, True)}

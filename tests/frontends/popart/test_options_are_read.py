@@ -14,7 +14,7 @@ import popxl
 from popart._internal.records import Record
 from popxl import ops
 from tests.frontends.popart.sessions import prepared, run, scaling
-from tests.poprep.training.sessions import Trainer, chain, linear, pipelined, sharded
+from tests.poprep.compiler.training.sessions import Trainer, chain, linear, pipelined, sharded
 
 MANUAL = Path(__file__).parents[3] / "docs" / "compatibility.md"
 OPTIONS = {field.name for field in dataclasses.fields(popart.SessionOptions)}

@@ -10,8 +10,8 @@ import popart
 import poprep
 import popxl
 from poprep.testing import run_on_ranks
-from tests.poprep.reporting.sessions import WEIGHT, load, mlp, offline, store, weight, xl
-from tests.poprep.training.sessions import options, sharded
+from tests.poprep.compiler.training.sessions import options, sharded
+from tests.poprep.reports.sessions import WEIGHT, load, mlp, offline, store, weight, xl
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from torch import nn
 
 import poprep
 import poptorch
-from poprep.storage.executable_file import read_executable
+from poprep.session.executable_file import read_executable
 from tests.frontends.poptorch import kept_model
 from tests.frontends.poptorch.support import assert_same
 

@@ -4,8 +4,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ipusim.kernels.products import multiply
-from ipusim.kernels.thin_products import outer_products, sum_of_outer_products
-from poprep_collectives.tree import tree_reduce
 from tests.running import assert_same_bits
 
 
@@ -57,12 +55,3 @@ def test_an_infinite_factor_spoils_only_its_own_row_and_column():
     expected[-1] = expected[:, -1] = np.inf
     for transposed in (False, True):
         assert_same_bits(product(laid_out(a, transposed), laid_out(b, transposed)), expected)
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("members", [1, 2, 32])
-def test_outer_products_are_summed_in_the_order_of_the_tree(members, transposed, rng):
-    a, b = (laid_out(rng.standard_normal(s, np.float32), transposed) for s in [(members, 37, 3), (members, 3, 70)])
-    products = outer_products(a, b)
-    np.testing.assert_allclose(products, a @ b, atol=1e-5)
-    assert_same_bits(sum_of_outer_products(a, b, None), tree_reduce(products, np.add))

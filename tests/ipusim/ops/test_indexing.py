@@ -12,7 +12,7 @@ from ipusim.ops.padding import pad
 from ipusim.ops.ranges import in_range
 from ipusim.ops.sorting import Bucketize, TopK
 from ipusim.value import full
-from poprep.autodiff import backpropagate
+from poprep.compiler.autodiff import backpropagate
 from tests.running import run, run_on_layout
 
 

@@ -14,7 +14,7 @@ from ipusim.ops.pooling import global_average_pool
 from ipusim.ops.reduction import ReduceLogSumExp, ReduceMean
 from ipusim.ops.softmax import LogSoftmax, Softmax
 from ipusim.ops.windows import Sliding
-from poprep.autodiff import backpropagate
+from poprep.compiler.autodiff import backpropagate
 from tests.running import assert_same_bits, run
 
 FUNCTIONS = {

@@ -11,7 +11,7 @@ from ipusim.ops.softmax import LogSoftmax, LogSoftmaxGrad, Softmax, SoftmaxGrad
 from ipusim.ops.trigonometry import Atan2
 from ipusim.types import FLOAT8_143, FLOAT8_152, FLOAT16, FLOAT32
 from ipusim.value import full
-from poprep.autodiff import backpropagate
+from poprep.compiler.autodiff import backpropagate
 from tests.running import assert_same_bits, run
 
 

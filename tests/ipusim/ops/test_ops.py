@@ -11,7 +11,7 @@ from ipusim.ops.collective import Collective
 from ipusim.ops.transfer import RemoteOp, StreamOp
 from ipusim.types import BFLOAT16, is_float
 from ipusim.value import constant, zeros_like
-from poprep.autodiff import backpropagate
+from poprep.compiler.autodiff import backpropagate
 from tests.running import assert_same_bits, build, run, types_of
 
 CASES = [

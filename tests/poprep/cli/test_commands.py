@@ -10,9 +10,9 @@ import safetensors
 import popart
 import poprep
 import popxl
+from poprep.checkpoints.interchange import write_checkpoint
 from poprep.cli import main
-from poprep.storage.interchange import write_checkpoint
-from tests.poprep.storage.sessions import as_bytes, counting, damage, holding, make, mlp, on_device, ready, steps
+from tests.poprep.checkpoints.sessions import as_bytes, counting, damage, holding, make, mlp, on_device, ready, steps
 
 
 @pytest.fixture

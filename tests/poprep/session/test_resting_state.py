@@ -13,7 +13,8 @@ import poprep
 import popxl
 from ipusim.engine import store
 from ipusim.kernels import calls
-from poprep.session import core_of, device_variables, host_arrays
+from poprep.host import arrays as host_arrays
+from poprep.session import core_of, device_variables
 from poprep.testing import run_on_ranks
 from popxl import ops
 

@@ -1,0 +1,1 @@
+"""Saving and restoring sessions (see docs/formats.md). Importing the package itself loads no h5py."""

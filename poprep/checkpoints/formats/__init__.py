@@ -1,0 +1,1 @@
+"""The formats of other libraries, which hold tensors and little else."""

@@ -1,0 +1,1 @@
+"""From a model's forward Graph to a Program: gradients, optimizers, training transforms and custom ops."""

@@ -1,0 +1,1 @@
+"""The host's arrays: large copies, and placeholders for weights that are left out."""

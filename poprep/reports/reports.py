@@ -1,0 +1,103 @@
+"""The Report, and making one for a session."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ipusim.cost import Calibration, estimate
+from ipusim.devices import find_system
+from ipusim.program import Program
+from poprep.files.atomic import replacing
+from poprep.reports.comparison import comparison_table
+from poprep.reports.figures import figures_of
+from poprep.reports.page import page
+from poprep.reports.poster import poster
+from poprep.reports.text import as_text, table_as_text
+from poprep.reports.trace import chrome_trace
+from poprep.session.protocol import Session, core_of
+
+if TYPE_CHECKING:
+    from poprep.session import SessionCore
+
+FileName = str | os.PathLike[str]
+
+
+class Report:
+    """What one replica needs for one `run` of a session: memory, traffic, FLOPs and estimated time.
+
+    `poprep.report` makes one. Print it for a table. Each key of `to_dict()` is also an attribute.
+    """
+
+    variable_bytes: int
+    peak_bytes: list[int]
+    remote_bytes: int
+    collective_bytes: int
+    flops: list[int]
+    step_seconds: float
+    expected_step_seconds: float
+
+    def __init__(
+        self, program: Program, system: str | None = None, *, name: str = "", ranks: int = 1, architecture: str = "ipu2"
+    ) -> None:
+        self._estimate = estimate(program, None if system is None else find_system(system), ranks, architecture)
+        self._figures = figures_of(self._estimate, program, name)
+        vars(self).update(self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every figure in a new dict of plain data, which `json` can write."""
+        return json.loads(json.dumps(self._figures))
+
+    def to_json(self, path: FileName) -> Path:
+        """Write `to_dict()` to a file, which `poprep report` can show or compare, and return its path."""
+        return _write(path, json.dumps(self._figures, indent=1))
+
+    def to_html(self, path: FileName) -> Path:
+        """Write one page that needs no other file, no script and no network."""
+        return _write(path, page(self._figures, self._estimate))
+
+    def to_svg(self, path: FileName) -> Path:
+        """Write one picture with the main figures, the fullest IPUs' memory and the timeline."""
+        return _write(path, poster(self._figures, self._estimate))
+
+    def to_trace(self, path: FileName) -> Path:
+        """Write the lower bound's timeline in Chrome's trace format, which Perfetto opens."""
+        return _write(path, json.dumps(chrome_trace(self._estimate)))
+
+    def against(self, other: Report) -> str:
+        """Return a table with the main figures of this report and of `other` side by side."""
+        return table_as_text(comparison_table(self._figures, other._figures))
+
+    def expected_seconds(self, calibration: Calibration) -> float:
+        """Return what `expected_step_seconds` would be under other constants, such as those of your own fit."""
+        return self._estimate.expected_with(calibration).seconds
+
+    def __str__(self) -> str:
+        return as_text(self._figures)
+
+    __repr__ = __str__
+
+
+def report(session: Session, system: str | None = None) -> Report:
+    """Report on a PopART or PopXL session or a compiled PopTorch model, without running it or calling other ranks.
+
+    `system` is a name such as "bow-pod64" or "ipu-pod16". By default it is a Bow Pod64, or the larger Pod or other
+    chip that the session's replicas and device call for.
+    """
+    core = core_of(session)
+    return report_on_core(core, system, core.traits.name)
+
+
+def report_on_core(core: SessionCore, system: str | None, name: str) -> Report:
+    """Report on the session that `core` belongs to, under the title `name`."""
+    ranks = core.distribution.layout.ranks
+    return Report(core.program, system, name=name, ranks=ranks, architecture=core.traits.architecture)
+
+
+def _write(path: FileName, text: str) -> Path:
+    target = Path(path).expanduser()
+    with replacing(target) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+    return target
