@@ -6,11 +6,11 @@ import heapq
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from ipusim.errors import popart_exception
+from ipusim.notes import Notes, Origin
 from ipusim.op import Op, emitting
 from ipusim.site import Site
 from ipusim.state import Numerics, RemoteBuffer, Stream, Variable
@@ -71,7 +71,9 @@ class Node:
         """For calls and loops: inputs that receive the subgraph's writes, besides its by-ref inputs."""
         self.after: list[Node] = []
         """Nodes that must run first, although no data flows from them."""
-        self.notes: dict[str, Any] = {}
+        self.origin: Origin | None = None
+        """The user's operation that this node is part of. Host loads, seeds and PopXL's nodes have none."""
+        self.notes: Notes = {}
         """Front ends' hints, such as a memory proportion. They never change values."""
         if callee := getattr(op, "callee", None):
             callee.calls.append(self)
@@ -207,7 +209,7 @@ class Graph:
         """Append a copy of `node`, which may belong to another graph, on new inputs."""
         names = [x.id for x in node.outputs]
         clone = self.add(node.op, inputs, site or node.site, names=names, writes=node.writes, view=node.is_view)
-        clone.modified, clone.notes = set(node.modified), dict(node.notes)
+        clone.modified, clone.origin, clone.notes = set(node.modified), node.origin, node.notes.copy()
         return clone
 
     def schedule(self) -> list[Node]:

@@ -269,7 +269,7 @@ class _Lowering:
         return frame[tensor]
 
     def _node(self, node: Node, scope: _Scope, frame: _Frame, caller: Site) -> None:
-        scope.site = site = _inherit(node.site, caller)
+        scope.site = site = _inherit(node.site, caller).called_from(caller)
         places = [self._place(tensor, scope, frame) for tensor in node.inputs]
         op, outputs = node.op, node.outputs
         if node.is_view:

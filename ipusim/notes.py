@@ -1,13 +1,26 @@
 """What front ends record on the nodes of a Graph."""
 
-from typing import Any, Literal, TypedDict
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+Kind = Literal["product", "view", "norm", "batch_norm", "softmax", "likelihood", "loss", "other"]
+"""All that a transform may ask about an operation. A "likelihood" is a loss that reads a softmax's result."""
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One operation of the user's, such as an ONNX node or a PyTorch call. The nodes that it becomes share it."""
+
+    operation: str
+    """Its name in the front end, for messages."""
+    kind: Kind = "other"
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
 
 
 class Notes(TypedDict, total=False):
     """The type of `Node.notes`, which at run time is a plain dict."""
 
-    onnx: Any
-    """The user's op: a NodeProto, or anything with `op_type`, `input` and `output`. Its nodes share the object."""
     recompute: Literal["Checkpoint", "Recompute"]
     """The user's choice for the outputs: keep them for the backward pass, or compute them again."""
     checkpoint: bool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import FrameType
 from typing import Literal
@@ -38,11 +38,24 @@ class Site:
     """On a device the outputs would rest in streaming memory until a later phase or the backward pass needs them."""
     entry: str = MAIN
     """For an op of the main graph, the entry point of the Program that runs it."""
+    module: str = ""
+    """The path of the PyTorch module that was running, such as `encoder.layers.0`."""
+    calls: tuple[str, ...] = ()
+    """The `file:line` of each call that led to `source`, innermost first."""
+
+    def called_from(self, caller: Site) -> Site:
+        """Return the site of this op of a subgraph, as it runs for one call of that graph."""
+        lines = dict.fromkeys((*self.calls, caller.source, *caller.calls))
+        calls = tuple(line for line in lines if line and line != self.source)
+        return self if calls == self.calls else replace(self, calls=calls)
 
     def describe(self, op_name: str) -> str:
-        """Name an op at this site for a message, as in "MatMul 'logits' at train.py:12"."""
+        """Name an op at this site for a message, as in "MatMul 'logits' at model.py:12, called from train.py:40"."""
         name = f" '{self.name}'" if self.name else ""
-        return f"{op_name}{name} at {self.source}" if self.source else f"{op_name}{name}"
+        module = "" if self.module in self.name else f" in module '{self.module}'"
+        source = f" at {self.source}" if self.source else ""
+        calls = f", called from {', '.join(self.calls)}" if self.calls else ""
+        return f"{op_name}{name}{module}{source}{calls}"
 
 
 def user_source() -> str:

@@ -24,7 +24,7 @@ from ipusim.types import INT32, TensorType, check
 from ipusim.value import Value
 from poprep.compiler.training.seeds import Seeds
 from poprep.onnx.converters.custom import converter_for
-from poprep.onnx.marks import notes_of, site_of
+from poprep.onnx.marks import notes_of, origin_of, site_of
 from poprep.onnx.pytorch_notes import training_marks
 from poprep.onnx.registry import ONNX, Converter, OnnxNode, add_note
 from poprep.onnx.statics import Statics
@@ -214,10 +214,10 @@ class Importer:
                     # A converter may return its input, or one tensor twice, and each name needs its own.
                     shared = output in self._named or output in inputs
                     self.bind(name, self._copy(output) if shared else output)
-        added = _added_since(graph, start)
+        added, origin = _added_since(graph, start), origin_of(proto)
         for new in added:
             if new.site is site or new.site != Site():  # The ops that advance the seed belong to no node.
-                new.notes = notes | new.notes
+                new.origin, new.notes = new.origin or origin, notes | new.notes
         self.statics.fold(added)
 
     def _copy(self, tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, Literal, cast
 import onnx
 
 from ipusim.errors import popart_exception
-from ipusim.notes import Notes
+from ipusim.notes import Kind, Notes, Origin
 from ipusim.site import Site
 from ipusim.types import Shape, check
 from poprep_collectives import Grouping
@@ -50,6 +50,14 @@ SHARING_KEY = "sharing:"
 
 _RECOMPUTE_MARKS: dict[int, Literal["Checkpoint", "Recompute"]] = {1: "Checkpoint", 2: "Recompute", 3: "Recompute"}
 _HINTS = {PARTIALS_TYPE: "partials_type", MEMORY_PROPORTION: "memory_proportion", SCHEDULE_PRIORITY: "priority"}
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(str.split("Conv ConvTranspose MultiConv MatMul Gemm Call"), "product"),
+    **dict.fromkeys(str.split("Identity Nop Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Concat"), "view"),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), "softmax"),
+    **dict.fromkeys(("L1", "IdentityLoss"), "loss"),
+    "Nll": "likelihood",
+    "BatchNormalization": "batch_norm",
+}
 _SOURCE_LINE = re.compile(r".+:\d+")
 
 GroupKind = Literal["All", "Consecutive", "Orthogonal", "Ungrouped"]
@@ -112,7 +120,7 @@ def site_of(node: onnx.NodeProto, attributes: Mapping[str, Any], caller: Site) -
         ipu=attributes.get(VIRTUAL_GRAPH, caller.ipu),
         stage=attributes.get(PIPELINE_STAGE, caller.stage),
         phase=attributes.get(EXECUTION_PHASE, caller.phase),
-    )
+    ).called_from(caller)
 
 
 def notes_of(node: onnx.NodeProto, attributes: Mapping[str, Any]) -> Notes:
@@ -124,4 +132,10 @@ def notes_of(node: onnx.NodeProto, attributes: Mapping[str, Any]) -> Notes:
         notes["checkpoint"] = True
     if location := attributes.get(OUTPUT_LOCATION):
         notes["location"] = (bool(location[0]), bool(location[3]))
-    return {**notes, "onnx": node}
+    return notes
+
+
+def origin_of(node: onnx.NodeProto) -> Origin:
+    """The origin of each op that the node becomes."""
+    kind = _KINDS.get(node.op_type, "norm" if node.op_type.endswith("Normalization") else "other")
+    return Origin(node.op_type, kind, tuple(node.input), tuple(node.output))

@@ -164,7 +164,7 @@ def _read_before_update(graph: Graph, variable: Tensor) -> None:
 def _read_through(op: Identity, variable: Tensor, readers: list[Node]) -> Node:
     """Put a node of `op` between a variable and these readers, and return it."""
     copy = readers[0].graph.add(op, [variable], readers[0].site)
-    copy.notes = readers[0].notes.copy()
+    copy.origin, copy.notes = readers[0].origin, readers[0].notes.copy()
     for node in readers:
         for index in [i for i, x in enumerate(node.inputs) if x is variable]:
             node.connect(index, copy.outputs[0])

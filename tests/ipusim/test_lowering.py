@@ -2,11 +2,16 @@ import numpy as np
 import pytest
 
 from ipusim.errors import popart_exception
+from ipusim.graph import Ir
+from ipusim.lowering import lower
 from ipusim.op import current_emitter
 from ipusim.ops.control import Call, If, Loop
+from ipusim.ops.creation import Full
 from ipusim.ops.elementwise import Add, Mul
 from ipusim.ops.shape import Reshape, Transpose
 from ipusim.ops.slicing import Concat, Slice
+from ipusim.site import Site
+from ipusim.types import TensorType
 from tests.running import in_place, run, subgraph, view
 
 X = np.arange(4, dtype=np.float32)[None]
@@ -88,3 +93,14 @@ def test_a_cycle_is_named():
 def test_a_refused_op_names_its_inputs():
     with pytest.raises(popart_exception, match=r"broadcasting failed.*Add, given .*float32\[4\].*float32\[3\]"):
         results(lambda a, b: a + b, X, X[:, :3])
+
+
+def test_an_inlined_op_lists_the_calls_that_led_to_it():
+    ir = Ir()
+    inner, outer = ir.add_graph("inner"), ir.add_graph("outer")
+    inner.add(Full(TensorType((), np.int32), 7), [], Site(source="layer.py:1"))
+    outer.add(Call(inner), [], Site(source="block.py:2"))
+    for line in (3, 4):
+        ir.main.add(Call(outer), [], Site(source=f"model.py:{line}"))
+    described = [x.site.describe("Full") for x in lower(ir).entries["main"].region.instructions]
+    assert described == [f"Full at layer.py:1, called from block.py:2, model.py:{line}" for line in (3, 4)]

@@ -129,14 +129,14 @@ def _add_input(recorder: Recorder, shape: Sequence[int], dtype: torch.dtype) -> 
 def _output(recorder: Recorder, tensor: torch.Tensor) -> Tensor:
     """An anchor on a variable would show it after the update, so a weight that is returned is copied."""
     value = cast(Tensor, recorder.value(tensor))
-    if value.producer and "onnx" in value.producer.notes:
+    if value.producer and value.producer.origin:
         return value
     return _copied(recorder, tensor)
 
 
 def _copied(recorder: Recorder, tensor: torch.Tensor) -> Tensor:
     value = cast(Tensor, recorder.value(tensor))
-    readers = [node.site for node in value.consumers if "onnx" in node.notes]
+    readers = [node.site for node in value.consumers if node.origin]
     with recorder.building("Output", readers[0] if readers else recorder.placer.last_site):
         return cast(Tensor, Identity()(value))
 

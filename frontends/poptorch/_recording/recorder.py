@@ -16,6 +16,7 @@ import torch
 
 from ipusim.eager import evaluate
 from ipusim.graph import Graph, Ir, Node, Tensor
+from ipusim.notes import Kind, Origin
 from ipusim.op import as_tuple
 from ipusim.ops.creation import Full
 from ipusim.ops.random import DeriveSeed, RandomUniform
@@ -36,18 +37,18 @@ if TYPE_CHECKING:
     from poptorch._recording.host_random import HostDraws
 
 _NOT_THE_MODEL = ("torch", "poptorch", "contextlib")
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(str.split("Addbmm Addmm Addmv Baddbmm Bmm Convolution Dot GroupedMm Mm Mv"), "product"),
+    **dict.fromkeys(("Cat", "Clone", "Identity", "Nop"), "view"),
+    **dict.fromkeys(("NativeGroupNorm", "NativeLayerNorm"), "norm"),
+    **dict.fromkeys(("NativeBatchNorm", "SyncBatchNorm"), "batch_norm"),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), "softmax"),
+    **dict.fromkeys(("NllLossForward", "NllLoss2DForward"), "likelihood"),
+    "IdentityLoss": "loss",
+}
 
 active: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 """The recording that is under way."""
-
-
-@dataclass
-class UserOp:
-    """One call in `forward`, as placement and error messages see it. Its nodes share the object."""
-
-    op_type: str
-    input: list[str] = field(default_factory=list)
-    output: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -189,14 +190,20 @@ class Recorder:
     @contextmanager
     def building(self, op_type: str, site: Site | None = None, **notes: Any) -> Iterator[None]:
         """Add the ops that are called inside the block to the Graph, as one op of the user's."""
-        graph, start, source = self.graph, next(self.ir.serials), self.source()
+        graph, start, (source, *calls) = self.graph, next(self.ir.serials), self._lines()
         scope = [*(self.modules[-1:] if self.names_modules else ()), *self.name_scopes]
         name = "/".join(filter(None, [*scope, op_type]))
-        site = replace(site or self.placer.site(source), name=name, source=source)
+        site = replace(
+            site or self.placer.site(source),
+            name=name,
+            source=source,
+            module="".join(self.modules[-1:]),
+            calls=tuple(calls),
+        )
         with _as_errors(source), graph.building(site):
             yield
         added = list(itertools.takewhile(lambda node: node.serial > start, reversed(graph.nodes)))
-        _mark([node for node in reversed(added) if node.site is site], UserOp(op_type), notes)
+        _mark([node for node in reversed(added) if node.site is site], op_type, notes)
 
     def emit(self, op_type: str, build: Callable[..., Any], *tensors: torch.Tensor | None, **notes: Any) -> Any:
         """Record `build(*values)`, and return a tensor for its result, or a list for a sequence of results."""
@@ -246,13 +253,22 @@ class Recorder:
 
     def source(self) -> str:
         """Return `file:line` of the innermost caller outside PyTorch and this package."""
+        return self._lines()[0]
+
+    def _lines(self) -> list[str]:
+        """Return the model's line, then those that led to it from the outermost `forward`."""
+        lines: list[str] = []
         frame: FrameType | None = sys._getframe(1)
-        while frame and (
-            frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_MODEL
-            or any(text in frame.f_code.co_filename for text in self._excluded_files)
-        ):
+        while frame:
+            module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+            if module == "poptorch._recording.model" and lines:
+                break
+            if module.partition(".")[0] not in _NOT_THE_MODEL and not any(x in file for x in self._excluded_files):
+                lines.append(f"{file}:{frame.f_lineno}")
             frame = frame.f_back
-        return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+        else:  # No line of the model is running, so the first is the executor's caller.
+            return lines[:1] or [""]
+        return lines
 
     def describe_caller(self) -> str:
         """Name the running module and the model's line, for a message."""
@@ -299,9 +315,11 @@ def _follows_from(x: Tensor, buffers: set[Tensor]) -> bool:
     return True
 
 
-def _mark(nodes: Sequence[Node], op: UserOp, notes: Any) -> None:
+def _mark(nodes: Sequence[Node], operation: str, notes: Any) -> None:
     inside = set(nodes)
-    op.input = [x.id for node in nodes for x in node.inputs if x.producer not in inside]
-    op.output = [y.id for node in nodes[-1:] for y in cast(list[Tensor], node.outputs)]
+    inputs = tuple(x.id for node in nodes for x in node.inputs if x.producer not in inside)
+    outputs = tuple(y.id for node in nodes[-1:] for y in node.outputs)
+    origin = Origin(operation, _KINDS.get(operation, "other"), inputs, outputs)
     for node in nodes:
-        node.notes.update(notes, onnx=op)
+        node.origin = origin
+        node.notes.update(notes)

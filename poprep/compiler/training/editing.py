@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import cast
 
 from ipusim.graph import Graph, Node, Tensor
+from ipusim.notes import Kind, Origin
 from ipusim.op import current_emitter
 from ipusim.ops.control import subgraphs
 from ipusim.ops.shape import Assign, Identity
@@ -58,17 +59,17 @@ def has_effect(node: Node) -> bool:
     return node.writes is not None or bool(node.modified) or any(inner.op.effect for inner in walk([node]))
 
 
-def onnx_type(node: Node) -> str | None:
-    """The type of the user's op that the node is part of. Host loads and seeds belong to none."""
-    return getattr(node.notes.get("onnx"), "op_type", None)
+def kind_of(node: Node) -> Kind:
+    """The kind of the user's operation that the node is part of."""
+    return node.origin.kind if node.origin else "other"
 
 
 def user_ops(graph: Graph) -> list[list[Node]]:
     """The nodes of each of the user's ops, in schedule order."""
-    groups: dict[int, list[Node]] = {}
+    groups: dict[Origin, list[Node]] = {}
     for node in graph.schedule():
-        if onnx_type(node):
-            groups.setdefault(id(node.notes["onnx"]), []).append(node)
+        if node.origin:
+            groups.setdefault(node.origin, []).append(node)
     return list(groups.values())
 
 

@@ -20,7 +20,7 @@ from ipusim.types import FLOAT16, FLOAT32, FORMATS, HALVES, INT32, TensorType
 from ipusim.value import Value, full
 from poprep.compiler import reserved
 from poprep.compiler.optimizers.base import Optimizer
-from poprep.compiler.training.editing import assign, downstream, drain, onnx_type, user_ops
+from poprep.compiler.training.editing import assign, downstream, drain, kind_of, user_ops
 from poprep.compiler.training.hyperparameters import hyperparameter, loss_scale_name, within_float16
 from poprep.compiler.training.model import Model
 from poprep.compiler.training.run import Run
@@ -32,10 +32,7 @@ _PREFIX = "[AutomaticLossScale transform]"
 # Beyond this scale even float16's smallest number overflows. Gradients of zero would double the scale for ever.
 _LARGEST_SCALE = 2.0**40
 _SMALLEST_FACTOR = 2.0**-100
-
-_PRODUCTS = {"Conv", "ConvTranspose", "MultiConv", "MatMul", "Gemm", "Call"}
-_VIEWS = {"Identity", "Nop", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat"}
-_LOSSES = {"Nll", "L1", "IdentityLoss"}
+_UNTRACKED = ("view", "batch_norm", "likelihood", "loss")
 
 
 def check_automatic_scaling(settings: StepSettings) -> None:
@@ -190,9 +187,9 @@ def _tracked_inputs(graph: Graph, which: str) -> list[Tensor]:
     """
     inputs = []
     for nodes in user_ops(graph):
-        kind, made = onnx_type(nodes[0]), {y for node in nodes for y in node.outputs}
-        readers = {onnx_type(reader) for y in made for reader in y.consumers if reader not in nodes}
-        is_loss = kind in _LOSSES or (kind in ("Softmax", "LogSoftmax") and readers == {"Nll"})
-        if kind in _PRODUCTS or (which == "all" and not is_loss and kind not in (*_VIEWS, "BatchNormalization")):
+        kind, made = kind_of(nodes[0]), {y for node in nodes for y in node.outputs}
+        readers = {kind_of(reader) for y in made for reader in y.consumers if reader not in nodes}
+        is_part_of_loss = kind == "softmax" and readers == {"likelihood"}
+        if kind == "product" or (which == "all" and kind not in _UNTRACKED and not is_part_of_loss):
             inputs += [x for node in nodes for x in node.inputs if x not in made]
     return inputs

@@ -8,24 +8,25 @@ from dataclasses import replace
 
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node, Tensor
+from ipusim.notes import Origin
 from ipusim.ops.control import Call
-from poprep.compiler.training.editing import onnx_type, walk
+from poprep.compiler.training.editing import walk
 from poprep.compiler.training.settings import StepSettings
 
 
 def describe(node: Node) -> str:
     """The user's op, as PopART prints it."""
-    proto = node.notes.get("onnx")
-    inputs = proto.input if proto else [x.id for x in node.inputs]
-    outputs = proto.output if proto else [y.id for y in node.outputs]
-    name = node.site.name or onnx_type(node) or node.op.name
-    return f"Op({name}, inputs=[{', '.join(inputs)}], outputs=[{', '.join(outputs)}])"
+    origin = node.origin or Origin(
+        node.op.name, "other", *(tuple(x.id for x in xs) for xs in (node.inputs, node.outputs))
+    )
+    name = node.site.name or origin.operation
+    return f"Op({name}, inputs=[{', '.join(origin.inputs)}], outputs=[{', '.join(origin.outputs)}])"
 
 
 def check_subgraphs(graph: Graph) -> None:
     """Refuse a called graph whose ops are not all on their caller's IPU."""
     for call in (node for node in graph.nodes if isinstance(node.op, Call)):
-        for node in (node for node in walk([call]) if onnx_type(node) and node is not call):
+        for node in (node for node in walk([call]) if node.origin and node is not call):
             where = f'Op {describe(node)} in subgraph "{node.graph.name}"'
             if node.site.ipu is None:
                 raise popart_exception(

@@ -11,7 +11,7 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node
 from ipusim.site import Site
-from poprep.compiler.training.editing import downstream, onnx_type, user_ops, walk
+from poprep.compiler.training.editing import downstream, user_ops, walk
 from poprep.compiler.training.partition import costs, split_over_ipus
 from poprep.compiler.training.pipeline import assign_stages, check_pipeline, check_subgraphs, describe
 from poprep.compiler.training.settings import StepSettings
@@ -63,7 +63,7 @@ def place(graph: Graph, settings: StepSettings) -> Extent:
 
 def _placed_ops(graph: Graph) -> list[list[Node]]:
     """The user's ops, without those on constants alone that have no place: PopART folds those before it checks."""
-    sources = [y for node in graph.nodes if not onnx_type(node) or node.op.effect for y in node.outputs]
+    sources = [y for node in graph.nodes if not node.origin or node.op.effect for y in node.outputs]
     varying = downstream(graph, [*sources, *graph.ir.variables()])
     return [
         nodes

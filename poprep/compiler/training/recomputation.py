@@ -10,7 +10,7 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node
 from ipusim.ops.shape import Identity, Reshape, Transpose
-from poprep.compiler.training.editing import has_effect, onnx_type, user_ops
+from poprep.compiler.training.editing import has_effect, kind_of, user_ops
 from poprep.compiler.training.partition import crossing
 from poprep.compiler.training.settings import Recomputation, StepSettings
 
@@ -50,7 +50,7 @@ def keep_aliased_outputs(graph: Graph) -> None:
 
 def _choose(ops: Ops, strategy: Recomputation) -> Ops:
     if strategy == "norms":
-        return [nodes for nodes in ops if "Norm" in (onnx_type(nodes[0]) or "")]
+        return [nodes for nodes in ops if kind_of(nodes[0]) in ("norm", "batch_norm")]
     if strategy == "standard":
         return _between_smallest_live_sets(ops)
     if strategy == "all" or not ops:
