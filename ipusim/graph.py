@@ -85,6 +85,10 @@ class Node:
         self.inputs[index : index + 1] = [tensor]
         tensor.consumers.append(self)
 
+    def writes_to(self, tensor: Tensor) -> bool:
+        """Tell whether the node, or a subgraph of it, writes to this input in place."""
+        return any(index is not None and self.inputs[index] is tensor for index in (self.writes, *self.modified))
+
     def add_output(self, type: TensorType, name: str | None = None) -> Tensor:
         tensor = self.graph.add_tensor(name or f"{self.site.name or self.op.name}:{len(self.outputs)}", type)
         tensor.producer = self

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import ChainMap
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
 import onnx
 
 from ipusim.errors import popart_exception
-from ipusim.graph import Graph, Ir, Node, Tensor
+from ipusim.graph import Tensor
 from ipusim.notes import Notes
 from ipusim.op import as_tuple
-from ipusim.ops.random import DeriveSeed
 from ipusim.ops.shape import Assign, Identity
 from ipusim.site import Site
-from ipusim.types import INT32, TensorType, check
+from ipusim.types import TensorType, check
 from ipusim.value import Value
-from poprep.compiler.training.seeds import Seeds
+from poprep.compiler.building import ModelBuilder
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.marks import notes_of, origin_of, site_of
 from poprep.onnx.pytorch_notes import training_marks
@@ -51,28 +49,20 @@ class ImportSettings:
 
 @dataclass
 class _Scope:
-    """The names of one ONNX graph, and the Graph that its nodes go to."""
+    """The names of one ONNX graph, and of those around it."""
 
-    graph: Graph
+    tensors: ChainMap[str, Tensor]
     opsets: Mapping[str, int]
-    parent: _Scope | None = None
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    notes: Notes = field(default_factory=Notes)
+    notes: Notes
     """The calling node's notes, which the ops of its callee inherit."""
-    counter: Tensor | None = None
-
-    def chain(self) -> Iterator[_Scope]:
-        yield self
-        if self.parent:
-            yield from self.parent.chain()
 
 
-class Importer:
+class Importer(ModelBuilder):
     """Converts ONNX nodes one at a time, and keeps track of their names, scopes and known values."""
 
     def __init__(self, settings: ImportSettings, opsets: Mapping[str, int]) -> None:
+        super().__init__(settings.replicas)
         self.settings = settings
-        self.ir = Ir(settings.replicas)
         self.statics = Statics()
         self.slice_bounds: Collection[str] = ()
         """Tensors that only bound slices, so that a value too large for 32 bits may be clipped."""
@@ -80,21 +70,11 @@ class Importer:
         """The tensors of each ONNX sequence, by the constant that stands for it."""
         self.unrounded: dict[Value, Value] = {}
         """For each quantised tensor, what it was before rounding. Its gradient goes there."""
-        self._top = self._scope = _Scope(self.ir.add_graph("micro_batch"), opsets)
-        self.seeds = Seeds(self.graph)
-        self._named: set[Tensor] = set()
-        self._captures: dict[Graph, dict[Tensor, Tensor]] = {}
-        self._notes: Notes = {}
-
-    @property
-    def graph(self) -> Graph:
-        """The Graph that ops are being added to."""
-        return self._scope.graph
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
+        self.tensors: dict[str, Tensor] = {}
         """The tensors of the top-level graph, by their ONNX names."""
-        return self._top.tensors
+        self._top = self._scope = _Scope(ChainMap(self.tensors), opsets, {})
+        self._named: set[Tensor] = set()
+        self._notes: Notes = {}
 
     def bind(self, name: str, tensor: Tensor) -> None:
         """Let `name` stand for a tensor in the present scope. At the top level, it becomes the tensor's id."""
@@ -109,34 +89,14 @@ class Importer:
         self._named.add(tensor)
 
     def lookup(self, name: str) -> Tensor:
-        scope = next((scope for scope in self._scope.chain() if name in scope.tensors), None)
-        if scope is None:
-            raise popart_exception(f"The tensor '{name}' is not an input, an initializer or the output of a node.")
-        return self.capture(scope.tensors[name])
-
-    def capture(self, tensor: Value) -> Tensor:
-        """Make a tensor of an enclosing graph available here, as an input of each subgraph on the way."""
-        return self._capture(cast(Tensor, tensor), self._scope)
+        check(
+            name in self._scope.tensors, f"The tensor '{name}' is not an input, an initializer or the output of a node."
+        )
+        return self._scope.tensors[name]
 
     def overwrite(self, target: Value, value: Value) -> Tensor:
-        """Write to a tensor of this graph or an enclosing one, through every subgraph on the way."""
-        link = here = self.capture(target)
-        while link in self.statics.outer:
-            link.graph.by_ref.add(link)
-            link = self.statics.outer[link]
-        return self.graph.add(Assign(), [here, cast(Tensor, value)], writes=0).outputs[0]
-
-    def new_seed(self) -> Value:
-        """A seed that differs between ops, call sites and the iterations of every loop around them."""
-        with self._top.graph.building():
-            seed = self.seeds.derive()
-        counters = [self.capture(scope.counter) for scope in self._scope.chain() if scope.counter]
-        return DeriveSeed(0)(self.capture(seed), *counters) if counters else self.capture(seed)
-
-    def count_iterations(self) -> Tensor:
-        """Make the present subgraph a loop's body, by adding an input for the number of the iteration."""
-        self._scope.counter = self.graph.add_input(f"{self.graph.name}/iteration", TensorType((), INT32))
-        return self._scope.counter
+        """Write to a tensor of this graph or an enclosing one."""
+        return self.graph.add(Assign(), [cast(Tensor, target), cast(Tensor, value)], writes=0).outputs[0]
 
     def convert(self, proto: onnx.NodeProto) -> None:
         """Add the node's ops, and bind its outputs."""
@@ -155,7 +115,9 @@ class Importer:
             len(arguments) == len(proto.input),
             f"The subgraph '{proto.name}' has {len(proto.input)} inputs, but it is given {len(arguments)}.",
         )
-        with self._entering(self.graph, opsets):
+        outer, notes = self._scope, self._notes
+        self._scope = _Scope(outer.tensors.new_child(), opsets or outer.opsets, notes)
+        try:
             for tensor in proto.initializer:
                 self.bind(tensor.name, self.graph.constant(narrowed(to_array(tensor), tensor.name), tensor.name))
             for declared, argument in zip(proto.input, arguments):
@@ -163,35 +125,8 @@ class Importer:
             for node in sorted_nodes(proto.node):
                 self.convert(node)
             return [self.lookup(output.name) for output in proto.output]
-
-    @contextmanager
-    def subgraph(self, name: str) -> Iterator[tuple[Graph, Collection[Tensor]]]:
-        """Build a new Graph. Its caller must pass the captured tensors after the inputs that it adds first."""
-        graph, site = self.ir.add_graph(name), self.graph.site
-        captures = self._captures[graph] = {}
-        with self._entering(graph), graph.building(site):
-            yield graph, captures.keys()
-
-    @contextmanager
-    def _entering(self, graph: Graph, opsets: Mapping[str, int] | None = None) -> Iterator[None]:
-        outer, notes = self._scope, self._notes
-        self._scope = _Scope(graph, opsets or outer.opsets, outer, notes=notes)
-        try:
-            yield
         finally:
             self._scope, self._notes = outer, notes
-
-    def _capture(self, tensor: Tensor, scope: _Scope) -> Tensor:
-        if tensor.graph is scope.graph or scope.parent is None:
-            return tensor
-        outer = self._capture(tensor, scope.parent)
-        if scope.parent.graph is scope.graph:
-            return outer
-        captures = self._captures[scope.graph]
-        if outer not in captures:
-            captures[outer] = scope.graph.add_input(f"{scope.graph.name}/{outer.id}", outer.type)
-            self.statics.outer[captures[outer]] = outer
-        return captures[outer]
 
     def _convert(self, proto: onnx.NodeProto) -> None:
         domain, graph, start = proto.domain or ONNX, self.graph, next(self.ir.serials)
@@ -214,7 +149,7 @@ class Importer:
                     # A converter may return its input, or one tensor twice, and each name needs its own.
                     shared = output in self._named or output in inputs
                     self.bind(name, self._copy(output) if shared else output)
-        added, origin = _added_since(graph, start), origin_of(proto)
+        added, origin = self.added_since(start), origin_of(proto)
         for new in added:
             if new.site is site or new.site != Site():  # The ops that advance the seed belong to no node.
                 new.origin, new.notes = new.origin or origin, notes | new.notes
@@ -222,7 +157,7 @@ class Importer:
 
     def _copy(self, tensor: Tensor) -> Tensor:
         copy = cast(Tensor, Identity()(tensor))
-        if (items := self.sequences.get(self.statics.origin(tensor))) is not None:
+        if (items := self.sequences.get(tensor)) is not None:
             self.sequences[copy] = items
         return copy
 
@@ -271,7 +206,3 @@ def _arity(converter: Converter) -> tuple[int, float]:
     positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
     return sum(p.default is p.empty for p in positional), math.inf if variadic else len(positional)
-
-
-def _added_since(graph: Graph, serial: int) -> list[Node]:
-    return list(itertools.takewhile(lambda node: node.serial > serial, reversed(graph.nodes)))[::-1]

@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
-from ipusim.graph import Graph, Node, Tensor
-from ipusim.ops.shape import Detach, Identity
-from ipusim.ops.transfer import HostLoad
-from ipusim.state import Stream, Variable
+from ipusim.graph import Graph, Tensor
+from ipusim.ops.shape import Detach
+from ipusim.state import Variable
 from ipusim.types import TensorType, check, is_float
 from poprep.compiler import reserved
+from poprep.compiler.building import read_before_update, read_through
 from poprep.compiler.training.model import Model
 from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
@@ -52,9 +52,7 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     for name in (name for name in values if settings.training and roles.get(name) == "buffer"):
         _stop_gradients(importer.graph, importer.tensors[name])
     for name in sorted(updated & values.keys()):
-        _read_before_update(importer.graph, importer.tensors[name])
-    for captured in importer.statics.outer:
-        _read_before_update(captured.graph, captured)
+        read_before_update(importer.graph, importer.tensors[name])
     # What turned out to be a shape or an axis is not computed again on the device.
     for graph in importer.ir.graphs.values():
         importer.statics.fold(list(graph.nodes))
@@ -123,9 +121,9 @@ def _check_newer_attributes(node: onnx.NodeProto, version: int) -> None:
 
 def _stop_gradients(graph: Graph, variable: Tensor) -> None:
     for node in dict.fromkeys(variable.consumers):
-        writes = any(node.inputs[i] is variable for i in _written_inputs(node))
+        writes = node.writes_to(variable)
         if not writes and node.graph is graph and node.op.differentiable and is_float(variable.dtype):
-            _read_through(Detach(), variable, [node])
+            read_through(Detach(), variable, [node])
 
 
 def _slice_bounds(graph: onnx.GraphProto) -> set[str]:
@@ -150,31 +148,6 @@ def _add_initializer(importer: Importer, name: str, data: np.ndarray, sharing: S
     importer.bind(name, tensor)
 
 
-def _read_before_update(graph: Graph, variable: Tensor) -> None:
-    """In ONNX a name has one value, so every reader, and the backward pass, gets the variable as it was."""
-    users = [node for node in dict.fromkeys(variable.consumers) if node.graph is graph]
-    writers = [node for node in users if any(node.inputs[i] is variable for i in _written_inputs(node))]
-    readers = [node for node in users if node not in writers]
-    if readers and writers:
-        copy = _read_through(Identity(), variable, readers)
-        for node in writers:
-            node.after.append(copy)
-
-
-def _read_through(op: Identity, variable: Tensor, readers: list[Node]) -> Node:
-    """Put a node of `op` between a variable and these readers, and return it."""
-    copy = readers[0].graph.add(op, [variable], readers[0].site)
-    copy.origin, copy.notes = readers[0].origin, readers[0].notes.copy()
-    for node in readers:
-        for index in [i for i, x in enumerate(node.inputs) if x is variable]:
-            node.connect(index, copy.outputs[0])
-    return copy
-
-
-def _written_inputs(node: Node) -> set[int]:
-    return node.modified if node.writes is None else {node.writes}
-
-
 def _add_stream(importer: Importer, value: onnx.ValueInfoProto, broadcast: bool) -> None:
     name, settings = value.name, importer.settings
     given = settings.input_types.get(name) or static_type(value.type) or _refuse_unknown_shape(value)
@@ -184,8 +157,7 @@ def _add_stream(importer: Importer, value: onnx.ValueInfoProto, broadcast: bool)
         f"Unsupported data type {given.dtype.name.upper()} for input '{name}': an IPU has no 64-bit integers. "
         "Leave enableSupportedDataTypeCasting on, or use 32 bits.",
     )
-    importer.ir.streams[name] = Stream(name, type, "in", broadcast)
-    importer.bind(name, importer.graph.add(HostLoad(name, type), [], names=[name]).outputs[0])
+    importer.bind(name, importer.add_input(name, type, broadcast))
 
 
 def _refuse_unknown_shape(value: onnx.ValueInfoProto) -> TensorType:

@@ -12,7 +12,7 @@ import onnx
 from ipusim.errors import popart_exception
 from ipusim.types import check
 from ipusim.value import Value
-from poprep.onnx.statics import NotStatic
+from poprep.compiler.evaluation import NotStatic
 
 if TYPE_CHECKING:
     from poprep.onnx.importer import Importer
@@ -96,7 +96,7 @@ class OnnxNode:
 
     def seed(self) -> Value:
         """A seed of this op's own, which differs between replicas and micro-batches."""
-        return self.importer.new_seed()
+        return self.importer.seed()
 
     def _describe_input(self, x: Value) -> str:
         domain, index = self.proto.domain or ONNX, next((i for i, y in enumerate(self.inputs) if y is x), 0)

@@ -23,6 +23,7 @@ from ipusim.ops.shape import move_axis
 from ipusim.ops.windows import Sliding
 from ipusim.types import FLOAT32, INT32, Shape, is_float
 from ipusim.value import Value, constant, full
+from poprep.compiler.layers import moved, unbiased
 from poptorch._aten.registry import Call, converts
 
 Sizes = Sequence[int]
@@ -178,11 +179,8 @@ def _batch_norm(
     if not training:
         return batch_norm_inference(x, scale, bias, recorder.detached(mean), recorder.detached(variance), epsilon)
     y, own_mean, own_variance = batch_norm(x, scale, bias, epsilon)
-    count = x.type.size // x.shape[1]
-    unbiased = own_variance * (count / max(count - 1, 1))
-    for tensor, running, own in zip(c.args[3:5], (mean, variance), (own_mean, unbiased)):
+    for tensor, running, own in zip(c.args[3:5], (mean, variance), (own_mean, unbiased(own_variance, x))):
         if tensor is not None:
-            moved = running.astype(own.dtype) * (1 - momentum) + own * momentum
-            recorder.write(tensor, recorder.detached(moved.astype(running.dtype)))
+            recorder.write(tensor, recorder.detached(moved(running, own, 1 - momentum, momentum)))
             recorder.own_statistics.add(recorder.alias(tensor).memory)
     return y, own_mean, 1 / Sqrt()(own_variance + epsilon)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.recurrent import Recurrence
 from ipusim.ops.shape import Transpose
-from ipusim.ops.slicing import Concat, Split, trim
-from ipusim.types import INT32
+from ipusim.ops.slicing import Concat, Split
 from ipusim.value import Value, full
+from poprep.compiler.layers import unroll
 
 _CELLS = {
     "lstm": ("LSTM", ("Sigmoid", "Tanh", "Tanh"), (0, 3, 1, 2)),
@@ -30,13 +30,6 @@ def layer(kind: str, reverse: bool, x: Value, first: Value, *parameters: Value) 
 
     outer, inner, *biases = map(reordered, parameters)
     outer_bias, inner_bias = biases or [full((width,), x.dtype, 0)] * 2
-    extra = full((3, hidden), x.dtype, 0)
-    if cell == "GRU":  # The reset gate scales the last recurrent bias, so that one cannot join the others.
-        extra = trim(inner_bias, 0, 2 * hidden, width)
-        inner_bias = Concat(0)(trim(inner_bias, 0, 0, 2 * hidden), full((hidden,), x.dtype, 0))
-    driven = MatMul(transpose_b=True)(x.reshape((time * batch, inputs)), outer) + (outer_bias + inner_bias)
+    products = MatMul(transpose_b=True)(x.reshape((time * batch, inputs)), outer).reshape((time, batch, width))
     op = Recurrence(cell, tuple((name, 0.0, 0.0) for name in activations), reverse, linear_before_reset=True)
-    lengths = full((batch,), INT32, time)
-    states = op(driven.reshape((time, batch, width)), Transpose((1, 0))(inner), extra, first.astype(x.dtype), lengths)
-    last = 0 if reverse else time - 1
-    return trim(states, 1, 0, 1).reshape((time, batch, hidden)), trim(states, 0, last, last + 1).reshape(first.shape)
+    return unroll(op, products, Transpose((1, 0))(inner), first.astype(x.dtype), outer_bias, inner_bias=inner_bias)

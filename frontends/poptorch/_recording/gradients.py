@@ -19,7 +19,7 @@ from ipusim.op import as_tuple
 from ipusim.ops.shape import Identity
 from ipusim.site import Site
 from ipusim.value import Value
-from poptorch._recording.control import subgraph
+from poprep.compiler.training.editing import redirect
 from poptorch._recording.gradient_ops import Backward, CustomGradient, SavedForBackward
 from poptorch._recording.loss import gradient_path
 from poptorch._recording.recorder import Recorder
@@ -162,25 +162,25 @@ class CustomGradients:
                 raise Error(f"A hook on the grad_fn that is read {caller} cannot run. Register it on the tensor.")
         for hooked in self._hooked.values():
             for value in dict.fromkeys(cast(list[Tensor], hooked.readings)):
-                _redirect([x for x in value.consumers if x is not hooked.node], value, hooked.node.outputs[0])
+                redirect([x for x in value.consumers if x is not hooked.node], value, hooked.node.outputs[0])
         reached = gradient_path(loss)
         rules = [rule for rule in reversed(self._rules) if not reached.isdisjoint(rule.node.outputs)]
         if not rules:
             return
         recorder, count, last_site = self.recorder, len(self._rules), self.recorder.placer.last_site
         recorder.placer.reopen()
-        with subgraph(recorder, "custom_gradients") as scope, torch.no_grad(), torch.autocast("cpu", enabled=False):
-            backward = Backward(scope.graph)
+        with recorder.subgraph("custom_gradients") as graph, torch.no_grad(), torch.autocast("cpu", enabled=False):
+            backward = Backward(graph)
             for rule in rules:
                 self._record(rule, backward, reached)
                 if len(self._rules) > count:
                     raise Error(f"{rule.name} computes gradients itself. Write its formula out.")
-                if any(not isinstance(memory.tensor, FakeTensor) for memory in scope.outer_values):
+                if any(not isinstance(memory.tensor, FakeTensor) for memory in recorder.outer_values[graph]):
                     raise Error(
                         f"{rule.name} writes to a buffer, a parameter or a constant, which only `forward` can do. "
                         "Move the write there, or write to a clone."
                     )
-        self._save_for(scope.graph, last_site)
+        self._save_for(graph, last_site)
 
     def _record(self, rule: _Rule, backward: Backward, reached: set[Tensor]) -> None:
         recorder, node = self.recorder, rule.node
@@ -205,7 +205,7 @@ class CustomGradients:
         for x in dict.fromkeys(x for node in graph.nodes for x in node.inputs if x.graph is not graph):
             with recorder.building("Saved", next(_sites_near(x, recorder.graph), last_site)):
                 saved = cast(Tensor, SavedForBackward()(x))
-            _redirect([node for node in x.consumers if node.graph is graph], x, saved)
+            redirect([node for node in x.consumers if node.graph is graph], x, saved)
         for node in graph.nodes:
             node.site = replace(node.site, ipu=None, stage=None, phase=None)
 
@@ -216,11 +216,6 @@ def _sites_near(x: Tensor, graph: Graph) -> Iterator[Site]:
         yield x.producer.site
     for y in (y for node in x.consumers if node.graph is graph for y in node.outputs):
         yield from _sites_near(y, graph)
-
-
-def _redirect(readers: Sequence[Node], old: Tensor, new: Tensor) -> None:
-    for node in readers:
-        node.connect(node.inputs.index(old), new)  # A node is listed once for each input.
 
 
 def _zeros_like(y: Any) -> torch.Tensor | None:

@@ -46,6 +46,10 @@ class Memory:
     """None while `tensor` really holds the data."""
     writes: int = 0
 
+    def replace(self, value: Value | None) -> None:
+        """Count a write, after which the memory holds `value`."""
+        self.value, self.writes = value, self.writes + 1
+
 
 @dataclass(eq=False)
 class Alias:
@@ -81,7 +85,7 @@ class Alias:
         memory, root = self.memory, self.root
         if self.parent:
             if memory.value is None:
-                memory.value, memory.writes = constant_of(memory.tensor), memory.writes + 1
+                memory.replace(constant_of(memory.tensor))
             part, whole = self.read(place), root.read(place)
             while part is not whole:
                 new, part = _written_back(new, part)
@@ -91,7 +95,7 @@ class Alias:
         return self.view(self.parent.read(place)) if self.parent and self.view else self.memory.value
 
     def _replace(self, new: Value, place: Hashable) -> None:
-        self.memory.value, self.memory.writes = new, self.memory.writes + 1
+        self.memory.replace(new)
 
 
 @dataclass(eq=False)

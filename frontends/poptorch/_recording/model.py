@@ -12,9 +12,7 @@ import torch
 from ipusim.garbage import collector_paused
 from ipusim.graph import Tensor
 from ipusim.ops.shape import Identity
-from ipusim.ops.transfer import HostLoad
-from ipusim.site import Site
-from ipusim.state import Stream, Variable
+from ipusim.state import Variable
 from ipusim.types import TensorType
 from poprep.compiler.training.editing import downstream
 from poprep.compiler.training.model import Model
@@ -121,9 +119,7 @@ def _kept(
 def _add_input(recorder: Recorder, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     count, type = len(recorder.ir.streams), TensorType(shape, device_dtype(dtype))
     name = recorder.ir.unique_name(f"input/{count}" if count else "input")
-    recorder.ir.streams[name] = Stream(name, type, "in")
-    (value,) = recorder.graph.add(HostLoad(name, type), [], Site(), names=[name]).outputs
-    return recorder.new_tensor(value, torch.float32 if dtype == torch.float64 else dtype)
+    return recorder.new_tensor(recorder.add_input(name, type), torch.float32 if dtype == torch.float64 else dtype)
 
 
 def _output(recorder: Recorder, tensor: torch.Tensor) -> Tensor:

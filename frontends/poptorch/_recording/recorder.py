@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 
-from ipusim.eager import evaluate
-from ipusim.graph import Graph, Ir, Node, Tensor
+from ipusim.graph import Graph, Node, Tensor
 from ipusim.notes import Kind, Origin
 from ipusim.op import as_tuple
 from ipusim.ops.creation import Full
-from ipusim.ops.random import DeriveSeed, RandomUniform
+from ipusim.ops.random import RandomUniform
 from ipusim.ops.shape import Detach, Identity
 from ipusim.site import Site
 from ipusim.types import INT32, is_float
 from ipusim.value import Value
-from poprep.compiler.training.seeds import Seeds
+from poprep.compiler.building import ModelBuilder
+from poprep.compiler.evaluation import NotStatic, evaluate_into
 from poptorch._recording.memory import Alias, Detached, Memory, UnseenWrite
 from poptorch._recording.placing import Placer
 from poptorch._tensors import to_tensor, torch_dtype
@@ -51,24 +51,14 @@ active: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 """The recording that is under way."""
 
 
-@dataclass
-class Scope:
-    """A Graph under construction: the micro-batch, or the body of a loop or a branch."""
-
-    graph: Graph
-    iteration: Value | None = None
-    outer_values: dict[Memory, Value | None] = field(default_factory=dict)
-    """What each memory of an enclosing scope held before this one wrote to it."""
-
-
-class Recorder:
+class Recorder(ModelBuilder):
     """Holds the Graph, and what each tensor that `forward` has touched stands for."""
 
     gradients: CustomGradients
     draws: HostDraws
 
     def __init__(self, options: Options, training: bool) -> None:
-        self.ir = Ir(options._total_replicas)
+        super().__init__(options._total_replicas)
         self.training = training
         self.placer = Placer(options._strategy)
         self.strided_group_norm = bool(options._Popart.options.get("groupNormStridedChannelGrouping"))
@@ -77,8 +67,8 @@ class Recorder:
         """The variables whose values `forward` may read in Python."""
         self.fixed_buffers: set[str] = set()
         """Those whose values it has read."""
-        self.scopes = [Scope(self.ir.add_graph("micro_batch"))]
-        self.seeds = Seeds(self.graph)
+        self.outer_values: dict[Graph, dict[Memory, Value | None]] = defaultdict(dict)
+        """For each subgraph, what the memories outside it held before it wrote to them."""
         self.fake_mode = FakeTensorMode(allow_fallback_kernels=False)
         self.modules: list[str] = []
         """The names of the modules that are running, outermost first."""
@@ -96,14 +86,10 @@ class Recorder:
         self.overlapped: dict[str, list[Value]] = {"input": [], "output": []}
         self.convolutions: int | None = None
         """How many the open MultiConv holds."""
+        self._known: dict[Tensor, np.ndarray] = {}
         self._aliases: dict[int, Alias] = {}
         self._seen: list[torch.Tensor] = []
         """Keeps every tensor in `_aliases` alive, or a later one could get its id, and with that its value."""
-
-    @property
-    def graph(self) -> Graph:
-        """Where ops go at present."""
-        return self.scopes[-1].graph
 
     @property
     def stops_gradients(self) -> bool:
@@ -132,7 +118,7 @@ class Recorder:
                     f"The call {self.describe_caller()} cannot be recorded inside torch.func.vmap. Give the tensors a "
                     "batch axis instead, or use a Python loop."
                 )
-            self.add(Alias(tensor, Memory(tensor, self.scopes[0].graph)))
+            self.add(Alias(tensor, Memory(tensor, self.micro_batch)))
         return self._aliases[id(tensor)]
 
     def add(self, alias: Alias, tensor: torch.Tensor | None = None) -> Alias:
@@ -167,25 +153,31 @@ class Recorder:
 
     def write(self, tensor: torch.Tensor, new: Value) -> None:
         """Replace the tensor's value, for all its aliases. Call it within `building`."""
-        alias, scope = self.alias(tensor), self.scopes[-1]
-        memory = alias.memory
-        if memory.graph is not scope.graph:
-            scope.outer_values.setdefault(memory, memory.value)
+        alias = self.alias(tensor)
+        self.note_write(alias.memory)
         if self.training and is_float(new.dtype) and self.stops_gradients:
             new = UnseenWrite()(alias.read(self._place), Detach()(new))
         alias.write(new, self._place)
-        self.write_sites[memory] = self.graph.site
+        self.write_sites[alias.memory] = self.graph.site
+
+    def note_write(self, memory: Memory) -> None:
+        """Call this before a write, which must be undone when the open subgraph ends if the memory lies outside it."""
+        if memory.graph is not self.graph:
+            self.outer_values[self.graph].setdefault(memory, memory.value)
 
     def detached(self, value: Value) -> Value:
         """Return the value, with no gradient flowing through it."""
         return Detach()(value) if self.training and is_float(value.dtype) else value
 
-    def seed(self) -> Value:
-        """Return a seed that differs between ops, replicas, micro-batches and the iterations of loops."""
-        with self.scopes[0].graph.building(self.graph.site):
-            seed = self.seeds.derive()
-        iterations = [scope.iteration for scope in self.scopes if scope.iteration]
-        return DeriveSeed(0)(seed, *iterations) if iterations else seed
+    @contextmanager
+    def subgraph(self, name: str) -> Iterator[Graph]:
+        """Record the block into a new Graph. Afterwards the memories outside it hold what they held before."""
+        with super().subgraph(name) as graph:
+            try:
+                yield graph
+            finally:
+                for memory, value in self.outer_values[graph].items():
+                    memory.replace(value)
 
     @contextmanager
     def building(self, op_type: str, site: Site | None = None, **notes: Any) -> Iterator[None]:
@@ -202,8 +194,7 @@ class Recorder:
         )
         with _as_errors(source), graph.building(site):
             yield
-        added = list(itertools.takewhile(lambda node: node.serial > start, reversed(graph.nodes)))
-        _mark([node for node in reversed(added) if node.site is site], op_type, notes)
+        _mark([node for node in self.added_since(start) if node.site is site], op_type, notes)
 
     def emit(self, op_type: str, build: Callable[..., Any], *tensors: torch.Tensor | None, **notes: Any) -> Any:
         """Record `build(*values)`, and return a tensor for its result, or a list for a sequence of results."""
@@ -237,19 +228,16 @@ class Recorder:
     def _evaluated(self, x: Tensor) -> np.ndarray:
         if (certain := _certain_comparison(x)) is not None:
             return certain
-        if not _follows_from(x, self.buffers):
+        try:
+            with _as_errors():
+                self.fixed_buffers |= {y.id for y in evaluate_into(self._known, x, self.buffers) if y.variable}
+        except NotStatic:
             raise self.error(
                 f"The model needs a tensor's value in Python, {self.describe_caller()}, but `forward` runs only once "
                 "and without data. Use torch.where, poptorch.cond or poptorch.dynamic_slice, or pass the value as a "
                 "plain argument."
-            )
-        if x.producer is None:
-            assert x.data is not None
-            self.fixed_buffers |= {x.id} if x.variable else set()
-            return x.data
-        with _as_errors():
-            results = evaluate(x.producer.op, [self._evaluated(y) for y in x.producer.inputs])
-        return results[x.producer.outputs.index(x)]
+            ) from None
+        return self._known[x]
 
     def source(self) -> str:
         """Return `file:line` of the innermost caller outside PyTorch and this package."""
@@ -297,22 +285,6 @@ def _certain_comparison(x: Tensor) -> np.ndarray | None:
 
 def _source_op(x: Tensor) -> Any:
     return x.producer and (_source_op(x.producer.inputs[0]) if isinstance(x.producer.op, Identity) else x.producer.op)
-
-
-def _follows_from(x: Tensor, buffers: set[Tensor]) -> bool:
-    pending, seen = [x], {x}
-    while pending:
-        y = pending.pop()
-        if (
-            y.producer.op.effect or hasattr(y.producer.op, "callee")
-            if y.producer
-            else not (y.is_constant or y in buffers)
-        ):
-            return False
-        new = set(y.producer.inputs if y.producer else ()) - seen
-        seen |= new
-        pending += new
-    return True
 
 
 def _mark(nodes: Sequence[Node], operation: str, notes: Any) -> None:

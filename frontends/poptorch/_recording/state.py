@@ -12,6 +12,7 @@ from ipusim.graph import Tensor
 from ipusim.ops.shape import Assign, Detach, Identity
 from ipusim.site import Site
 from ipusim.state import Variable
+from poprep.compiler.training.editing import redirect
 from poptorch._guards.reads import MISSING, Place, Reads, Write
 from poptorch._recording.memory import Memory
 from poptorch._recording.recorder import Recorder
@@ -135,7 +136,7 @@ class ModelState:
         if not self._is_next_value(weight.tensor, new):
             return False
         recorder, memory = self._recorder, self._bound[name][1]
-        memory.value, memory.writes = recorder.value(new), memory.writes + 1
+        memory.replace(recorder.value(new))
         recorder.write_sites[memory] = recorder.placer.last_site
         self.rebound.append(name)
         return True
@@ -160,11 +161,9 @@ class ModelState:
                 f"poptorch.Options.broadcastBuffers(False). The model writes to '{name}'.",
                 location=recorder.write_sites[memory].source,
             )
-        graph, readers = recorder.graph, list(dict.fromkeys(variable.consumers))
+        graph, readers = recorder.graph, list(variable.consumers)
         copy = graph.add(Identity(), [variable], Site())
-        for node in readers:
-            for index in [i for i, x in enumerate(node.inputs) if x is variable]:
-                node.connect(index, copy.outputs[0])
+        redirect(readers, variable, copy.outputs[0])
         new = copy.outputs[0] if memory.value is variable else cast(Tensor, memory.value)
         with recorder.building("Assign", recorder.write_sites[memory]):
             graph.add(Assign(), [variable, cast(Tensor, recorder.detached(new))], writes=0).after.append(copy)

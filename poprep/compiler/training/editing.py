@@ -36,6 +36,13 @@ def rewire(graph: Graph, replacement: Callable[[Node, Tensor], Value]) -> None:
         node.serial = next(graph.ir.serials)  # Ties are scheduled by serial, and writes in place rely on that order.
 
 
+def redirect(readers: Iterable[Node], old: Tensor, new: Tensor) -> None:
+    """Let these nodes read `new` wherever they read `old`."""
+    for node in dict.fromkeys(readers):
+        for index in [i for i, x in enumerate(node.inputs) if x is old]:
+            node.connect(index, new)
+
+
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     """The nodes, and all those of the graphs that they run."""
     for node in nodes:
@@ -46,12 +53,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 def is_written(tensor: Tensor) -> bool:
     """Tell whether any node writes to the tensor in place."""
-    return any(
-        node.inputs[index] is tensor
-        for node in tensor.consumers
-        for index in {node.writes, *node.modified}
-        if index is not None
-    )
+    return any(node.writes_to(tensor) for node in tensor.consumers)
 
 
 def has_effect(node: Node) -> bool:

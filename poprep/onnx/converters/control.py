@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from ipusim.graph import Graph, Tensor
-from ipusim.ops.control import If, Loop, subgraphs
+from ipusim.ops.control import If, Loop
 from ipusim.ops.dynamic import DynamicSlice, DynamicUpdate
 from ipusim.ops.elementwise import where
 from ipusim.ops.gather import Gather, Scatter
@@ -17,13 +17,13 @@ from ipusim.ops.shape import move_axis
 from ipusim.ops.slicing import sliced
 from ipusim.types import BOOL, INT32, check
 from ipusim.value import Value, constant, full
+from poprep.compiler.evaluation import NotStatic
 from poprep.onnx.limits import follows_popart
 from poprep.onnx.marks import VIRTUAL_GRAPH, is_from_builder
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
-from poprep.onnx.statics import NotStatic
 from poprep.onnx.structure import all_nodes
 
-Step = Callable[[Value, Sequence[Value]], Sequence[Value]]
+Iteration = Callable[[Value, Sequence[Value]], Sequence[Value]]
 """From the iteration's number and the carried values to their next values, followed by those to be stacked."""
 
 
@@ -47,13 +47,11 @@ def conditional(node: OnnxNode, condition: Value) -> Sequence[Value]:
     if (known := _constant_condition(node, condition)) is not None:
         return inline(node["then_branch" if known.item() else "else_branch"])
     branches: list[Graph] = []
-    arguments: list[Tensor] = []
     for proto in (node["then_branch"], node["else_branch"]):
-        with importer.subgraph(proto.name or "branch") as (graph, captured):
+        with importer.subgraph(proto.name or "branch") as graph:
             graph.outputs = inline(proto)
         branches.append(graph)
-        arguments += captured
-    return _add_control(node, If(*branches), condition.astype(BOOL), *arguments)
+    return importer.add_control(If(*branches), condition.astype(BOOL))
 
 
 @converts("Loop")
@@ -70,7 +68,7 @@ def loop(node: OnnxNode, limit: Value | None = None, go: Value | None = None, *i
     def within_limit(flag: Value, index: Value) -> Value:
         if limit is None or count is not None:
             return flag
-        return where(index < importer.capture(limit).astype(INT32).reshape(()), flag, False)
+        return where(index < limit.astype(INT32).reshape(()), flag, False)
 
     def step(index: Value, carried: Sequence[Value]) -> Sequence[Value]:
         flag, *results = importer.inline(body, [index, *carried])
@@ -105,7 +103,7 @@ def scan(node: OnnxNode, *inputs: Value) -> Sequence[Value]:
         keeps_axis = not declared.HasField("type") and (follows_popart(node) or is_from_builder(node.proto))
 
     def step(index: Value, carried: Sequence[Value]) -> Sequence[Value]:
-        items = [_item(node, x, index) for x in sequences]
+        items = [_item(x, index) for x in sequences]
         if keeps_axis:
             items = [
                 move_axis(x.reshape([1, *x.shape]), 0, setting("scan_input_axes", i) % (x.rank + 1))
@@ -148,7 +146,7 @@ def packed_data_block(node: OnnxNode, *inputs: Value) -> Value:
         body,
         count // batch,
         [],
-        lambda index, _: node.importer.inline(body, [_item(node, x, index) for x in batches]),
+        lambda index, _: node.importer.inline(body, [_item(x, index) for x in batches]),
     )
     check(results.rank > 2 and results.shape[1] == batch, f"The callback must return {batch} sequences.")
     empty = full([node["resultSize"], *results.shape[3:]], results.dtype, 0)
@@ -157,10 +155,15 @@ def packed_data_block(node: OnnxNode, *inputs: Value) -> Value:
 
 
 def _repeat(
-    node: OnnxNode, proto: onnx.GraphProto, count: int, initial: Sequence[Value], step: Step, conditional: bool = False
+    node: OnnxNode,
+    proto: onnx.GraphProto,
+    count: int,
+    initial: Sequence[Value],
+    step: Iteration,
+    conditional: bool = False,
 ) -> Sequence[Value]:
     """Return the last carried values, then the other results of each step, stacked along a new first axis."""
-    with node.importer.subgraph(proto.name or "body") as (body, captured):
+    with node.importer.subgraph(proto.name or "body") as body:
         carried = [body.add_input(f"{body.name}/carried", x.type) for x in initial]
         index = node.importer.count_iterations()
         results = step(index, carried)
@@ -170,17 +173,8 @@ def _repeat(
         filled = [DynamicUpdate((0,))(stack, index, y) if count else stack for stack, y in zip(stacks, pieces)]
         body.outputs = cast(list[Tensor], [*results[: len(carried)], *filled, index + 1])
         body.inputs = [*carried, *stacks, index]
-        body.inputs += [x for x in body.tensors.values() if x in node.importer.statics.outer]
     zeros = [full(x.shape, x.dtype, 0) for x in (*stacks, index)]
-    return _add_control(node, Loop(body, count, conditional), *initial, *zeros, *captured)[:-1]
-
-
-def _add_control(node: OnnxNode, op: If | Loop, *inputs: Value) -> Sequence[Value]:
-    """Add the op, and record which of its inputs its subgraphs write to."""
-    added = node.importer.graph.add(op, cast(Sequence[Tensor], inputs))
-    parameters = [x for graph in subgraphs(op) for x in graph.inputs]
-    added.modified = {i for i, x in enumerate(parameters, len(inputs) - len(parameters)) if x in x.graph.by_ref}
-    return added.outputs
+    return node.importer.add_control(Loop(body, count, conditional), *initial, *zeros)[:-1]
 
 
 def _trip_count(node: OnnxNode, limit: Value | None) -> int | None:
@@ -218,8 +212,8 @@ def _common_length(sequences: Sequence[Value]) -> int:
     return lengths[0]
 
 
-def _item(node: OnnxNode, sequence: Value, index: Value) -> Value:
-    return DynamicSlice((0,), (1,))(node.importer.capture(sequence), index).reshape(sequence.shape[1:])
+def _item(sequence: Value, index: Value) -> Value:
+    return DynamicSlice((0,), (1,))(sequence, index).reshape(sequence.shape[1:])
 
 
 def _positions(offsets: Value, lengths: Value, longest: int, size: int) -> Value:

@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from contextlib import suppress
+from typing import cast
 
 import numpy as np
 import onnx
 
 from ipusim.errors import popart_exception
+from ipusim.graph import Tensor
 from ipusim.op import OPS
 from ipusim.ops import arithmetic, elementwise, float8, logic
 from ipusim.ops.masked_softmax import expect_empty_lines
 from ipusim.ops.shape import Identity
 from ipusim.types import BOOL, FLOAT8S, check, is_float
 from ipusim.value import Value, full
+from poprep.compiler.evaluation import NotStatic
 from poprep.onnx.registry import GRAPHCORE, ONNX, OnnxNode, converts, normalise_axis
 from poprep.onnx.spelling import shape_text, tensor_id, type_name, versioned_type
-from poprep.onnx.statics import NotStatic
 from poprep.onnx.tensors import device_dtype, host_dtype
 
 
@@ -59,7 +61,7 @@ def binary(node: OnnxNode, a: Value, b: Value) -> Value:
 def select(node: OnnxNode, condition: Value, a: Value, b: Value) -> Value:
     if node.training:
         for x in (a, b):
-            expect_empty_lines(node.importer.statics.origin(x))
+            expect_empty_lines(cast(Tensor, x))
     return elementwise.Where()(condition, a, b)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 from ipusim.graph import Tensor
 from ipusim.ops.elementwise import Sqrt, where, widened
@@ -19,6 +20,7 @@ from ipusim.ops.reduction import ReduceL1, ReduceL2, reduce
 from ipusim.ops.shape import Detach, Identity, Reshape, broadcast_to
 from ipusim.types import check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
+from poprep.compiler.layers import moved, unbiased
 from poprep.onnx.limits import check_popart_limit, follows_popart
 from poprep.onnx.marks import UNBIASED_VARIANCE
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
@@ -46,9 +48,8 @@ def batch_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value, mea
         return [FrozenBatchNorm()(y) if follows_popart(node) else y]
     y, *statistics = batch_norm(data, scale.astype(x.dtype), bias.astype(x.dtype), _epsilon(node))
     batch_mean, batch_var = (Detach()(statistic).reshape(shape) for statistic in statistics)
-    count = x.type.size // max(flat[0], 1)
-    if (node.proto.domain == GRAPHCORE or node.marks.get(UNBIASED_VARIANCE)) and count > 1:
-        batch_var = batch_var * (count / (count - 1))
+    if node.proto.domain == GRAPHCORE or node.marks.get(UNBIASED_VARIANCE):
+        batch_var = unbiased(batch_var, x)
     running_mean, running_var = _move_towards(node, mean, batch_mean), _move_towards(node, var, batch_var)
     return [y.reshape(x.shape), running_mean, running_var, batch_mean.astype(mean.dtype), batch_var.astype(var.dtype)]
 
@@ -125,15 +126,15 @@ def _inverse_deviation(node: OnnxNode, variance: Value) -> Value:
 
 def _move_towards(node: OnnxNode, running: Value, batch: Value) -> Value:
     momentum = node.get("momentum", 0.9)
-    moved = (Detach()(running).astype(batch.dtype) * momentum + batch * (1 - momentum)).astype(running.dtype)
-    if variable := _variable_behind(node, running):
-        node.importer.overwrite(variable, moved.reshape(variable.shape))
-    return moved
+    new = moved(Detach()(running), batch, momentum, 1 - momentum)
+    if variable := _variable_behind(running):
+        node.importer.overwrite(variable, new.reshape(variable.shape))
+    return new
 
 
-def _variable_behind(node: OnnxNode, value: Value) -> Tensor | None:
+def _variable_behind(value: Value) -> Tensor | None:
     """Find the variable behind copies and reshapes: exporters detach running statistics, but expect them to move."""
-    tensor = node.importer.statics.origin(value)
+    tensor = cast(Tensor, value)
     if tensor.producer and isinstance(tensor.producer.op, Identity | Reshape):
-        return _variable_behind(node, tensor.producer.inputs[0])
+        return _variable_behind(tensor.producer.inputs[0])
     return tensor if tensor.variable else None

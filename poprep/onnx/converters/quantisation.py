@@ -42,8 +42,7 @@ def dequantise(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None
     """As in PyTorch's fake quantisation, the gradient ignores rounding, is 0 where clipped, and skips the scale."""
     dtype = _named_dtype(node, "output_dtype", scale.dtype)
     levels = x.astype(FLOAT32) - _spread(node, zero.astype(FLOAT32), x) if zero else x.astype(FLOAT32)
-    if steps := node.importer.unrounded.get(node.importer.statics.origin(x)):
-        steps = node.importer.capture(steps)
+    if steps := node.importer.unrounded.get(x):
         levels = levels + (steps - Detach()(steps))
     return (levels * _spread(node, Detach()(scale).astype(FLOAT32), x)).astype(dtype)
 

@@ -11,8 +11,9 @@ from ipusim.ops.matmul import matmul
 from ipusim.ops.recurrent import ACTIVATIONS, GATES, Activation, Recurrence
 from ipusim.ops.shape import Transpose, move_axis
 from ipusim.ops.slicing import Concat, trim
-from ipusim.types import INT32, Shape, check
+from ipusim.types import Shape, check
 from ipusim.value import Value, constant, full
+from poprep.compiler.layers import unroll
 from poprep.onnx.limits import check_popart_limit
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 
@@ -51,13 +52,10 @@ def recurrent_layer(node: OnnxNode, x: Value, w: Value, r: Value, *optional: Val
     directions = []
     for index, op in enumerate(ops):
         own, extra = _item(bias, index), _item(peepholes, index).reshape((3, hidden))
-        outer, inner = trim(own, 0, 0, width), trim(own, 0, width, 2 * width)
-        if cell == "GRU":  # The reset gate may scale the last recurrent bias, so that one cannot join the others.
-            extra = trim(inner, 0, 2 * hidden, width)
-            inner = Concat(0)(trim(inner, 0, 0, 2 * hidden), full((hidden,), x.dtype, 0))
         weights = (Transpose((1, 0))(_item(matrices, index)) for matrices in (w, r))
         first = _stacked([_item(state, index) for state in firsts], 0)
-        directions.append(_unroll(op, x, *weights, bias=outer + inner, extra=extra, first=first, lengths=lengths))
+        biases = trim(own, 0, 0, width), trim(own, 0, width, 2 * width)
+        directions.append(_unroll(op, x, *weights, first, *biases, extra, lengths=lengths))
     sequences, *finals = zip(*directions)
     y, states = _stacked(sequences, 1), [_stacked(final, int(batch_first)) for final in finals]
     return [move_axis(y, 2, 0) if batch_first else y, *states]
@@ -85,9 +83,8 @@ def graphcore_lstm(
         x,
         trim(joined, 0, 0, inputs),
         trim(joined, 0, inputs, inputs + hidden),
-        bias=in_onnx_order(_shaped("biases", bias, (4, hidden), x)),
-        extra=full((3, hidden), x.dtype, 0),
-        first=_shaped("initial state", first, (2, batch, hidden), x),
+        _shaped("initial state", first, (2, batch, hidden), x),
+        in_onnx_order(_shaped("biases", bias, (4, hidden), x)),
         lengths=lengths,
     )
     return [y if node.get("outputFullSequence", 1) else last_h, last_c]
@@ -128,15 +125,12 @@ def _activations(node: OnnxNode, names: tuple[str, ...]) -> tuple[Activation, ..
     return tuple(activations)
 
 
-def _unroll(
-    op: Recurrence, x: Value, *weights: Value, bias: Value, extra: Value, first: Value, lengths: Value | None
-) -> list[Value]:
+def _unroll(op: Recurrence, x: Value, *parameters: Value, lengths: Value | None) -> list[Value]:
     """Return h at each time, with zeros beyond a sequence's length, and then each final state."""
-    (time, batch, _), (outer, inner) = x.shape, weights
+    (time, batch, _), (outer, inner, first, bias, *others) = x.shape, parameters
     check(time, "The sequences are empty. Give the input at least one time step.")
     check(lengths is None or lengths.shape == (batch,), f"Expected a sequence length for each of {batch} sequences.")
-    states = op(matmul(x, outer) + bias, inner, extra, first, lengths or full((batch,), INT32, time))
-    y, last = _item(states, 0, axis=1), _item(states, 0 if op.reverse else time - 1)
+    y, last = unroll(op, matmul(x, outer), inner, first, bias, lengths, *others)
     if lengths:
         y = where(constant(np.arange(time, dtype=lengths.dtype)[:, None, None]) < lengths.reshape((batch, 1)), y, 0)
     return [y, *(_item(last, index) for index in range(last.shape[0]))]
@@ -150,8 +144,8 @@ def _shaped(name: str, given: Value | None, shape: Shape, x: Value) -> Value:
     return given
 
 
-def _item(x: Value, index: int, axis: int = 0) -> Value:
-    return trim(x, axis, index, index + 1).reshape(x.shape[:axis] + x.shape[axis + 1 :])
+def _item(x: Value, index: int) -> Value:
+    return trim(x, 0, index, index + 1).reshape(x.shape[1:])
 
 
 def _stacked(xs: Sequence[Value], axis: int) -> Value:

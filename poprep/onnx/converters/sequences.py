@@ -56,9 +56,7 @@ def erase(node: OnnxNode, sequence: Value, position: Value | None = None) -> Val
 def apply_to_each(node: OnnxNode, sequence: Value, *others: Value) -> list[Value]:
     """The other inputs are sequences of the same length, or tensors that every item shares."""
     importer, items = node.importer, _items(node, sequence)
-    columns = [
-        _items(node, x) if importer.statics.origin(x) in importer.sequences else [x] * len(items) for x in others
-    ]
+    columns = [_items(node, x) if x in importer.sequences else [x] * len(items) for x in others]
     check(all(len(column) == len(items) for column in columns), f"Each sequence must have {len(items)} items.")
     rows = [importer.inline(node["body"], arguments) for arguments in zip(items, *columns)]
     return [_sequence(node, (row[index] for row in rows)) for index in range(len(node["body"].output))]
@@ -90,6 +88,6 @@ def _sequence(node: OnnxNode, items: Iterable[Value]) -> Value:
 
 
 def _items(node: OnnxNode, sequence: Value) -> list[Value]:
-    items = node.importer.sequences.get(node.importer.statics.origin(sequence))
+    items = node.importer.sequences.get(sequence)
     check(items is not None, "A sequence cannot be a model's input, be carried by a loop or come out of a branch.")
-    return [node.importer.capture(x) for x in items or []]
+    return list(items or [])

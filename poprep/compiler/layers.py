@@ -1,0 +1,44 @@
+"""The parts of recurrent layers and batch norms that ONNX and PyTorch define alike."""
+
+from __future__ import annotations
+
+from ipusim.ops.recurrent import Recurrence
+from ipusim.ops.slicing import Concat, trim
+from ipusim.types import INT32
+from ipusim.value import Value, full
+
+
+def unroll(
+    op: Recurrence,
+    products: Value,
+    weights: Value,
+    first: Value,
+    bias: Value,
+    lengths: Value | None = None,
+    inner_bias: Value | None = None,
+    peepholes: Value | None = None,
+) -> tuple[Value, Value]:
+    """Return h at each time, and the last states in the shape of `first`, which is `[states, batch, hidden]`.
+
+    `products` holds the inputs times their weights, for each time and sequence. `weights` and `inner_bias` are h's.
+    """
+    (_, batch, hidden), width, dtype = first.shape, weights.shape[1], products.dtype
+    time, extra = products.shape[0], peepholes or full((3, hidden), dtype, 0)
+    if inner_bias and op.cell == "GRU":  # The reset gate may scale the last bias, so that one cannot join the others.
+        extra = trim(inner_bias, 0, 2 * hidden, width)
+        inner_bias = Concat(0)(trim(inner_bias, 0, 0, 2 * hidden), full((hidden,), dtype, 0))
+    driven = products + (bias + inner_bias if inner_bias else bias)
+    states = op(driven, weights, extra, first, lengths or full((batch,), INT32, time))
+    last = 0 if op.reverse else time - 1
+    return trim(states, 1, 0, 1).reshape((time, batch, hidden)), trim(states, 0, last, last + 1).reshape(first.shape)
+
+
+def unbiased(variance: Value, x: Value) -> Value:
+    """Return a batch's variance for each channel of `x`, with Bessel's correction."""
+    count = x.type.size // max(variance.type.size, 1)
+    return variance * (count / (count - 1)) if count > 1 else variance
+
+
+def moved(running: Value, batch: Value, kept: float, taken: float) -> Value:
+    """Return a running statistic's next value, computed in the type of the batch's."""
+    return (running.astype(batch.dtype) * kept + batch * taken).astype(running.dtype)
