@@ -31,3 +31,43 @@ class RowFault(poplar_application_runtime_error):
     def __init__(self, message: str, row: int = 0) -> None:
         super().__init__(message)
         self.row = row
+
+
+class OutOfMemoryError:
+    """The outcome of fitting a program into a device's memory. With no message, it fitted."""
+
+    def __init__(self, message: str = "", summary: str = "", profile_path: str = "") -> None:
+        self._message, self._summary, self._profile_path = message, summary, profile_path
+
+    def isSuccessful(self) -> bool:
+        """Tell whether the program fitted."""
+        return not self._message
+
+    def getSummaryReport(self) -> str:
+        """Return the text report of the program's memory."""
+        return self._summary
+
+    def getProfilePath(self) -> str:
+        """Return the path of the HTML report, or "" if none was asked for."""
+        return self._profile_path
+
+    def __repr__(self) -> str:
+        return self._message
+
+    __str__ = __repr__
+
+
+class OutOfMemoryException(popart_exception):
+    """Raised by `prepareDevice` for a program that certainly does not fit in an IPU's memory."""
+
+    def __init__(self, e: OutOfMemoryError) -> None:
+        super().__init__(e)
+        self.error = e
+
+    def getSummaryReport(self) -> str:
+        """Return the text report of the program's memory."""
+        return self.error.getSummaryReport()
+
+    def getProfilePath(self) -> str:
+        """Return the path of the HTML report, or "" if none was asked for."""
+        return self.error.getProfilePath()

@@ -9,25 +9,31 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
+from popart._session import executables
 from popart._session.base import BaseSession
-from popart._session.executables import Build, FileName, ModelExecutable, Source
+from popart._session.importing import import_settings
 from popart._session.model_file import Checkpoint
+from popart._session.source import OnnxSource
 from popart.builder import InputShapeInfo
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
+from popart.enums import DeviceType
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
+from popart.translation import step_settings
+from poprep.files.atomic import FileName
 from poprep.host import weightless
 from poprep.job.together import write_once
 from poprep.onnx.files import ModelSource
+from poprep.session.compilation import Compilation
+
+_DEVICE_NAMES = {DeviceType.Cpu: "cpu", DeviceType.IpuModel: "ipu-model", DeviceType.Sim: "sim"}
 
 
 class _Session(BaseSession):
     """Everything after construction works from the Program and the host's values, never from the Graph."""
-
-    _executable: ModelExecutable
 
     def __init__(
         self,
@@ -45,23 +51,26 @@ class _Session(BaseSession):
         self._checkpoint = Checkpoint(model)
         proto, patterns = self._checkpoint.proto, copy.deepcopy(patterns or Patterns())
         patterns._check(proto)
-        source = Source(proto, self._flow, loss, self._optimizer, copy.deepcopy(input_shapes), patterns)
-        self._executable = ModelExecutable(source, self._options, device, self._distribution)
-        self._start(self._executable.build())
+        rules = self._optimizer._core() if self._optimizer else None
+        importing = import_settings(self._options, rules is not None, input_shapes)
+        step = step_settings(self._flow, self._options, loss, rules, self._settings.ipus)
+        self._source = OnnxSource(proto, importing, step, self._flow, self._optimizer, patterns)
+        self._compilation = Compilation(self._source, self._settings)
+        self._compilation.build()
+        self._start_model()
 
-    def _start(self, build: Build) -> None:
-        graph, executable, trains = self._checkpoint.proto.graph, self._executable, self._optimizer is not None
-        constant_weights = not trains and self._options.constantWeights
-        self._adopt(
-            *build,
-            inputs=[x.name for x in (*graph.input, *graph.initializer)],
+    def _start_model(self) -> None:
+        graph, compilation, trains = self._source.proto.graph, self._compilation, self._optimizer is not None
+        constant_weights = self._source.importing.constant_weights
+        self._start(
+            [x.name for x in (*graph.input, *graph.initializer)],
             constant_weights=constant_weights,
-            frozen=() if constant_weights else executable.frozen_weights(build.program),
-            model_value=executable.model_value,
+            frozen=() if constant_weights else self._source.frozen_weights(compilation.program, compilation.folded),
+            model_value=self._source.model_value,
         )
         self._needs_weights_sent = trains and bool(graph.initializer) and self._synthetic is None
         self._exported_runs = 0
-        self._checkpoint.release(self._host_values("weight").keys() - executable.folded)
+        self._checkpoint.release(self._host_values("weight").keys() - compilation.folded)
 
     def resetHostWeights(
         self, modelProtoOrFilename: ModelSource, ignoreWeightsInModelWithoutCorrespondingHostWeight: bool = False
@@ -94,7 +103,7 @@ class _Session(BaseSession):
 
     def compileAndExport(self, filename: FileName) -> None:
         """Prepare without loading, and then `saveExecutable`. An offline device can do this."""
-        self._executable.check_can_save()
+        self._check_can_save()
         self.prepareDevice(loadEngine=False)
         self.saveExecutable(filename)
 
@@ -103,28 +112,32 @@ class _Session(BaseSession):
 
         `loadExecutable` needs the metadata. The variables are saved as training has left them.
         """
-        self._executable.check_can_save()
+        self._check_can_save()
         if saveVariables:
             self._sync_for_export()
-        self._executable.save(path, self._core, savePopartMetadata, saveVariables)
+        contents = self._compilation.contents(self._core.program, self._saved_variables() if saveVariables else None)
+        executables.save(self._compilation, path, contents, savePopartMetadata)
 
     def saveVariables(self, path: FileName) -> None:
         """Write only the variables to a file, or to `variables.popef` in a folder. It needs an IPU device."""
-        self._executable.check_can_save()
+        self._check_can_save()
         self._sync_for_export()
-        self._executable.save_variables(path, self._core)
+        executables.save_variables(self._compilation, path, self._saved_variables())
 
     def loadExecutable(self, filename: FileName) -> None:
         """Take the program, the optimizer's state and the seed from a file. The model's initializers stay the host's.
 
         Raise popart_exception, naming the differences, if it was compiled for another model or other options.
         """
-        self._start(self._executable.load(filename, self._optimizer, self._core.host))
+        executables.load(self._compilation, self._source, filename, self._core.host)
+        self._start_model()
 
-    def _fill_cache(self) -> None:
-        self._executable.fill_cache(
-            partial(self._executable.contents, self._core, self._options.enableVariablesCaching)
-        )
+    def _check_can_save(self) -> None:
+        if not self._settings.is_hardware:
+            raise popart_exception(
+                f"Executables for device type {_DEVICE_NAMES[self._device.type]} cannot be saved. Use an IPU, or "
+                "createOfflineIPUDevice."
+            )
 
     def _sync_for_export(self) -> None:
         if self._core.device.is_weightless:
@@ -247,7 +260,7 @@ class TrainingSession(_Session):
 
     def updateEngineCache(self) -> None:
         """Look in the executable cache again, for a file that another process has written since."""
-        self._executable.refresh()
+        self._compilation.refresh()
 
     def broadcastWeights(self, rootRank: int = 0) -> None:
         """Give every instance the master copy of instance `rootRank`. Call `weightsFromHost` afterwards."""

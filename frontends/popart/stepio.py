@@ -10,11 +10,8 @@ from typing import Any
 import numpy as np
 
 from ipusim.errors import popart_exception, popart_runtime_error
-from ipusim.program import Program
-from ipusim.types import TensorType
 from popart._session.host_arrays import check_writable, in_place, typed
 from popart._session.ports import Port, Ports
-from popart.enums import SyntheticDataMode
 from poprep.session import SessionCore
 
 
@@ -161,24 +158,3 @@ class PyStepIOCallback(IStepIO):
                 f"{array.dtype}{list(array.shape)}."
             )
         return typed(array, port.type.dtype, port.name).reshape(-1)[: port.type.size].reshape(port.type.shape)
-
-
-def synthetic_inputs(program: Program, mode: SyntheticDataMode) -> dict[str, np.ndarray] | None:
-    """Return the made-up values that every transfer of each input stream then has, or None if the mode is Off."""
-    if mode is SyntheticDataMode.Off:
-        return None
-    generator = np.random.default_rng(0)
-    streams = (stream for stream in program.streams.values() if stream.direction == "in")
-    return {stream.name: _made_up(stream.type, mode, generator)[None, None] for stream in streams}
-
-
-def _made_up(type: TensorType, mode: SyntheticDataMode, generator: np.random.Generator) -> np.ndarray:
-    if mode is SyntheticDataMode.Zeros:
-        return np.zeros(type.shape, type.dtype)
-    if type.dtype.kind in "iu" and type.dtype.itemsize == 1:  # Pixels or quantised numbers, evenly spread.
-        values = np.linspace(*((0, 255) if type.dtype.kind == "u" else (-127, 127)), type.size).round()
-        return generator.permutation(values).astype(type.dtype).reshape(type.shape)
-    if type.dtype.kind in "biu":  # They are often labels or indices, and these two are always in range.
-        return generator.integers(0, 2, type.shape).astype(type.dtype)
-    draw = generator.standard_normal if mode is SyntheticDataMode.RandomNormal else generator.random
-    return np.asarray(draw(type.shape), type.dtype)

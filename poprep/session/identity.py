@@ -73,9 +73,9 @@ class ExecutableInfo:
 
 def executable_info(session: Session) -> ExecutableInfo:
     """Return a session's hash, its file in the executable cache, and whether that was a hit."""
-    executable = core_of(session).traits.executable
-    assert executable
-    return executable.info()
+    compilation = core_of(session).traits.compilation
+    assert compilation
+    return compilation.info()
 
 
 def differ_only_in_folded(a: int, b: int) -> bool:

@@ -10,8 +10,8 @@ import numpy as np
 
 if TYPE_CHECKING:
     from poprep.compiler.optimizers.base import Optimizer
+    from poprep.session.compilation import Compilation
     from poprep.session.core import SessionCore
-    from poprep.session.executable import ExecutableSource
 
 
 @runtime_checkable
@@ -28,7 +28,7 @@ class Traits:
 
     name: str = ""
     architecture: str = "ipu2"
-    executable: ExecutableSource | None = None
+    compilation: Compilation | None = None
     trains: bool = False
     optimizer: Optimizer | None = None
     """None if the program spells out its own updates."""

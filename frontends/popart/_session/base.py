@@ -6,7 +6,6 @@ import copy
 import logging
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -16,80 +15,63 @@ from ipusim.errors import popart_exception, popart_runtime_error
 from ipusim.program import Program
 from ipusim.site import MAIN
 from ipusim.state import Role
-from popart._session.caching import CacheClient
-from popart._session.compilation import hyperparameter_values
 from popart._session.inspection import serialised, tensor_types
-from popart._session.numerics import requested_seed, resolve_numerics
-from popart._session.option_checks import check_engine_options, check_options
-from popart._session.placement import check_device_size, distribution_for
 from popart._session.ports import Ports
-from popart._session.profiling import review_program, summary_report
 from popart._session.randomness import Randomness
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType, IrSerializationFormat
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
-from popart.stepio import IStepIO, synthetic_inputs
+from popart.stepio import IStepIO
 from popart.tensorinfo import TensorInfo
+from popart.translation import check_options, prepare, session_settings
 from popart.weights import IWeightsIO, Weights
 from poprep.checkpoints.optimizer_state import replace_optimizer
+from poprep.compiler.training.seeds import ROUNDING_STATE_NAME
 from poprep.files.atomic import replacing
-from poprep.reports.review import answer_request
-from poprep.session import SessionCore, Traits
+from poprep.reports.review import answer_request, usual_report
+from poprep.session import SessionCore
+from poprep.session.compilation import Compilation
 
 _log = logging.getLogger("popart.session")
 
 
 class BaseSession:
-    """A subclass compiles or loads a Program, and passes it to `_adopt`. It sets `_executable` if it uses files."""
+    """A subclass makes `_compilation`, and calls `_start` once that has a Program."""
 
-    _executable: CacheClient | None = None
+    _compilation: Compilation
 
     def __init__(
         self, flow: DataFlow, optimizer: Optimizer | None, device: DeviceInfo, options: SessionOptions | None, name: str
     ) -> None:
         if not isinstance(device, DeviceInfo):
             raise popart_exception(f"A session needs a device from DeviceManager, but deviceInfo is {device!r}.")
-        self._name, self._device = name, device
+        self._device = device
         self._flow, self._optimizer = copy.deepcopy(flow), copy.deepcopy(optimizer)
         self._options = options = copy.deepcopy(options or SessionOptions())
         check_options(options)
-        resolve_numerics(options)
-        self._distribution = distribution_for(options)
+        self._settings = session_settings(options, device, name)
+        self._distribution = self._settings.distribution
         self._prepared = self._has_run = False
 
-    def _adopt(
-        self,
-        program: Program,
-        host: dict[str, np.ndarray],
-        seed: np.ndarray | None = None,
-        inputs: Collection[str] = (),
-        **traits: Any,
-    ) -> None:
-        """Make this the session's Program, with these initial values of its variables.
-
-        A step IO may name `inputs` besides the Program's streams. `traits` are further fields of `Traits`.
-        """
-        options, optimizer = self._options, self._optimizer
-        shared = {**options._shared(), "batchesPerStep": self._flow.batchesPerStep()}
-        rules = optimizer._core() if optimizer else None
-        known = Traits(self._name, self._device.ipuVersion, self._executable, bool(optimizer), rules)
-        self._core = core = SessionCore(program, host, self._distribution, shared, replace(known, **traits))
+    def _start(self, inputs: Collection[str], **traits: Any) -> None:
+        """A step IO may name `inputs` besides the Program's streams. `traits` are fields of `Traits`."""
+        options, compilation = self._options, self._compilation
+        self._core = core = compilation.start(**traits)
         answer_request(core)
         self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
-        requested = requested_seed(options)
-        self._randomness = Randomness(core, self._device, seed if requested is None else requested)
+        self._randomness = Randomness(core, self._device)
         prefetch = options.enablePrefetchDatastreams and self._device.type is DeviceType.Ipu
-        self._ports = Ports(core, self._flow, options, inputs, prefetch)
-        self._tensor_types = cache(partial(tensor_types, program, self._ports))
-        self._synthetic = synthetic_inputs(program, options.syntheticDataMode)
+        self._ports = Ports(core, compilation.source.step, options, inputs, prefetch)
+        self._tensor_types = cache(partial(tensor_types, core.program, self._ports))
+        self._synthetic = compilation.synthetic
         self._needs_weights_sent = False
         """Whether `run` refuses to send the weights by itself."""
         self._identity = object()  # The device remembers this rather than the session, which must stay collectable.
         if path := os.environ.get("POPART_IR_DUMP"):
             with replacing(path) as temporary:
-                temporary.write_text(serialised(program), encoding="utf-8")
+                temporary.write_text(serialised(core.program), encoding="utf-8")
 
     def __poprep_session__(self, loading: bool = False) -> SessionCore:
         if loading:  # Loading the engine restarts the seeds, so it must not happen afterwards.
@@ -118,10 +100,9 @@ class BaseSession:
         Raise popart_exception if the device has too few IPUs, and OutOfMemoryException if the program cannot fit.
         """
         if not self._prepared:
-            check_engine_options(self._options)
-            check_device_size(self._core.program, self._options, self._device)
-            review_program(self, self._options, self._device, self._name)
-            self._fill_cache()
+            prepare(self._core, self._settings, self._options, self._device)
+            variables = self._saved_variables() if self._options.enableVariablesCaching else None
+            self._compilation.fill_cache(self._core.program, variables)
             self._prepared = True
             _log.info("Graph compiled")
         if loadEngine and self._options.compileEngine:
@@ -139,8 +120,7 @@ class BaseSession:
             )
         if not self._device.tryAttachUntilTimeout():
             raise popart_runtime_error(f"Failed to attach to device {self._device.id}: another one holds its IPUs.")
-        self._randomness.restart()
-        self._send_hyperparameters()
+        self._compilation.load_engine(self._core)
         self._device._loaded = self._identity
         _log.info("Engine loaded")
 
@@ -247,7 +227,7 @@ class BaseSession:
     def getSummaryReport(self, resetProfile: bool = True) -> str:
         """Return the text of `poprep.report(session)`: the program's memory, traffic and estimated time."""
         self._check_has_reports()
-        return summary_report(self)
+        return str(usual_report(self._core))
 
     def getReport(self) -> NoReturn:
         """Raise popart_exception: there is no Poplar profile. Use `poprep.report(session)`."""
@@ -266,9 +246,7 @@ class BaseSession:
         self._optimizer._check_replacement(optimizer)
         replace_optimizer(self._core, optimizer._core())
         self._optimizer = copy.deepcopy(optimizer)
-        self._core.host.update(hyperparameter_values(self._core.program, optimizer, self._options))
-        if self._device._loaded is self._identity:
-            self._send_hyperparameters()
+        self._compilation.use_optimizer(self._core, optimizer._core(), self._device._loaded is self._identity)
 
     def _ensure_loaded(self, call: str) -> None:
         if not self._prepared:
@@ -276,15 +254,15 @@ class BaseSession:
         if self._device._loaded is not self._identity:
             self.loadEngineAndConnectStreams()
 
-    def _send_hyperparameters(self) -> None:
-        if values := self._host_values("hyperparameter"):
-            self._core.weights_from_host(list(values))
+    def _saved_variables(self) -> dict[str, np.ndarray]:
+        with_state = self._options.enableLoadAndOffloadRNGState and ROUNDING_STATE_NAME in self._core.weights.sent
+        return {name: x for name, x in self._core.host.items() if name != ROUNDING_STATE_NAME or with_state}
 
     def _host_values(self, *roles: Role) -> dict[str, np.ndarray]:
         return {name: self._core.host[name] for name, v in self._core.program.variables.items() if v.role in roles}
 
     def _check_has_reports(self) -> None:
-        if self._executable and self._executable.deserialized:
+        if self._compilation.deserialized:
             raise popart_runtime_error(
                 "Unable to get reports when using a cached executable. Turn enableEngineCaching off, or use "
                 "poprep.report(session)."

@@ -1,20 +1,16 @@
-"""From a session's arguments to its imported model."""
+"""From a session's arguments to the way its model is imported."""
 
 from __future__ import annotations
 
-import onnx
-
 from popart.builder.tensor_settings import InputShapeInfo
 from popart.options import SessionOptions
-from poprep.compiler.training.model import Model
 from poprep.onnx.importer import ImportSettings
-from poprep.onnx.model import import_model
 
 
-def import_for_session(
-    proto: onnx.ModelProto, options: SessionOptions, training: bool, input_shapes: InputShapeInfo | None = None
-) -> Model:
-    settings = ImportSettings(
+def import_settings(
+    options: SessionOptions, training: bool, input_shapes: InputShapeInfo | None = None
+) -> ImportSettings:
+    return ImportSettings(
         replicas=options.getGlobalReplicationFactor(),
         training=training,
         constant_weights=options.constantWeights and not training,
@@ -23,4 +19,3 @@ def import_for_session(
         strided_group_norm=options.groupNormStridedChannelGrouping,
         narrow_integers=options.enableSupportedDataTypeCasting,
     )
-    return import_model(proto, settings)

@@ -5,14 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-import onnx
-
-from ipusim.errors import popart_exception
 from ipusim.program import Program, Region, Slot
 from ipusim.site import MAIN
 from ipusim.types import TensorType
 from popart._session.ports import Ports
-from popart.dataflow import DataFlow
 
 
 def tensor_types(program: Program, ports: Ports) -> dict[str, TensorType]:
@@ -22,16 +18,6 @@ def tensor_types(program: Program, ports: Ports) -> dict[str, TensorType]:
     types |= {name: TensorType(data.shape, data.dtype) for name, data in program.constants.items()}
     types |= {port.name: port.type for port in (*ports.inputs, *ports.anchors)}
     return types | {name: v.type.with_shape(v.whole_shape) for name, v in program.variables.items()}
-
-
-def check_computes(program: Program, proto: onnx.ModelProto, flow: DataFlow) -> None:
-    """Refuse an inference session that only hands back the model's inputs."""
-    anchors_a_result = any(flow.isAnchored(name) for node in proto.graph.node for name in node.output)
-    effects = {instruction.op.effect for instruction in program.entries[MAIN].region.walk()}
-    if not anchors_a_result and effects <= {None, "host"}:
-        if not flow.nAnchors():
-            raise popart_exception("User must specify an anchor tensor when doing inference.")
-        raise popart_exception("All operations in the main graph were pruned, nothing to compute")
 
 
 def serialised(program: Program) -> str:

@@ -13,10 +13,9 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.types import Shape, TensorType
 from popart._session.host_arrays import host_dtype
-from popart.dataflow import DataFlow
-from popart.enums import AnchorReturnTypeId
 from popart.options import SessionOptions
 from poprep.compiler.training.anchors import anchor_stream
+from poprep.compiler.training.settings import StepSettings
 from poprep.session import SessionCore
 from poprep.session.capacity import check_fits
 
@@ -71,7 +70,12 @@ class Ports:
     """A session's inputs and anchors."""
 
     def __init__(
-        self, core: SessionCore, flow: DataFlow, options: SessionOptions, model_inputs: Collection[str], prefetch: bool
+        self,
+        core: SessionCore,
+        step: StepSettings,
+        options: SessionOptions,
+        model_inputs: Collection[str],
+        prefetch: bool,
     ) -> None:
         self.model_inputs = set(model_inputs)
         """The names that a caller may feed: these include initializers, and inputs that nothing needs."""
@@ -79,18 +83,16 @@ class Ports:
         self.anchors: list[Port] = []
         self._warned: set[str] = set()
         streams, replicas = core.program.streams, len(core.distribution.visible)
-        batches, micro_batches = flow.batchesPerStep(), options._accumulation
+        batches, micro_batches = step.batches, options._accumulation
         for name, stream in streams.items():
             if stream.direction == "in":
                 depth = options.bufferingDepthMap.get(name, options.defaultBufferingDepth) if prefetch else 0
                 rows = 1 if stream.broadcast else replicas
                 self.model_inputs.add(name)
                 self.inputs.append(Port("input", name, name, stream.type, batches, micro_batches, rows, depth))
-        for name, anchor in flow._anchors.items():
-            once = anchor.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum)
-            counts = (1, 1) if once else (batches // anchor._period, micro_batches)
+        for name in step.anchors:
             stream = streams[anchor_stream(name)]
-            self.anchors.append(Port("output", name, stream.name, stream.type, *counts, replicas))
+            self.anchors.append(Port("output", name, stream.name, stream.type, *step.transfers(name), replicas))
 
     def narrowed(self, port: Port, array: np.ndarray) -> np.ndarray:
         """Convert 64-bit integers to the port's type, with one warning for each input. All must fit."""

@@ -42,26 +42,23 @@ def device_for(options: Options, used: int) -> popart.DeviceInfo:
     return manager.acquireAvailableDevice(ipus, connectionType=on_demand)
 
 
-def attach(device: popart.DeviceInfo, options: Options) -> None:
-    """Attach, on any free IPUs unless the options name some."""
-    if _try_attach(device, options):
-        return
-    gc.collect()  # An executor that nothing refers to holds its IPUs until it is collected.
-    if not _try_attach(device, options):
+def attach(device: popart.DeviceInfo, options: Options) -> popart.DeviceInfo:
+    """Attach to the device, or else to a free one of its size unless the options name it. Return the one attached."""
+    if not (attached := _try_attach(device, options)):
+        gc.collect()  # An executor that nothing refers to holds its IPUs until it is collected.
+    if not (attached := attached or _try_attach(device, options)):
         raise Error(
             f"Failed to acquire {device.numIpus} IPU(s): other executors hold them. Call detachFromDevice() or "
             "destroy() on one, or useIpuModel(True) on this one's Options."
         )
+    return attached
 
 
-def _try_attach(device: popart.DeviceInfo, options: Options) -> bool:
-    if device.attach() or options.exists("ipu_id"):
-        return device.isAttached
-    for other in popart.DeviceManager().enumerateDevices(numIpus=device.numIpus):
-        device.id, device._ipus = other.id, other._ipus
-        if device.attach():
-            return True
-    return False
+def _try_attach(device: popart.DeviceInfo, options: Options) -> popart.DeviceInfo | None:
+    if device.attach():
+        return device
+    others = () if options.exists("ipu_id") else popart.DeviceManager().enumerateDevices(numIpus=device.numIpus)
+    return next((other for other in others if other.attach()), None)
 
 
 def _reserved(ipus: int, options: Options) -> int:

@@ -12,7 +12,8 @@ import os
 import pickle
 import types
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,9 @@ from poprep.compiler.training.anchors import anchor_stream
 from poprep.job.together import write_once
 from poprep.onnx.marks import Sharing
 from poptorch._arguments import Arguments
-from poptorch._executing.compiled import Compiled
+from poptorch._executing.compiled import Compiled, OtherOptions
 from poptorch._executing.runner import Runner
-from poptorch._executing.session import Source
+from poptorch._executing.source import TorchSource
 from poptorch._executing.variants import Call, Variant
 from poptorch._guards.reads import Guard, Place, Reads
 from poptorch._recording.interface import Interface
@@ -50,6 +51,7 @@ _MODULE_STATE = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forw
 class Saved:
     """The contents of a file."""
 
+    path: Path
     executable: Executable
     example: tuple[Any, Any]
     sharings: dict[str, Sharing]
@@ -69,7 +71,7 @@ def write(path: FileName, runner: Runner, export_model: bool, save_rng_state: bo
     from poptorch._options.stored import options_as_data
 
     variant, module = runner.variant, runner.module
-    interface, session = variant.interface, variant.compiled.session
+    interface, core = variant.interface, variant.compiled.core
     description = {
         "version": _VERSION,
         "options": options_as_data(runner.options),
@@ -92,10 +94,12 @@ def write(path: FileName, runner: Runner, export_model: bool, save_rng_state: bo
     }
     torch.save(objects, buffer := io.BytesIO())
     parts = {_DESCRIPTION: json.dumps(description).encode(), _OBJECTS: buffer.getvalue()}
-    executable = replace(session.contents(), variables={key: np.frombuffer(x, np.uint8) for key, x in parts.items()})
+    executable = variant.compiled.compilation.contents(
+        core.program, {key: np.frombuffer(x, np.uint8) for key, x in parts.items()}
+    )
     target = located(path, "model.poptorch")
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_once(session._distribution, "saving an executable", lambda: write_executable(target, executable))
+    write_once(core.distribution, "saving an executable", lambda: write_executable(target, executable))
 
 
 def read(path: FileName) -> Saved:
@@ -103,11 +107,11 @@ def read(path: FileName) -> Saved:
     from poprep.session.executable_file import located, read_executable
     from poptorch._options.stored import options_from_data
 
-    executable = read_executable(located(Path(path), "model.poptorch"))
+    executable = read_executable(path := located(Path(path), "model.poptorch"))
     parts = executable.variables
     if _VERSION_1_PICKLE in parts:
         old = _unpickled(parts[_VERSION_1_PICKLE])
-        return Saved(executable, old["example"], old["sharings"], old["rng_state"], *(old["executor"] or ()))
+        return Saved(path, executable, old["example"], old["sharings"], old["rng_state"], *(old["executor"] or ()))
     if _DESCRIPTION not in parts:
         raise Error(f"'{path}' was not written by PopTorch. Save one with compileAndExport.")
     description = json.loads(parts[_DESCRIPTION].tobytes())
@@ -116,6 +120,7 @@ def read(path: FileName) -> Saved:
             f"'{path}' has version {description['version']}, but this release reads {_VERSION}. Upgrade poprep."
         )
     return Saved(
+        path,
         executable,
         sharings={name: Sharing(**fields) for name, fields in description["sharings"].items()},
         rng_state=list(map(int, description["rng_state"])),
@@ -140,15 +145,16 @@ def restore(saved: Saved, runner: Runner, arguments: Arguments, is_own_model: bo
         )
     assert saved.executable.identity
     fits = program and not differences and saved.executable.identity.facts["the optimizer"] == (call.optimizer or "")
-    with runner.compiling():
-        found = (_described if saved.description else _recorded)(saved, runner, call) if fits else None
-        if found:
+    with runner.compiling(), suppress(*[OtherOptions] * is_own_model):  # Its own options may mean more by now.
+        if found := (_described if saved.description else _recorded)(saved, runner, call) if fits else None:
             interface, guards, names = found
-            compiled = Compiled(Source.of_file(saved.executable, names), interface, runner.options, rules)
+            compiled = Compiled(
+                TorchSource.of_file(saved.executable, saved.path, names), interface, runner.options, rules
+            )
             runner.check_shared_memory(call.weights, compiled, [])
             runner.switch_to(runner.variants.add(Variant(call.facts, guards, arguments, interface, compiled)))
-    if not found:
-        runner.select(arguments, learns)
+            return
+    runner.select(arguments, learns)
 
 
 def _described(saved: Saved, runner: Runner, call: Call) -> tuple[Interface, list[Guard], list[str]] | None:

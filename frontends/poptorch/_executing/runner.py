@@ -19,7 +19,7 @@ from poptorch._executing.compiled import Compiled
 from poptorch._executing.host_steps import HostSteps
 from poptorch._executing.mirror import Mirror
 from poptorch._executing.optimizer_state import OptimizerState
-from poptorch._executing.session import Source, optimizer_digest
+from poptorch._executing.source import TorchSource, optimizer_digest
 from poptorch._executing.variants import Call, Variant, Variants
 from poptorch._guards.reads import Place, Write
 from poptorch._logging import warn_once
@@ -233,8 +233,8 @@ class Runner:
         with self.compiling():
             call, rules, recording = self.record(arguments, learns)
             options = self._options_for(learns)
-            source = Source.of(recording, options, call.optimizer)
-            same = (x.compiled for x in self.variants if x.compiled.facts == source.facts and not source.calls_host)
+            source = TorchSource.of(recording, options, call.optimizer)
+            same = (x.compiled for x in self.variants if x.compiled.facts == source.facts and source.is_storable)
             if not (compiled := next(same, None)):
                 self.variants.note_compiling(call)
                 with _as_errors():

@@ -9,7 +9,7 @@ from ipusim.ops.across_ipus import AcrossIpus
 from ipusim.ops.transfer import IpuCopy
 from popart import DeviceConnectionType, DeviceInfo, DeviceManager, DeviceType, popart_exception
 from popxl.ir import Ir
-from popxl.session.compilation import nodes_of
+from popxl.session.source import nodes_of
 
 
 def device_for(ir: Ir, description: str | DeviceInfo) -> DeviceInfo:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from popart._session.profiling import summary_report
 from poprep.compiler.training.seeds import ROUNDING_STATE_NAME
+from poprep.reports.review import usual_report
 from popxl.random_seed import uint64_to_two_uint32
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class PrivateSession:
         self._session.weights_to_host()
 
     def getSummaryReport(self, resetProfile: bool = True) -> str:
-        return summary_report(self._session)
+        return str(usual_report(self._session.__poprep_session__()))
 
     def setEngineIsLoaded(self, isLoaded: bool) -> None:
         """False says that another session has used the device, so the variables must be sent again."""

@@ -7,23 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ipusim import state
 from ipusim.ops.transfer import RemoteStore
 from ipusim.program import Program
 from ipusim.site import MAIN
 from popart import DeviceInfo
-from popart._session.numerics import requested_seed
-from popart._session.placement import distribution_for
-from popart._session.profiling import review_program
-from popart.stepio import synthetic_inputs
-from poprep.reports.review import answer_request
-from poprep.session import SessionCore, Traits
+from popart.translation import report_folder, session_settings
+from poprep.reports.review import answer_request, review
+from poprep.session import SessionCore
+from poprep.session.compilation import Compilation
 from popxl.ir import Ir
-from popxl.session.compilation import compile_ir
 from popxl.session.devices import device_for
-from popxl.session.executables import IrExecutable
 from popxl.session.private import PrivateSession
 from popxl.session.shards import check_shards
+from popxl.session.source import IrSource
 from popxl.session.transfers import Transfers, d2hStreamBufferMaps, h2dStreamBufferMaps
 from popxl.session.variables import HostVariables
 from popxl.streams import HostToDeviceStream
@@ -38,22 +34,22 @@ class Session:
         self.ir_ = ir
         self.weights_to_host_on_exit = weights_to_host_on_exit
         self._device = device_for(ir, device_desc)
-        distribution = distribution_for(ir._options)
-        self._executable = IrExecutable(ir, self._device, distribution)
-        program = compile_ir(ir, self._device, self._executable.lower)
+        settings = session_settings(ir._options, self._device)
+        compilation = Compilation(IrSource(ir, settings), settings)
+        compilation.build()
+        program = compilation.program
+        compilation.fill_cache(program)
         check_shards(program)
-        host = {name: _host_value(ir, variable) for name, variable in program.variables.items()}
-        shared = {**ir._options._shared(), "num_host_transfers": ir.num_host_transfers}
-        traits = Traits("", self._device.ipuVersion, self._executable, _trains(program, ir))
-        self._core = SessionCore(program, host, distribution, shared, traits, ir._stale)
+        self._core = compilation.start(ir._stale, trains=_trains(program, ir))
         answer_request(self._core)
         self._weights = self._core.weights
         self._weights.is_attached = False
         self._variables = HostVariables(ir, self._weights)
-        self._transfers = Transfers(program, ir.num_host_transfers, len(distribution.visible))
-        self._synthetic = synthetic_inputs(program, ir._options.syntheticDataMode)
+        self._transfers = Transfers(program, ir.num_host_transfers, len(settings.distribution.visible))
+        self._synthetic = compilation.synthetic
         self._was_attached_stack: list[bool] = []
-        review_program(self, ir._options, self._device, "fromIr")  # Upstream's name for the session behind this one.
+        # Upstream calls the session behind this one "fromIr".
+        review(self._core, "fromIr", settings.is_hardware, report_folder(ir._options))
 
     def __poprep_session__(self, loading: bool = False) -> SessionCore:
         self._weights.is_attached = self._is_loaded  # The user may have detached the device.
@@ -186,14 +182,6 @@ class Session:
     def _check_attached(self, call: str) -> None:
         if not self.is_attached:
             raise ValueError(f"Must be attached to device before calling `{call}`. Use `with session:`.")
-
-
-def _host_value(ir: Ir, variable: state.Variable) -> np.ndarray:
-    """Return a view of the Ir's array for the variable. A view of a memmap is a memmap too, so it can be flushed."""
-    if (array := ir._host_arrays.get(variable.name)) is None:
-        seed = requested_seed(ir._options) if variable.role == "rng_state" else None
-        return np.zeros(variable.host_shape, variable.type.dtype) if seed is None else seed
-    return array.view(variable.type.dtype).reshape(variable.host_shape)
 
 
 def _trains(program: Program, ir: Ir) -> bool:

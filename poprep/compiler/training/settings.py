@@ -96,6 +96,13 @@ class StepSettings:
     automatic_scaling: AutomaticScaling | None = None
     forward_only: bool = False
     """Add an entry that runs only the forward pass."""
+    batch_slices: int = 1
+    io_tiles: int = 0
+
+    def transfers(self, anchor: str) -> tuple[int, int]:
+        """Return for how many batches of a run, and micro-batches of each, the host gets an anchor's value."""
+        kind, period = self.anchors[anchor].kind, self.anchors[anchor].period or 1
+        return (self.batches // period, self.batching.micro_batches) if kind == "all" else (1, 1)
 
     @property
     def has_stale_weights(self) -> bool:

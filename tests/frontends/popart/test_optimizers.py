@@ -5,7 +5,8 @@ import pytest
 
 import popart
 from popart import SGD, Adam, Adaptive, DataType
-from popart._session.compilation import hyperparameter_values
+from popart.translation import step_settings
+from poprep.compiler.training.hyperparameters import hyperparameter_values
 from tests.poprep.compiler.training.sessions import Trainer, options, quadratic, quadratic_inputs
 
 SEPARATE = popart.SGDAccumulatorAndMomentum.Separate
@@ -110,7 +111,8 @@ def test_compound_values_come_from_the_program_and_the_optimizer_alone():
 
     settings = options(2, 4, accumulationAndReplicationReductionType=popart.ReductionType.Mean)
     program = Trainer(quadratic(np.float16), optimizer(1), settings).program
-    assert hyperparameter_values(program, optimizer(0.5), settings) == {
+    batching = step_settings(popart.DataFlow(1), settings, None, None).batching
+    assert hyperparameter_values(program.variables.values(), optimizer(0.5)._core(), batching) == {
         "lossScaling_FLOAT16": 4,
         "scaledLearningRate0___default___FLOAT16": 0.5 / (4 * 8),
         "weightDecayScaleFactor0___default___FLOAT16": 1 - 0.5 * 0.5,

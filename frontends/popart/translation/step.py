@@ -1,21 +1,11 @@
-"""From a session's arguments to its Program."""
+"""From session options and a data flow to the settings of a step."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import onnx
-
 from ipusim.errors import popart_exception
-from ipusim.garbage import collector_paused
-from ipusim.program import Program
-from popart._session.importing import import_for_session
-from popart._session.numerics import apply_numerics
-from popart.builder import InputShapeInfo
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.enums import (
     AnchorReturnTypeId,
@@ -28,13 +18,9 @@ from popart.enums import (
     VirtualGraphMode,
 )
 from popart.locations import TensorLocation
-from popart.optimizers import Optimizer
 from popart.options import SessionOptions
-from poprep.compiler.optimizers.base import Batching
-from poprep.compiler.training import hyperparameters
-from poprep.compiler.training.model import Model
+from poprep.compiler.optimizers.base import Batching, Optimizer
 from poprep.compiler.training.settings import Anchor, AutomaticScaling, Location, Locations, Placement, StepSettings
-from poprep.compiler.training.step import build_program
 
 _MODES: dict[VirtualGraphMode, Any] = {
     VirtualGraphMode.Off: "off",
@@ -53,34 +39,15 @@ _RECOMPUTATION: dict[RecomputationType, Any] = {
 log = logging.getLogger("popart.transform")
 
 
-@collector_paused()
-def compile_model(
-    proto: onnx.ModelProto,
-    flow: DataFlow,
-    options: SessionOptions,
-    loss: str | None,
-    optimizer: Optimizer | None,
-    input_shapes: InputShapeInfo | None = None,
-    ipus: int = 1,
-) -> tuple[Program, dict[str, np.ndarray], frozenset[str]]:
-    """Return the Program, each variable's initial value, and the initializers whose values have shaped the Program.
-
-    `ipus` is what the device has for one replica.
-    """
-    model = import_for_session(proto, options, optimizer is not None, input_shapes)
-    return *compile_imported(model, flow, options, loss, optimizer, ipus), model.folded
-
-
-@collector_paused()
-def compile_imported(
-    model: Model, flow: DataFlow, options: SessionOptions, loss: str | None, optimizer: Optimizer | None, ipus: int = 1
-) -> tuple[Program, dict[str, np.ndarray]]:
-    """Like `compile_model`, for a forward Graph that is already built. Return the Program and its initial values."""
+def step_settings(
+    flow: DataFlow, options: SessionOptions, loss: str | None, optimizer: Optimizer | None, ipus: int = 1
+) -> StepSettings:
+    """Return the step of a session whose device has this many IPUs for each replica."""
     settings = StepSettings(
         batches=flow.batchesPerStep(),
         anchors={name: _anchor(flow.art(name)) for name in flow.anchors()},
         loss=loss,
-        optimizer=optimizer._core() if optimizer else None,
+        optimizer=optimizer,
         batching=_batching(options),
         locations=_locations(options),
         placement=_placement(options, ipus),
@@ -88,6 +55,8 @@ def compile_imported(
         float32_loss_scale=options.ensureFp32LossScaleTensor,
         automatic_scaling=_automatic_scaling(options),
         forward_only=options.createImplicitPipeliningFwdOnlyProgram,
+        batch_slices=max(options.batchSerializationSettings.factor, 1),
+        io_tiles=options.numIOTiles,
     )
     if settings.forward_only and (pipelining := settings.placement.pipelining) != "implicit":
         cause = "with explicit" if pipelining else "without implicit"
@@ -102,29 +71,7 @@ def compile_imported(
             f"accumulationAndReplicationReductionType is NoReduction, but each update has {gradients} gradients to "
             "reduce. Use Sum or Mean."
         )
-    apply_numerics(model, options)
-    program = build_program(model, settings)
-    slices = max(options.batchSerializationSettings.factor, 1)
-    execution = replace(program.execution, batch_serialisation=slices, io_tiles=options.numIOTiles)
-    initial = {x.id: x.data for x in model.ir.variables() if x.data is not None}
-    return replace(program, execution=execution), initial
-
-
-def hyperparameter_values(program: Program, optimizer: Optimizer, options: SessionOptions) -> dict[str, np.ndarray]:
-    """Return the value that `optimizer` gives each of the Program's hyper-parameter variables."""
-    return hyperparameters.hyperparameter_values(program.variables.values(), optimizer._core(), _batching(options))
-
-
-def initial_optimizer_state(
-    weights: Mapping[str, np.ndarray], optimizer: Optimizer, options: SessionOptions
-) -> dict[str, np.ndarray | float]:
-    """Return the array, or the number, that each state tensor of these weights starts from."""
-    core, batching = optimizer._core(), _batching(options)
-    return {
-        state.name.format(name): state.initial(value) if callable(state.initial) else state.initial
-        for name, value in weights.items()
-        for state in core.rule(name, batching).states
-    }
+    return settings
 
 
 def _anchor(art: AnchorReturnType) -> Anchor:
