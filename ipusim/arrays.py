@@ -1,10 +1,13 @@
-"""Where an array's memory comes from."""
+"""Where an array's memory comes from, PyTorch's tensors included."""
 
 from __future__ import annotations
 
 import math
 import mmap
+import sys
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ipusim.types import Shape
@@ -17,6 +20,21 @@ def owner_of(array: np.ndarray) -> np.ndarray:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
+
+
+def is_torch_tensor(x: Any) -> bool:
+    """Tell whether `x` is a `torch.Tensor`, without importing PyTorch: a program that has one has done so itself."""
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def array_of(x: Any) -> np.ndarray:
+    """Like `np.asarray`, but also for PyTorch tensors that need a gradient or have a type that NumPy lacks."""
+    if not is_torch_tensor(x):
+        return np.asarray(x)
+    if extended := getattr(ml_dtypes, str(x.dtype).removeprefix("torch."), None):
+        bits = getattr(sys.modules["torch"], f"int{8 * x.element_size()}")
+        return x.detach().view(bits).numpy(force=True).view(extended)
+    return x.numpy(force=True)
 
 
 def zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -16,6 +16,7 @@ from ipusim.site import Site
 from ipusim.state import Numerics, RemoteBuffer, Stream, Variable
 from ipusim.types import TensorType
 from ipusim.value import Value
+from ipusim.wording import first_few
 
 MAX_AXES = 30
 """NumPy broadcasts up to 32 axes, and kernels add two for the replicas and their groups."""
@@ -235,7 +236,7 @@ class Graph:
                     heapq.heappush(ready, (node.serial, node))
         if stuck := [str(node) for node, count in waiting.items() if count]:
             raise popart_exception(
-                f"Graph '{self.name}' has a cycle, so these ops cannot be scheduled: {'; '.join(stuck[:8])}."
+                f"Graph '{self.name}' has a cycle, so these ops cannot be scheduled: {first_few(stuck, 8, '; '.join)}."
             )
         return order
 

@@ -18,6 +18,7 @@ import numpy as np
 from ipusim import blas
 from ipusim.errors import popart_exception
 from poprep_collectives.host import core_share
+from poprep_collectives.settings import THREADS, TUNE_MALLOC
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,12 +45,7 @@ os.register_at_fork(after_in_child=_idle.clear)  # A forked child has none of th
 
 def thread_count() -> int:
     """POPREP_THREADS, or this rank's share of the cores."""
-    text = os.environ.get("POPREP_THREADS", "").strip()
-    if not text:
-        return _share_of_cores()
-    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
-        raise popart_exception(f"POPREP_THREADS is {text!r}. Set it to a whole number from 1 to {MAX_THREADS}.")
-    return int(text)
+    return THREADS.number(popart_exception, 1, MAX_THREADS) if THREADS.text else _share_of_cores()
 
 
 def free_threads() -> int:
@@ -166,7 +162,7 @@ def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
 @cache
 def _keep_freed_memory() -> None:
     """By default glibc returns large freed arrays to the kernel, and each temporary then pays for page faults."""
-    if platform.libc_ver()[0] == "glibc" and os.environ.get("POPREP_TUNE_MALLOC", "").strip() != "0":
+    if platform.libc_ver()[0] == "glibc" and TUNE_MALLOC.text != "0":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for parameter, megabytes in ((mmap_threshold, 32), (trim_threshold, 256), (top_pad, 64)):
             ctypes.CDLL(None).mallopt(parameter, megabytes << 20)

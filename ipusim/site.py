@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from types import FrameType
@@ -58,20 +59,26 @@ class Site:
         return f"{op_name}{name}{module}{source}{calls}"
 
 
+def callers() -> Iterator[tuple[str, FrameType]]:
+    """Yield each frame of the stack with the name of its module, from the innermost outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame.f_globals.get("__name__", ""), frame
+        frame = frame.f_back
+
+
 def user_source() -> str:
     """Return `file:line` of the innermost caller that is neither poprep nor an installed library.
 
     If the application is itself installed, that is the innermost caller outside poprep and popxl-addons.
     """
-    frame: FrameType | None = sys._getframe(1)
     installed = ""
-    while frame:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _SKIPPED_PACKAGES:
+    for module, frame in callers():
+        if module.partition(".")[0] not in _SKIPPED_PACKAGES:
             file = frame.f_code.co_filename
             if not is_installed(file):
                 return f"{file}:{frame.f_lineno}"
             installed = installed or f"{file}:{frame.f_lineno}"
-        frame = frame.f_back
     return installed
 
 

@@ -22,8 +22,8 @@ import numpy as np
 from ipusim.arrays import owner_of
 from ipusim.errors import popart_exception
 from ipusim.types import Shape
+from poprep_collectives.settings import REMOTE_FOLDER
 
-FOLDER_VARIABLE = "POPREP_REMOTE_FOLDER"
 FEWEST_BYTES = 1 << 16
 """A smaller array is not worth a place in a file."""
 
@@ -38,13 +38,13 @@ _lock = threading.RLock()
 
 def chosen_folder() -> Path | None:
     """Return the folder that the environment names, if it names one."""
-    if not (text := os.environ.get(FOLDER_VARIABLE, "").strip()):
+    if not (text := REMOTE_FOLDER.text):
         return None
     try:
         (folder := Path(text).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise popart_exception(
-            f"{FOLDER_VARIABLE} is {text!r}, which cannot be made a folder: {error.strerror}. Name a folder on a "
+            f"{REMOTE_FOLDER.name} is {text!r}, which cannot be made a folder: {error.strerror}. Name a folder on a "
             "local disk, or unset it."
         ) from None
     return folder

@@ -15,6 +15,6 @@ if TYPE_CHECKING:
     from poprep_collectives.grouping import Grouping
     from poprep_collectives.operators import Operator
 else:
-    __getattr__, __dir__ = lazy_exports(__name__, grouping=["Grouping"], operators=["Operator"])
+    __getattr__, __dir__, _ = lazy_exports(__name__, {".grouping": "Grouping", ".operators": "Operator"})
 
 __all__ = ["CollectiveError", "Grouping", "GroupingError", "Layout", "Operator"]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 
 from poprep_collectives.errors import CollectiveError
 from poprep_collectives.launcher import owning_launch
+from poprep_collectives.settings import TIMEOUT
 
 WARNING_SECONDS = 60.0
 TIMEOUT_SECONDS = 1800.0
@@ -18,13 +19,12 @@ _SPIN_SECONDS = 1e-3
 
 def timeout_seconds(default: float = TIMEOUT_SECONDS) -> float:
     """Return POPREP_TIMEOUT, the longest that a rank waits for another."""
-    text = os.environ.get("POPREP_TIMEOUT", "").strip() or str(default)
     try:
-        seconds = float(text)
+        seconds = float(TIMEOUT.text or default)
     except ValueError:
         seconds = 0.0
     if not seconds > 0:
-        raise CollectiveError(f"POPREP_TIMEOUT is {text!r}. Set it to a positive number of seconds, such as 1800.")
+        raise CollectiveError(TIMEOUT.refusal())
     return seconds
 
 

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from ipusim.errors import popart_exception
+from poprep_collectives import settings
 
 TRACE = 5
 _LEVELS = {
@@ -107,16 +108,16 @@ class _Pattern(logging.Formatter):
 
 
 def _configure_from_environment() -> None:
-    destination = os.environ.get("POPART_LOG_DEST") or "stderr"
+    destination = settings.POPART_LOG_DEST.text
     console = destination in ("stdout", "stderr")
     try:
         handler = _Console(destination) if console else logging.FileHandler(destination, encoding="utf-8")
     except OSError as error:
         raise popart_exception(f"POPART_LOG_DEST must be stdout, stderr or a file to write: {error}") from None
-    handler.setFormatter(_Pattern(os.environ.get("POPART_LOG_FORMAT") or _DEFAULT_PATTERN))
+    handler.setFormatter(_Pattern(os.environ.get(settings.POPART_LOG_FORMAT.name) or _DEFAULT_PATTERN))
     _root.addHandler(handler)
-    Logger().setLevel(os.environ.get("POPART_LOG_LEVEL") or "WARN")
-    if path := os.environ.get("POPART_LOG_CONFIG"):
+    Logger().setLevel(settings.POPART_LOG_LEVEL.text)
+    if path := settings.POPART_LOG_CONFIG.text:
         try:
             levels = dict(json.loads(Path(path).read_bytes()))
         except (OSError, TypeError, ValueError) as error:

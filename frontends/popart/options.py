@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass, field, fields
 
@@ -26,12 +25,13 @@ from popart.option_groups import (
     ExperimentalSettings,
     ReplicatedCollectivesSettings,
 )
+from poprep_collectives.settings import POPART_CACHE_DIR, POPXL_CACHE_DIR
 
 _OWN_TO_A_RANK = re.compile("globalReplicaOffset|enableEngineCaching|^export|^dot|Dot")
 
 
 def _cache_from_environment() -> str:
-    return os.environ.get("POPXL_CACHE_DIR") or os.environ.get("POPART_CACHE_DIR", "")
+    return POPXL_CACHE_DIR.text or POPART_CACHE_DIR.text
 
 
 @dataclass(slots=True, kw_only=True)

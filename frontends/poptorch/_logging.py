@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 import sys
+
+from poprep_collectives.settings import POPTORCH_LOG_LEVEL
 
 _LEVELS = {
     "TRACE": 5,
@@ -45,4 +46,4 @@ def warn_once(message: str) -> None:
 
 
 logger.addHandler(_Handler())
-setLogLevel(os.environ.get("POPTORCH_LOG_LEVEL", "").strip() or "WARN")
+setLogLevel(POPTORCH_LOG_LEVEL.text)

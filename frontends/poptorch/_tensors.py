@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from ipusim.arrays import array_of
 from ipusim.types import BFLOAT16, TensorType
 from poprep.job.agreement import checksum
 from poptorch._torch_internals import without_overrides
@@ -56,8 +57,7 @@ def to_array(tensor: torch.Tensor, name: str) -> np.ndarray:
         low, high = (int(bound) for bound in tensor.aminmax())
         if low < _INT32.min or high > _INT32.max:
             raise Error(f"The values of {name} run from {low} to {high}, but a device's integers have only 32 bits.")
-    tensor = tensor.to(narrow_dtype(tensor.dtype)).contiguous()
-    return tensor.view(torch.int16).numpy().view(dtype) if dtype == BFLOAT16 else tensor.numpy()
+    return array_of(tensor.to(torch_dtype(dtype)).contiguous())
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:

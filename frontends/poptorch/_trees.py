@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import types
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from enum import Enum
 from typing import Any
 
@@ -59,6 +59,15 @@ def flat_tensors(x: Any) -> Iterator[torch.Tensor]:
     elif isinstance(x, tuple | list | dict):
         for item in x.values() if isinstance(x, dict) else x:
             yield from flat_tensors(item)
+
+
+def map_flat(x: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    """Return such arguments with `function` applied to each tensor."""
+    if isinstance(x, torch.Tensor):
+        return function(x)
+    if isinstance(x, dict):
+        return {key: map_flat(item, function) for key, item in x.items()}
+    return type(x)(map_flat(item, function) for item in x) if isinstance(x, tuple | list) else x
 
 
 def rebuild(tree: Any, tensors: Iterator[Any], above: tuple[int, ...] = ()) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
+from poprep_collectives.settings import POPTORCH_CACHE_DIR, POPTORCH_DEFAULT_OPTIONS
 from poptorch._options.groups import TensorLocationSettings as TensorLocationSettings
 from poptorch._options.groups import (
     _DistributedOptions,
@@ -65,9 +66,9 @@ class Options(OptionStore):
         self._names_modules = self._shows_progress = True
         self._relaxed = False
         self._updatable_buffers: list[str] = []
-        if folder := os.environ.get("POPTORCH_CACHE_DIR", "").strip():
+        if folder := POPTORCH_CACHE_DIR.text:
             self.enableExecutableCaching(folder)
-        if defaults := os.environ.get("POPTORCH_DEFAULT_OPTIONS", "").strip():
+        if defaults := POPTORCH_DEFAULT_OPTIONS.text:
             self.from_json(defaults)
 
     @property

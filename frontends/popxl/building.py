@@ -6,7 +6,6 @@ given by keyword appear under that keyword in errors. If the rule refuses them, 
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from ipusim import graph as core
 from ipusim.errors import popart_exception
 from ipusim.op import Op, as_tuple
 from ipusim.ops.shape import Assign, Identity
+from ipusim.site import callers
 from ipusim.types import Shape
 from popart import bindings as _ir
 from popxl import dtypes
@@ -105,10 +105,9 @@ def adding_ops(name: str | None = None) -> Iterator[core.Graph]:
 
 def _public_function() -> str:
     """The name of the `popxl.ops` function that the user's call went through."""
-    name, frame = "", inspect.currentframe()
-    while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in ("popxl", "contextlib"):
-        name, frame = frame.f_code.co_name if module.startswith("popxl.ops.") else name, frame.f_back
-    return name
+    ours = itertools.takewhile(lambda caller: caller[0].partition(".")[0] in ("popxl", "contextlib"), callers())
+    names = [frame.f_code.co_name for module, frame in ours if module.startswith("popxl.ops.")]
+    return names[-1] if names else ""
 
 
 def _checked(args: tuple[Tensor, ...], tensors: dict[str, Tensor]) -> list[core.Tensor]:

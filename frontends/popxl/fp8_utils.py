@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.arrays import array_of
 from ipusim.formats import to_float8
 from ipusim.types import is_float
 from poprep.addons.float8_scale import LARGEST_SCALE, best_scale_for
 from popxl import dtypes
-from popxl.arrays import as_array
 
 max_scaling_bias = LARGEST_SCALE
 min_scaling_bias = -LARGEST_SCALE
@@ -51,7 +51,7 @@ def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[np.
 
 
 def _real(src: Any) -> np.ndarray:
-    array = as_array(src)
+    array = array_of(src)
     if array.dtype.kind not in "fiub" and not is_float(array.dtype):
         raise RuntimeError(f"Only real numbers can be cast to float8, but got {array.dtype}. Widen float8 data first.")
     return array

@@ -17,6 +17,7 @@ from ipusim import graph as core
 from popart import bindings as _ir
 from poprep.job.distribution import check_replicas
 from poprep_collectives import Grouping
+from poprep_collectives.settings import POPART_DOT_CHECKS
 from popxl.dot import to_dot
 from popxl.graph import Graph
 from popxl.module import Module
@@ -125,7 +126,7 @@ class Ir:
 
     def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:
         """Draw the graphs as they are now in `<check>.dot`, unless POPART_DOT_CHECKS lists only other checks."""
-        wanted = [name.strip() for name in os.environ.get("POPART_DOT_CHECKS", "ALL").split(":")]
+        wanted = [name.strip() for name in os.environ.get(POPART_DOT_CHECKS.name, "ALL").split(":")]
         if "ALL" in wanted or check in wanted:
             folder = Path(save_dir or self._options.logDir or ".")
             folder.mkdir(parents=True, exist_ok=True)

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.arrays import array_of
 from popxl import dtypes
-from popxl.arrays import as_array
-from popxl.arrays import is_torch_tensor as is_torch_tensor
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 
 downcast_np_dtypes = {np.dtype(f"{kind}64"): np.dtype(f"{kind}32") for kind in ("int", "uint", "float")}
@@ -29,7 +28,7 @@ def to_numpy(
     Without a `dtype`, `downcast` narrows 64-bit types to 32 bits. The last two arguments apply to a cast to float8.
     Raise ValueError for a 64-bit integer that does not fit in 32 bits.
     """
-    array = as_array(x)
+    array = array_of(x)
     target = None if dtype is None else dtypes.dtype.as_dtype(dtype)
     if target and target._is_float8 and array.dtype != target.as_numpy():
         return host_pow2scale_cast_to_fp8(array, target, log2_scale or 0, nan_on_overflow is not False)

@@ -15,6 +15,7 @@ from ipusim.ops.collective import AllGather, ReduceScatter
 from ipusim.ops.shape import Assign
 from ipusim.ops.transfer import HostStore, IpuCopy, RemoteLoad, RemoteOp, RemoteStore
 from ipusim.program import Program
+from ipusim.wording import first_few
 
 _COPIES = (AllGather, Assign, IpuCopy, RemoteLoad)
 Edges = Mapping[Buffer, list[Buffer]]
@@ -90,7 +91,7 @@ def _pattern(names: list[str]) -> str:
         pattern = "".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*words))
         if any(map(str.isalpha, pattern)) or len(names) == 1:
             return pattern
-    return f"{names[0]} and {len(names) - 1} more"
+    return first_few(names, 1)
 
 
 def _accumulators(

@@ -11,6 +11,7 @@ from ipusim.errors import popart_runtime_error
 from ipusim.ops.collective import Collective
 from ipusim.pool import check_cancelled
 from ipusim.program import Branch, Instruction, Region, Repeat
+from ipusim.wording import first_few
 
 
 def repeat(instruction: Instruction, op: Repeat) -> Performer:
@@ -78,15 +79,10 @@ class _Agreement:
             groups, votes = gather(condition, grouping, team, runtime, "a condition around a collective")
             for group, vote in zip(groups, votes.reshape(len(groups), -1)):
                 if vote.any() != vote.all():
-                    members = grouping.members[group]
+                    true, false = (first_few(grouping.members[group][x].tolist(), 16, str) for x in (vote, ~vote))
                     raise popart_runtime_error(
                         f"Replicas {self.verb} {self.instruction}, which holds the collective {collective}: the "
-                        f"condition is true on replicas {_listed(members[vote])} and false on replicas "
-                        f"{_listed(members[~vote])}. Every member of a group must reach the collective. Move it "
-                        "outside, or all-reduce the condition first."
+                        f"condition is true on replicas {true} and false on replicas {false}. Every member of a group "
+                        "must reach the collective. Move it outside, or all-reduce the condition first."
                     )
         return condition.per_replica().reshape(-1)
-
-
-def _listed(replicas: np.ndarray, limit: int = 16) -> str:
-    return f"{replicas[:limit].tolist()}" + (f" and {len(replicas) - limit} more" if len(replicas) > limit else "")

@@ -26,11 +26,11 @@ from ipusim.formats import narrowed, widened
 from ipusim.ops.transfer import RemoteLoad
 from ipusim.program import Entry, Program, Region
 from ipusim.types import TensorType, carrier
+from poprep_collectives.settings import REMOTE_FOLDER, UNDO_MB
 
 Key = str | tuple[int, int]
 """The name of a variable or of other state, or a remote buffer's id and entry."""
 
-_UNDO_VARIABLE = "POPREP_UNDO_MB"
 # Up to this many bytes of float32, narrow tensors rest wide, which saves converting them in every run.
 _WIDE_BYTES = 128 << 20
 # State that a run writes in slices is not copied for the undo if it is larger than this.
@@ -62,7 +62,7 @@ class Store:
         self._undo: dict[Key, Rows | None] | None = None
         self._undo_bytes = 0
         self._spent: set[Key] = set()
-        self._budget = _undo_budget()
+        self._budget = UNDO_MB.number(popart_exception) << 20
         self._folder = spilling.chosen_folder()
         self._packs = _narrow_bytes(program, owned) > _WIDE_BYTES
         self.can_undo = _most_bytes(program, owned) <= self._budget
@@ -176,7 +176,7 @@ class Store:
         except OSError as error:
             raise popart_runtime_error(
                 f"Cannot write {data.nbytes:,} bytes of a remote buffer to '{self._folder}': {error.strerror}. Make "
-                f"room there, or set {spilling.FOLDER_VARIABLE} to another folder."
+                f"room there, or set {REMOTE_FOLDER.name} to another folder."
             ) from None
         data.flags.writeable = False
         return data
@@ -194,7 +194,7 @@ class Store:
         more = f" and {len(self._lost) - 1} more" if len(self._lost) > 1 else ""
         return popart_runtime_error(
             f"A run failed while it was updating {subject}{more} in place. Write the weights from the host again, "
-            f"or load a checkpoint. To undo such runs at the cost of memory, raise {_UNDO_VARIABLE}."
+            f"or load a checkpoint. To undo such runs at the cost of memory, raise {UNDO_MB.name}."
         )
 
 
@@ -214,13 +214,6 @@ class _Loan:
             return None
         shape, dtype, offset = self._view
         return self._kind(np.ndarray(shape, dtype, owner.reshape(-1, order="A").view(np.uint8), offset), self._sharing)
-
-
-def _undo_budget() -> int:
-    text = os.environ.get(_UNDO_VARIABLE, "").strip() or "128"
-    if not text.isdecimal():
-        raise popart_exception(f"{_UNDO_VARIABLE} is {text!r}. Set it to a whole number of megabytes, or unset it.")
-    return int(text) << 20
 
 
 def _maps_file(array: np.ndarray) -> bool:

@@ -7,13 +7,13 @@ between threads changes a bit. LLVM is loaded when a program first calls one, so
 from __future__ import annotations
 
 import math
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.types import FLOAT32, Shape, carrier
+from poprep_collectives.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipusim.kernels.formulas import assign, evaluate, for_each_line, prepared
@@ -23,6 +23,19 @@ if TYPE_CHECKING:
     from ipusim.kernels.routines import Routine
     from ipusim.kernels.sparse_sums import sparse_sum
     from ipusim.kernels.term_tables import is_exact, write_each, write_sum
+else:
+    __getattr__, __dir__, _ = lazy_exports(
+        __name__,
+        {
+            ".formulas": "assign evaluate for_each_line prepared",
+            ".packing": "narrowed widened",
+            ".products": "multiply",
+            ".rounding": "rounded",
+            ".routines": "Routine",
+            ".sparse_sums": "sparse_sum",
+            ".term_tables": "is_exact write_each write_sum",
+        },
+    )
 
 FEWEST_ELEMENTS = 1 << 14
 """Compile a formula only for tensors at least this large on one replica: compiling takes tens of milliseconds."""
@@ -43,27 +56,3 @@ def constant(values: ArrayLike) -> np.ndarray:
     array = np.array(values, FLOAT32, order="C")
     array.flags.writeable = False
     return array
-
-
-def __getattr__(name: str) -> Any:
-    # `from ipusim.kernels import winograd` asks here first, and must not load LLVM.
-    if name not in _COMPILED:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals().setdefault(name, getattr(import_module(f"{__name__}.{_COMPILED[name]}"), name))
-
-
-_COMPILED = {
-    "Routine": "routines",
-    "assign": "formulas",
-    "evaluate": "formulas",
-    "for_each_line": "formulas",
-    "is_exact": "term_tables",
-    "multiply": "products",
-    "narrowed": "packing",
-    "prepared": "formulas",
-    "rounded": "rounding",
-    "sparse_sum": "sparse_sums",
-    "widened": "packing",
-    "write_each": "term_tables",
-    "write_sum": "term_tables",
-}

@@ -18,6 +18,7 @@ from poprep_collectives.launcher import (
     library_variables,
     owning_launch,
 )
+from poprep_collectives.settings import MPIEXEC
 from poprep_launch.errors import LaunchError
 
 
@@ -61,7 +62,7 @@ class Mpiexec:
 def find_mpiexec(environment: Mapping[str, str] = os.environ) -> Mpiexec:
     """Return the launcher named by POPREP_MPIEXEC, or else the one installed beside Python, or else that on PATH."""
     search_path = environment.get("PATH", os.defpath)
-    if name := environment.get("POPREP_MPIEXEC", "").strip():
+    if name := environment.get(MPIEXEC.name, "").strip():
         if not (path := shutil.which(os.path.expanduser(name), path=search_path)):
             raise LaunchError(f"POPREP_MPIEXEC is {name!r}, which is not a program. Set it to the path of an mpiexec.")
     elif not (path := shutil.which("mpiexec", path=sysconfig.get_path("scripts") + os.pathsep + search_path)):

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from poprep_collectives import settings
 from poprep_collectives.launcher import SUPERVISED_VARIABLE
 from poprep_launch import instance
 from poprep_launch.errors import LaunchError
@@ -80,20 +81,22 @@ def _check_program(program: str, topology: Topology, arguments: MpiArguments) ->
 def _popdist_variables(options: Namespace, topology: Topology, arguments: MpiArguments) -> dict[str, str]:
     """The variables that are the same on every instance."""
     variables = {
-        "POPDIST_NUM_TOTAL_REPLICAS": str(topology.replicas),
-        "POPDIST_NUM_LOCAL_REPLICAS": str(topology.local_replicas),
-        "POPDIST_NUM_IPUS_PER_REPLICA": str(topology.ipus_per_replica),
-        "POPDIST_UNIFORM_REPLICAS_PER_INSTANCE": "1",
+        settings.TOTAL_REPLICAS.name: str(topology.replicas),
+        settings.LOCAL_REPLICAS.name: str(topology.local_replicas),
+        settings.IPUS_PER_REPLICA.name: str(topology.ipus_per_replica),
+        settings.UNIFORM_REPLICAS.name: "1",
         SUPERVISED_VARIABLE: "1",
     }
     defaults = {
-        "POPLAR_TARGET_OPTIONS": json.dumps({"ipuLinkDomainSize": str(topology.ipus // topology.link_domains)}),
+        settings.POPLAR_TARGET_OPTIONS.name: json.dumps(
+            {"ipuLinkDomainSize": str(topology.ipus // topology.link_domains)}
+        ),
         "PYTHONUNBUFFERED": "1",  # Otherwise an instance that is ended loses its last lines.
     }
     variables |= {name: arguments.variables.get(name, os.environ.get(name, text)) for name, text in defaults.items()}
     if options.executable_cache_path:
         folder = os.path.abspath(os.path.expanduser(options.executable_cache_path))
-        variables |= {"POPART_CACHE_DIR": folder, "POPXL_CACHE_DIR": folder}
+        variables |= {settings.POPART_CACHE_DIR.name: folder, settings.POPXL_CACHE_DIR.name: folder}
     return variables
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ipusim.errors import popart_exception
+from ipusim.site import callers
 from poprep.job.agreement import agree, exchange
 from poprep.job.distribution import Distribution
 from poprep.job.together import jointly
@@ -83,10 +84,9 @@ def conclude(distribution: Distribution, call: str, finish: Finish) -> None:
 
 def warn(message: str) -> None:
     """Warn, and blame the line of the user's program that called into this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    modules = [module.rpartition(".")[0] for module, _ in callers()]
+    levels = (level for level, package in enumerate(modules, 1) if package != __package__)
+    warnings.warn(message, stacklevel=next(levels, 1))
 
 
 def _outcomes() -> list[str]:

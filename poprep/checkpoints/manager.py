@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ipusim.errors import popart_exception
+from ipusim.wording import first_few
 from poprep.checkpoints import background
 from poprep.checkpoints.folder import STEP_NAME, Health, numbered_files, run_of, score_in, set_aside
 from poprep.checkpoints.loading import load
@@ -263,5 +264,4 @@ def _is_from_before(path: Path, moment: float) -> bool:
 
 
 def _non_finite(subject: str, names: list[str]) -> str:
-    shown = ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-    return f"{subject} has non-finite values (NaN or infinity) in {shown}."
+    return f"{subject} has non-finite values (NaN or infinity) in {first_few(map(repr, names), 3)}."

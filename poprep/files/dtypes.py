@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from ipusim.arrays import array_of
 from ipusim.errors import popart_exception
 from ipusim.types import FLOAT8S
 
@@ -60,11 +60,7 @@ def as_array(value: Any, label: str) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray):
         raise popart_exception(f"Cannot store {label}: its mask would be lost. Store its `.data` and its `.mask`.")
     try:
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            if dtype := _EXTENDED_BY_NAME.get(str(value.dtype).removeprefix("torch.")):
-                return value.detach().cpu().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
-            value = value.numpy(force=True)
-        array = np.asarray(value)
+        array = array_of(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise popart_exception(f"Cannot make an array of {label}, of type {type(value).__name__}: {error}") from None
     if array.dtype in _FROM_STRUCTURED:

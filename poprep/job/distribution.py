@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from poprep_collectives.job import connect
 from poprep_collectives.launcher import current_launch
 from poprep_collectives.layout import MAX_REPLICAS
 from poprep_collectives.participants import check_reachable, participants
+from poprep_collectives.settings import SPREAD
 from poprep_collectives.transport import SoloTransport, Transport
 
 _serials = itertools.count(1)
@@ -49,11 +49,6 @@ class Distribution:
     def is_confined(self) -> bool:
         """Only some of the session's instances make the current call."""
         return len(self.ranks) < self.layout.ranks
-
-    @property
-    def writes_files(self) -> bool:
-        """A spread program names the same files on every rank, so only the first writes them."""
-        return self.mode != "spread" or self.layout.rank == 0
 
     def collect(self, own: np.ndarray, replicas: np.ndarray, label: str, root: int | None = None) -> np.ndarray:
         """Return a row for each of the ascending `replicas`, given `own`, the rows of those that this rank owns.
@@ -126,12 +121,7 @@ def translated_errors() -> Iterator[None]:
 
 def spreads() -> bool:
     """Tell whether sessions are spread over several ranks, each of which sees all replicas."""
-    if current_launch().size == 1 or runs_as_instances():
-        return False
-    text = os.environ.get("POPREP_SPREAD", "").strip() or "1"
-    if text not in ("0", "1"):
-        raise popart_exception(f"POPREP_SPREAD is {text!r}. Set it to 0 to keep sessions on their own rank, or to 1.")
-    return text == "1"
+    return current_launch().size > 1 and not runs_as_instances() and SPREAD.is_on(popart_exception)
 
 
 @cache

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 
 from ipusim.errors import popart_exception
+from poprep_collectives import settings
 from poprep_collectives.launcher import current_launch
 
 
@@ -27,22 +28,22 @@ class Instance:
 
 
 def runs_as_instances() -> bool:
-    return "POPDIST_NUM_TOTAL_REPLICAS" in os.environ
+    return settings.TOTAL_REPLICAS.is_set
 
 
 def current_instance() -> Instance:
     """Read poprun's variables. Under a plain launcher only the total is needed: the rest follows from the rank."""
     if not runs_as_instances():
-        return Instance(ipus_per_replica=_number("POPDIST_NUM_IPUS_PER_REPLICA", 1, least=1))
+        return Instance(ipus_per_replica=_number(settings.IPUS_PER_REPLICA, 1, least=1))
     launch = current_launch()
-    total = _number("POPDIST_NUM_TOTAL_REPLICAS", 1, least=1)
-    if "POPDIST_NUM_LOCAL_REPLICAS" not in os.environ and total % launch.size:
+    total = _number(settings.TOTAL_REPLICAS, 1, least=1)
+    if not settings.LOCAL_REPLICAS.is_set and total % launch.size:
         raise popart_exception(
             f"POPDIST_NUM_TOTAL_REPLICAS is {total}, which {launch.size} ranks cannot share evenly. "
             "Launch a number of ranks that divides it."
         )
-    local = _number("POPDIST_NUM_LOCAL_REPLICAS", total // launch.size, least=1)
-    offset = _number("POPDIST_REPLICA_INDEX_OFFSET", launch.rank * local)
+    local = _number(settings.LOCAL_REPLICAS, total // launch.size, least=1)
+    offset = _number(settings.REPLICA_OFFSET, launch.rank * local)
     if total % local or offset % local or offset >= total:
         raise popart_exception(
             f"The POPDIST_ variables give this instance {local} replicas from replica {offset}, which is not one of "
@@ -52,8 +53,8 @@ def current_instance() -> Instance:
         total,
         local,
         offset,
-        _number("POPDIST_NUM_IPUS_PER_REPLICA", 1, least=1),
-        _number("POPDIST_LOCAL_INSTANCE_INDEX", launch.local_rank),
+        _number(settings.IPUS_PER_REPLICA, 1, least=1),
+        _number(settings.LOCAL_INSTANCE, launch.local_rank),
     )
 
 
@@ -61,13 +62,10 @@ def export_instance() -> None:
     """Set the variables that poprun would have. Workers need them once the launcher's own have been dropped."""
     if runs_as_instances() and current_launch().size > 1:
         instance = current_instance()
-        os.environ["POPDIST_NUM_LOCAL_REPLICAS"] = str(instance.local_replicas)
-        os.environ["POPDIST_REPLICA_INDEX_OFFSET"] = str(instance.replica_offset)
-        os.environ["POPDIST_LOCAL_INSTANCE_INDEX"] = str(instance.local_index)
+        os.environ[settings.LOCAL_REPLICAS.name] = str(instance.local_replicas)
+        os.environ[settings.REPLICA_OFFSET.name] = str(instance.replica_offset)
+        os.environ[settings.LOCAL_INSTANCE.name] = str(instance.local_index)
 
 
-def _number(variable: str, default: int, least: int = 0) -> int:
-    text = os.environ.get(variable, str(default)).strip()
-    if not text.isdecimal() or int(text) < least:
-        raise popart_exception(f"{variable} is {text!r}. Set it to a whole number, at least {least}.")
-    return int(text)
+def _number(setting: settings.Setting, default: int, least: int = 0) -> int:
+    return setting.number(popart_exception, least) if setting.is_set else default

@@ -28,6 +28,7 @@ from poprep_collectives import Grouping, Layout
 from poprep_collectives.host import MemoryLimit, memory_limits, process_limits
 from poprep_collectives.launcher import owning_launch
 from poprep_collectives.layout import divisors
+from poprep_collectives.settings import MEMORY_CHECK, REMOTE_FOLDER
 
 # A rank takes at most this factor times its share of the variables, plus these bytes.
 _HEADROOM, _OVERHEAD = 1.3, 200e6
@@ -42,7 +43,7 @@ def host_memory() -> int:
 def check_fits(subject: str, type: TensorType, copies: int = 1) -> None:
     """Refuse `copies` of a tensor if they alone exceed the host's memory."""
     needed = copies * type.size * carrier(type.dtype).itemsize
-    if needed > host_memory() and _is_enabled():
+    if needed > host_memory() and MEMORY_CHECK.is_on(popart_exception):
         each, remedy = ("", "") if copies == 1 else (f" in each of {copies:,} copies", ", use fewer replicas")
         raise popart_exception(
             f"{subject} is {type}{each}, which takes {_gib(needed)} ({needed:,} bytes), but this host has "
@@ -55,9 +56,9 @@ def check_capacity(program: Program, layout: Layout, host: Mapping[str, np.ndarr
 
     `host` has the variables' values. Those that map a file take no memory unless the Program writes to them.
     """
-    if not _is_enabled():
+    if not MEMORY_CHECK.is_on(popart_exception):
         return
-    host, folder, written = host or {}, os.environ.get("POPREP_REMOTE_FOLDER", "").strip(), _written(program)
+    host, folder, written = host or {}, REMOTE_FOLDER.text, _written(program)
     held = [x for name, x in program.variables.items() if name in written or not _is_mapped(host.get(name))]
     resident = resident_entries(program)
     movable = {x.name for x in held if x.remote and x.remote not in resident}
@@ -183,13 +184,6 @@ def _is_mapped(array: object) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array.obj if isinstance(array, memoryview) else array, mmap.mmap)
-
-
-def _is_enabled() -> bool:
-    text = os.environ.get("POPREP_MEMORY_CHECK", "").strip() or "1"
-    if text not in ("0", "1"):
-        raise popart_exception(f"POPREP_MEMORY_CHECK is {text!r}. Set it to 0 to turn the check off, or to 1.")
-    return text == "1"
 
 
 @cache

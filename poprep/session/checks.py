@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 from ipusim.errors import popart_exception
+from poprep_collectives.settings import CHECK, CHECK_IGNORE
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,7 @@ class Checks:
 
 
 def requested_checks() -> Checks:
-    names = set(map(str.lower, _words("POPREP_CHECK")))
+    names = set(CHECK.text.lower().replace(",", " ").split())
     if not names <= {"sync", "finite"}:
-        text = os.environ["POPREP_CHECK"]
-        raise popart_exception(f"POPREP_CHECK is {text!r}. Set it to sync, finite or sync,finite, or unset it.")
-    return Checks("sync" in names, "finite" in names, _words("POPREP_CHECK_IGNORE"))
-
-
-def _words(variable: str) -> list[str]:
-    return os.environ.get(variable, "").replace(",", " ").split()
+        raise popart_exception(CHECK.refusal())
+    return Checks("sync" in names, "finite" in names, CHECK_IGNORE.text.replace(",", " ").split())

@@ -10,6 +10,7 @@ import numpy as np
 from ipusim.engine import Rows
 from ipusim.errors import popart_runtime_error
 from ipusim.state import Variable
+from ipusim.wording import first_few
 from poprep.job.agreement import agree, checksum, exchange
 from poprep.job.distribution import translated_errors
 from poprep.session.device_variables import DeviceVariables
@@ -68,10 +69,9 @@ def _drift(device: DeviceVariables, variable: Variable, digests: np.ndarray) -> 
         rows = dict(zip(fetched.tolist(), device.read_some(variable.name, fetched)))
     gaps = np.array([_largest_gap(rows[holder[replica]], rows[holder[leader[replica]]]) for replica in drifted])
     worst = drifted[gaps.argmax()]
-    more = f" and {len(drifted) - _LISTED_REPLICAS} more" if len(drifted) > _LISTED_REPLICAS else ""
     yield (
-        f"'{variable.name}': replicas {drifted[:_LISTED_REPLICAS].tolist()}{more} differ from the first of their "
-        f"group; the largest difference is {gaps.max():g}, between replicas {leader[worst]} and {worst}"
+        f"'{variable.name}': replicas {first_few(drifted.tolist(), _LISTED_REPLICAS, str)} differ from the first of "
+        f"their group; the largest difference is {gaps.max():g}, between replicas {leader[worst]} and {worst}"
     )
 
 

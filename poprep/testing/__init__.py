@@ -5,22 +5,18 @@ from typing import TYPE_CHECKING
 from poprep_collectives.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from poprep.testing.comparison import assert_same_on_ranks
-    from poprep.testing.jobs import JobError, RankTraceback, run_on_ranks
-    from poprep.testing.replicas import assert_replicas_in_sync, replica_values
+    from poprep.testing.comparison import assert_same_on_ranks as assert_same_on_ranks
+    from poprep.testing.jobs import JobError as JobError
+    from poprep.testing.jobs import RankTraceback as RankTraceback
+    from poprep.testing.jobs import run_on_ranks as run_on_ranks
+    from poprep.testing.replicas import assert_replicas_in_sync as assert_replicas_in_sync
+    from poprep.testing.replicas import replica_values as replica_values
 else:  # pytest loads the plugin in every project, where importing NumPy would cost time and fix its thread settings.
-    __getattr__, __dir__ = lazy_exports(
+    __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
-        comparison=["assert_same_on_ranks"],
-        jobs=["JobError", "RankTraceback", "run_on_ranks"],
-        replicas=["assert_replicas_in_sync", "replica_values"],
+        {
+            ".comparison": "assert_same_on_ranks",
+            ".jobs": "JobError RankTraceback run_on_ranks",
+            ".replicas": "assert_replicas_in_sync replica_values",
+        },
     )
-
-__all__ = [
-    "JobError",
-    "RankTraceback",
-    "assert_replicas_in_sync",
-    "assert_same_on_ranks",
-    "replica_values",
-    "run_on_ranks",
-]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from poprep.testing.pickling import dumps
-from poprep_collectives import Layout
+from poprep_collectives import Layout, settings
 from poprep_launch.mpiexec import find_mpiexec, outside_any_job, slurm_variables
 from poprep_launch.processes import running
 
@@ -107,7 +107,7 @@ def _launcher(
     if launcher != "mpirun":
         raise ValueError(f"launcher is {launcher!r}. Give 'mpirun' or 'poprun'.")
     mpiexec = find_mpiexec(environment)
-    instances = {} if replicas is None else {"POPDIST_NUM_TOTAL_REPLICAS": str(replicas)}
+    instances = {} if replicas is None else {settings.TOTAL_REPLICAS.name: str(replicas)}
     return mpiexec.command(ranks), mpiexec.variables | instances
 
 

@@ -2,18 +2,22 @@ import ast
 import inspect
 import subprocess
 import sys
+from importlib import import_module
 
-import poprep
+import pytest
+
 from tests.sources import modules
 
 PACKAGES = ("popart", "popdist", "poptorch", "popxl", "popxl.ops", "popxl.ops.collectives", "popxl.transforms")
 
 
-def test_type_checkers_see_each_lazy_export_where_it_really_is():
-    block = next(x for x in ast.parse(inspect.getsource(poprep)).body if isinstance(x, ast.If))
-    assert {alias.name: line.module for line in block.body for alias in line.names} == poprep._EXPORTS
-    assert set(poprep._EXPORTS) <= set(poprep.__all__) <= set(dir(poprep))
-    assert [getattr(poprep, name).__name__ for name in poprep.__all__] == poprep.__all__
+@pytest.mark.parametrize("package", ["poprep", "poprep.testing", "ipusim.kernels"])
+def test_type_checkers_see_each_lazy_export_where_it_really_is(package):
+    package = import_module(package)
+    block = next(x for x in ast.parse(inspect.getsource(package)).body if isinstance(x, ast.If))
+    seen = {alias.name: getattr(import_module(line.module), alias.name) for line in block.body for alias in line.names}
+    assert seen == {name: getattr(package, name) for name in seen}
+    assert set(getattr(package, "__all__", seen)) - {"rank"} == set(seen) <= set(dir(package))
 
 
 def test_importing_the_front_ends_loads_no_library_that_only_some_programs_need():

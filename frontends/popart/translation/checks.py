@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-import os
 
 from ipusim.errors import popart_exception, poplar_exception
 from popart.options import SessionOptions
+from poprep_collectives.settings import POPART_DOT_CHECKS
 
 _log = logging.getLogger("popart.session")
 
@@ -32,7 +32,7 @@ def check_options(options: SessionOptions) -> None:
         if depth < 1:
             raise popart_exception(f"Unable to support a buffering depth of {depth} for '{name}'. Use 1 or more.")
     for name in _POPLAR_FILES:
-        if getattr(options, name) or (name == "dotChecks" and os.environ.get("POPART_DOT_CHECKS")):
+        if getattr(options, name) or (name == "dotChecks" and POPART_DOT_CHECKS.text):
             _log.warning(f"{name} asks for files about Poplar's compilation, which poprep does not write.")
 
 

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ipusim.wording import first_few
 from poprep.compiler.training.anchors import anchor_stream
 from poprep.job.together import write_once
 from poprep.onnx.marks import Sharing
@@ -140,7 +141,7 @@ def restore(saved: Saved, runner: Runner, arguments: Arguments, is_own_model: bo
     differences = list(_differences(saved, runner, call))
     if differences and not is_own_model:
         raise Error(
-            f"The executable was compiled for another model. These differ: {', '.join(differences[:8])}. Wrap the "
+            f"The executable was compiled for another model. These differ: {first_few(differences)}. Wrap the "
             "model as it was then, or let it compile."
         )
     assert saved.executable.identity

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ipusim.wording import first_few
 from poptorch._arguments import Arguments
 from poptorch._executing.compiled import Compiled
 from poptorch._guards.reads import Guard, Place
@@ -115,7 +116,7 @@ class Variants:
     def note_compiling(self, call: Call) -> None:
         """Raise Error if nearly every call needs another program."""
         if self._strain >= _MOST_COMPILATIONS - 1:
-            changes = ", ".join(list(self._all[0].differences(call))[:4])
+            changes = first_few(self._all[0].differences(call), 4)
             raise Error(
                 f"The model has been compiled more than {_MOST_COMPILATIONS} times in quick succession, because this "
                 f"keeps changing: {changes}. Keep a number that changes in a tensor, and pad batches to a few shapes."

@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 
 from ipusim.graph import Graph, Tensor
+from ipusim.op import as_tuple
 from ipusim.ops.control import If, Loop
 from ipusim.ops.shape import Identity
 from ipusim.types import BOOL, INT32
@@ -81,7 +82,7 @@ def _values(recorder: Recorder, memories: Sequence[Memory]) -> list[Value]:
 
 
 def _results(recorder: Recorder, returned: Any) -> list[torch.Tensor]:
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    results = list(as_tuple(returned))
     if not all(isinstance(y, torch.Tensor) for y in results):
         raise recorder.error(f"A body must return a tensor or a sequence of tensors, but returned {returned!r}.")
     return results

@@ -34,7 +34,7 @@ from poptorch._torch_internals import (
     without_overrides,
     written_arguments,
 )
-from poptorch._trees import flat_tensors
+from poptorch._trees import flat_tensors, map_flat
 
 aten = torch.ops.aten
 
@@ -115,7 +115,7 @@ class Dispatcher(DispatchMode):
             dtypes = [x.dtype for x in flat_tensors(args)]
             dtype = dtypes[0] if name in _INPUT_S_TYPE else functools.reduce(torch.promote_types, dtypes)
             with self:
-                return _mapped(args, lambda x: x if x.dtype == dtype else aten._to_copy(x, dtype=dtype))
+                return map_flat(args, lambda x: x if x.dtype == dtype else aten._to_copy(x, dtype=dtype))
         if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
             return (args[0], [part for x in args[1] for part in self._without_known_mask(x)], *args[2:])
         return args
@@ -131,11 +131,11 @@ class Dispatcher(DispatchMode):
     def _record(self, op: Any, args: Arguments, kwargs: Keywords, targets: Sequence[torch.Tensor]) -> Any:
         recorder, converter = self.recorder, converter_for(op)
         if torch.Tag.data_dependent_output in op.tags:
-            return op(*_mapped(args, recorder.known), **kwargs)
+            return op(*map_flat(args, recorder.known), **kwargs)
         start = next(recorder.ir.serials)
         try:
             with recorder.fake_mode:
-                twins = _mapped((args, kwargs), self._twin)
+                twins = map_flat((args, kwargs), self._twin)
                 result = op(*twins[0], **twins[1])
         except DynamicOutputShapeException:
             self._note_unsupported(op, "whose shape depends on the data,")
@@ -151,7 +151,9 @@ class Dispatcher(DispatchMode):
             with recorder.building(_op_type(op)):
                 if converter:
                     call = Call(recorder, op, args, outputs)
-                    values = as_tuple(converter(call, *_mapped(args, recorder.read), **_mapped(kwargs, recorder.read)))
+                    values = as_tuple(
+                        converter(call, *map_flat(args, recorder.read), **map_flat(kwargs, recorder.read))
+                    )
                 else:
                     values = tuple(map(recorder.read, flat_tensors(parts)))
                 self._store(outputs, [y and self._distinct(y, start) for y in values], bool(targets))
@@ -283,11 +285,3 @@ def _out_of_place(op: Any) -> Callable[..., Any] | None:
 
 def _op_type(op: Any) -> str:
     return op.overloadpacket.__name__.title().replace("_", "")
-
-
-def _mapped(x: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(x, torch.Tensor):
-        return function(x)
-    if isinstance(x, dict):
-        return {key: _mapped(item, function) for key, item in x.items()}
-    return type(x)(_mapped(item, function) for item in x) if isinstance(x, tuple | list) else x

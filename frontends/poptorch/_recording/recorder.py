@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -20,7 +18,7 @@ from ipusim.op import as_tuple
 from ipusim.ops.creation import Full
 from ipusim.ops.random import RandomUniform
 from ipusim.ops.shape import Detach, Identity
-from ipusim.site import Site
+from ipusim.site import Site, callers
 from ipusim.types import INT32, is_float
 from ipusim.value import Value
 from poprep.compiler.building import ModelBuilder
@@ -246,17 +244,13 @@ class Recorder(ModelBuilder):
     def _lines(self) -> list[str]:
         """Return the model's line, then those that led to it from the outermost `forward`."""
         lines: list[str] = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame:
-            module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        for module, frame in callers():
+            file = frame.f_code.co_filename
             if module == "poptorch._recording.model" and lines:
-                break
+                return lines
             if module.partition(".")[0] not in _NOT_THE_MODEL and not any(x in file for x in self._excluded_files):
                 lines.append(f"{file}:{frame.f_lineno}")
-            frame = frame.f_back
-        else:  # No line of the model is running, so the first is the executor's caller.
-            return lines[:1] or [""]
-        return lines
+        return lines[:1] or [""]  # No line of the model is running, so the first is the executor's caller.
 
     def describe_caller(self) -> str:
         """Name the running module and the model's line, for a message."""

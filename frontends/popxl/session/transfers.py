@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.arrays import is_torch_tensor
 from ipusim.errors import popart_exception
 from ipusim.ops.transfer import HostLoad
 from ipusim.program import Program
@@ -16,7 +17,7 @@ from ipusim.types import is_float
 from poprep.session.capacity import check_fits
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from popxl.tensor import HostScalarTensor
-from popxl.utils import core_view, downcast_np_dtypes, is_torch_tensor, to_numpy
+from popxl.utils import core_view, downcast_np_dtypes, to_numpy
 
 h2dStreamBufferMaps = Mapping[HostToDeviceStream, HostScalarTensor]
 d2hStreamBufferMaps = Mapping[DeviceToHostStream, np.ndarray]

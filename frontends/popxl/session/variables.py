@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.arrays import is_torch_tensor
 from poprep.job.agreement import agree
 from poprep.session.weights import HostWeights, is_read_per_replica
 from popxl.ir import Ir
 from popxl.tensor import Tensor, Variable
-from popxl.utils import core_view, host_view, is_torch_tensor, to_numpy
+from popxl.utils import core_view, host_view, to_numpy
 
 
 class HostVariables:

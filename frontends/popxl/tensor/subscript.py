@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.arrays import is_torch_tensor
 from ipusim.ops.slicing import Slice
 from popxl import dtypes
 from popxl.building import apply, as_tensor
 from popxl.tensor.base import Tensor, _op
-from popxl.utils import is_torch_tensor
 
 
 def subscript(t: Tensor, key: Any) -> Tensor:

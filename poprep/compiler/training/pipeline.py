@@ -10,6 +10,7 @@ from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node, Tensor
 from ipusim.notes import Origin
 from ipusim.ops.control import Call
+from ipusim.wording import first_few
 from poprep.compiler.training.editing import walk
 from poprep.compiler.training.settings import StepSettings
 
@@ -48,7 +49,7 @@ def assign_stages(ops: Sequence[Sequence[Node]]) -> int:
     if 0 < len(missing) < len(ops):
         raise popart_exception(
             "Only some ops have had their pipeline stage set. Give one to every op or to none. These have none: "
-            f"{', '.join(map(describe, missing[:8]))}{' and more' if len(missing) > 8 else ''}."
+            f"{first_few(map(describe, missing))}."
         )
     stages = [(node.site.ipu if missing else node.site.stage) or 0 for node in firsts]
     owners: dict[int, Node] = {}

@@ -11,6 +11,7 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node
 from ipusim.site import Site
+from ipusim.wording import first_few
 from poprep.compiler.training.editing import downstream, user_ops, walk
 from poprep.compiler.training.partition import costs, split_over_ipus
 from poprep.compiler.training.pipeline import assign_stages, check_pipeline, check_subgraphs, describe
@@ -77,7 +78,7 @@ def _assign_ipus(graph: Graph, ops: Ops, nested: list[Node], settings: StepSetti
     if 0 < len(missing) < len(ops):
         raise popart_exception(
             "Either all Ops must have their virtual graph ids set, or none must. These have none: "
-            f"{', '.join(map(describe, missing[:8]))}{' and more' if len(missing) > 8 else ''}."
+            f"{first_few(map(describe, missing))}."
         )
     if settings.placement.mode == "auto":
         for nodes, ipu in zip(ops, split_over_ipus(graph, ops, settings).tolist()):
