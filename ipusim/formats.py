@@ -29,10 +29,10 @@ def widened(x: np.ndarray) -> np.ndarray:
     return kernels.widened(x) if x.dtype in HALVES and x.size >= kernels.THREADED_ELEMENTS else x.astype(FLOAT32)
 
 
-def narrowed(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def from_carrier(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Return a carrier array, whose values `dtype` can hold, in that dtype."""
     is_compiled = x.dtype == FLOAT32 and dtype in HALVES and x.size >= kernels.THREADED_ELEMENTS
-    return kernels.narrowed(x, dtype) if is_compiled else x.astype(dtype, copy=False)
+    return kernels.from_carrier(x, dtype) if is_compiled else x.astype(dtype, copy=False)
 
 
 def to_float8(x: np.ndarray, dtype: np.dtype, log2_scale: int | np.ndarray, nan_on_overflow: bool) -> np.ndarray:

@@ -9,7 +9,7 @@ from ipusim.errors import popart_exception
 from popart._internal.records import Record
 from popart.enums import CommGroupType
 from popart.replica_grouping import ReplicaGrouping
-from poprep.onnx.marks import GROUP_KINDS, Sharing
+from poprep.compiler.groups import GROUP_KINDS, GroupRule
 from poprep_collectives import Grouping
 
 
@@ -35,7 +35,7 @@ class CommGroup(Record):
         return ReplicaGrouping(numReplicas, grouping.stride, grouping.size)
 
     def _grouping(self, replicas: int) -> Grouping:
-        return Sharing(GROUP_KINDS[self.type], self.replicaGroupSize).grouping(replicas)
+        return GroupRule(GROUP_KINDS[self.type], self.replicaGroupSize).grouping(replicas)
 
 
 def _describe(grouping: Any) -> tuple[CommGroupType, int]:

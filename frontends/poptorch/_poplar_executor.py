@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from typing_extensions import Self
 
-from poprep.onnx.marks import Sharing
+from poprep.compiler.groups import GroupRule
 from poprep.session import SessionCore
 from poptorch import optim
 from poptorch._arguments import Arguments
@@ -46,7 +46,7 @@ class PoplarExecutor:
         require(isinstance(options, Options), f"Expected poptorch.Options, but got {options!r}.")
         self._model, self._options, self._optimizer = model, options.clone(), optimizer
         self._executable: Runner | None = None
-        self._sharings: dict[str, Sharing] = {}
+        self._sharings: dict[str, GroupRule] = {}
         self._timestamps: dict[str, float] = {}
         if options.defaultOutputMode():
             self._options.outputMode(OutputMode.All if optimizer is None else OutputMode.Final)

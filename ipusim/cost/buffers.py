@@ -10,7 +10,7 @@ import numpy as np
 
 from ipusim.cost.idioms import as_on_device
 from ipusim.cost.products import product_of
-from ipusim.cost.steps import Block, Buffer, Kind, Schedule, Step, works_in_place
+from ipusim.cost.steps import Buffer, DeviceStep, Kind, Repetition, Schedule, works_in_place
 from ipusim.lowering import CURSOR
 from ipusim.ops.across_ipus import IpuAllReduce
 from ipusim.ops.collective import AllGather, Collective
@@ -61,9 +61,9 @@ class _Assignment:
         self.values: dict[Slot, Bases] = {}
         self.homes: dict[Slot, Buffer] = {}
         """For the results of regions, the buffer that they end up in."""
-        self.gathers: dict[Buffer, Step] = {}
+        self.gathers: dict[Buffer, DeviceStep] = {}
 
-    def block(self, region: Region, arguments: Sequence[Bases], homes: Sequence[Buffer | None]) -> Block:
+    def block(self, region: Region, arguments: Sequence[Bases], homes: Sequence[Buffer | None]) -> Repetition:
         region = as_on_device(region)
         self.values.update(zip(region.parameters, arguments))
         results = [(slot, home) for slot, home in zip(region.results, homes) if home]
@@ -73,7 +73,7 @@ class _Assignment:
         steps = [step for instruction in region.instructions for step in self._steps(instruction, fused)]
         site = steps[-1].site if steps else Site()
         moves = (_move(self.values[x], home, site) for x, home in results if self.values[x] != (home,))
-        return Block([*steps, *moves])
+        return Repetition([*steps, *moves])
 
     def _follow_updates(self, region: Region, results: list[tuple[Slot, Buffer]], fused: set[Slot]) -> None:
         """Where a chain of ops leads from a buffer's old value to its new one, each of them can work in place."""
@@ -101,7 +101,7 @@ class _Assignment:
             if self.values.get(slot) == (home,):
                 self.homes.update(dict.fromkeys(chain, home))
 
-    def _steps(self, instruction: Instruction, fused: set[Slot]) -> list[Step]:
+    def _steps(self, instruction: Instruction, fused: set[Slot]) -> list[DeviceStep]:
         op, site, outputs = instruction.op, instruction.site, instruction.outputs
         if isinstance(op, Literal):
             constant = Buffer(op.key, outputs[0].type, "constant", resident=True)
@@ -119,10 +119,10 @@ class _Assignment:
         if not fused.isdisjoint(outputs) and not self._home(outputs[0]):
             self.values[outputs[0]] = reads = self._bases(instruction.inputs)
             flops = op.flops([x.type for x in instruction.inputs], [outputs[0].type])
-            return [Step(op, site, reads, (), outputs[0].type, outputs[0].name, flops)]
+            return [DeviceStep(op, site, reads, (), outputs[0].type, outputs[0].name, flops)]
         return [self._step(instruction)]
 
-    def _view(self, instruction: Instruction) -> list[Step]:
+    def _view(self, instruction: Instruction) -> list[DeviceStep]:
         (view,), bases = instruction.outputs, self._bases(instruction.inputs)
         home = self._home(view)
         self.values[view] = (home,) if home else bases
@@ -132,10 +132,10 @@ class _Assignment:
             base.off_chip |= instruction.site.off_chip and base.kind == "activation" and not base.carried
         return [_move(bases, home, instruction.site)] if home and bases != (home,) else []
 
-    def _step(self, instruction: Instruction) -> Step:
+    def _step(self, instruction: Instruction) -> DeviceStep:
         op, site = instruction.op, instruction.site
         inputs, outputs = ([x for x in xs if x.type != CURSOR] for xs in (instruction.inputs, instruction.outputs))
-        step = Step(op, site, self._bases(inputs), ())
+        step = DeviceStep(op, site, self._bases(inputs), ())
         kind: Kind = "activation" if site.part == "forward" else "gradient"
         if isinstance(op, AllGather) and [x.kind for x in step.reads] == ["weight"]:
             kind = "weight"
@@ -162,9 +162,9 @@ class _Assignment:
             step.memory_traffic = sum(x.type.nbytes for x in (operands if step.flops else outputs))
         return step
 
-    def _loop(self, instruction: Instruction, op: Repeat) -> Step:
+    def _loop(self, instruction: Instruction, op: Repeat) -> DeviceStep:
         arguments = [self.values[x] for x in instruction.inputs]
-        step, outer = Step(op, instruction.site, (), ()), dict(self.lasting)
+        step, outer = DeviceStep(op, instruction.site, (), ()), dict(self.lasting)
         homes: list[Buffer | None] = []
         for index, (parameter, y) in enumerate(zip(op.body.parameters, instruction.outputs)):
             if y.type == CURSOR or parameter.name in self.stale:
@@ -182,7 +182,7 @@ class _Assignment:
         self.lasting = outer
         return step
 
-    def _branch(self, instruction: Instruction, op: Branch) -> Step:
+    def _branch(self, instruction: Instruction, op: Branch) -> DeviceStep:
         condition, *arguments = (self.values[x] for x in instruction.inputs)
         homes = [
             None if y.type == CURSOR else self._home(y) or self._passed_on(y.name, y, instruction.site)
@@ -192,7 +192,7 @@ class _Assignment:
         blocks = tuple(self.block(region, arguments, homes) for region in (op.then, op.otherwise))
         # The condition is not known, so the branch with more work is taken to run. Memory must hold either.
         min(blocks, key=_work).count = 0
-        return Step(op, instruction.site, condition, (), blocks=blocks)
+        return DeviceStep(op, instruction.site, condition, (), blocks=blocks)
 
     @staticmethod
     def _passed_on(name: str, slot: Slot, site: Site) -> Buffer:
@@ -228,9 +228,9 @@ def _fused_values(region: Region) -> set[Slot]:
     return made.keys() - stored - set(region.results)
 
 
-def _move(bases: Bases, home: Buffer, site: Site) -> Step:
-    return Step(Assign(), site, bases, (home,))
+def _move(bases: Bases, home: Buffer, site: Site) -> DeviceStep:
+    return DeviceStep(Assign(), site, bases, (home,))
 
 
-def _work(block: Block) -> int:
+def _work(block: Repetition) -> int:
     return sum(times * (step.flops + (step.operand.nbytes if step.operand else 0)) for step, times in block.walk())

@@ -13,7 +13,7 @@ from ipusim.cost.rates import CALIBRATION, Calibration, Rates
 from ipusim.cost.recomputing import recompute
 from ipusim.cost.residence import gather_in_each_phase, scatter_into_accumulators, stream_off_chip
 from ipusim.cost.roles import infer_roles
-from ipusim.cost.steps import Schedule, Step
+from ipusim.cost.steps import DeviceStep, Schedule
 from ipusim.cost.timing import Timing, expect_time, measure_time
 from ipusim.cost.traffic import Transfer, measure_traffic, transfer_of
 from ipusim.devices import Placement, System, default_system, replica_stride
@@ -36,7 +36,7 @@ class Estimate:
     micro_batches: int
     """How many pass through the pipeline between filling and draining, or 0 without one."""
     schedule: Schedule
-    transfers: Mapping[Step, Transfer]
+    transfers: Mapping[DeviceStep, Transfer]
     rates: Rates
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import get_args
 
 import numpy as np
 
-from ipusim.cost.steps import Block, Buffer, Kind, Schedule, Step, works_in_place
+from ipusim.cost.steps import Buffer, DeviceStep, Kind, Repetition, Schedule, works_in_place
 from ipusim.ops.shape import Assign
 from ipusim.program import Program
 from ipusim.site import MAIN
@@ -46,7 +46,7 @@ class IpuMemory:
 class Memory:
     """The memory of one replica."""
 
-    steps: list[Step]
+    steps: list[DeviceStep]
     ipus: list[IpuMemory]
     stashes: list[Buffer]
     remote: dict[Kind, int]
@@ -105,14 +105,14 @@ def _profile(spans: dict[Buffer, tuple[int, int]], steps: int) -> IpuMemory:
 class _Lives:
     """The first and last step at which each buffer is needed."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[DeviceStep] = field(default_factory=list)
     first: dict[Buffer, int] = field(default_factory=dict)
     last: dict[Buffer, int] = field(default_factory=dict)
     pinned: dict[Buffer, int] = field(default_factory=dict)
     """The end of a loop whose next iteration needs it again."""
     ipus: dict[Buffer, set[int]] = field(default_factory=lambda: defaultdict(set))
 
-    def visit(self, block: Block) -> dict[Buffer, None]:
+    def visit(self, block: Repetition) -> dict[Buffer, None]:
         """Return the buffers that the block touches."""
         start = len(self.steps)
         touched: dict[Buffer, None] = {}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ipusim.cost.steps import Block, Buffer, Step
+from ipusim.cost.steps import Buffer, DeviceStep, Repetition
 from ipusim.ops.transfer import IpuCopy
 
 
-def accumulate_early(block: Block) -> None:
+def accumulate_early(block: Repetition) -> None:
     """Add each gradient to its accumulator as soon as it exists, so that they are never all alive at once."""
     latest: dict[Buffer, int] = {}
-    due: dict[Step, int] = {}
+    due: dict[DeviceStep, int] = {}
     for index, step in enumerate(block.steps):
         inputs = [latest[x] for x in step.reads if x in latest]
         due[step] = max(inputs, default=-1) if step.site.part == "update" else index
@@ -23,7 +23,7 @@ def accumulate_early(block: Block) -> None:
     block.steps.sort(key=due.__getitem__)
 
 
-def sort_by_stage_and_phase(block: Block) -> None:
+def sort_by_stage_and_phase(block: Repetition) -> None:
     """A step without a stage or phase joins that of the step before it."""
     stage = phase = None
     for step in block.steps:
@@ -34,13 +34,13 @@ def sort_by_stage_and_phase(block: Block) -> None:
     block.steps.sort(key=lambda step: (step.site.stage or 0, step.site.phase or 0))
 
 
-def find_pipeline(main: Block) -> Block | None:
+def find_pipeline(main: Repetition) -> Repetition | None:
     """Return the loop whose steps have pipeline stages, if there is one."""
     loops = (block for block in main.nested() if block is not main)
     return next((block for block in loops if any(step.site.stage is not None for step in block.steps)), None)
 
 
-def add_stashes(pipeline: Block) -> None:
+def add_stashes(pipeline: Repetition) -> None:
     """What stage s makes and stage t reads needs a ring of t - s + 1 entries: that many micro-batches lie between."""
     made: dict[Buffer, int] = {}
     for outer in pipeline.steps:

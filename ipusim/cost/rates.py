@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ipusim.cost.steps import Step
+from ipusim.cost.steps import DeviceStep
 from ipusim.cost.traffic import Transfer
 from ipusim.devices import Chip
 
@@ -48,7 +48,7 @@ class Rates:
         """The number of tiles that compute."""
         return max(self.chip.tiles - self.io_tiles, 1)
 
-    def least(self, step: Step, transfer: Transfer | None) -> Cost:
+    def least(self, step: DeviceStep, transfer: Transfer | None) -> Cost:
         """Return the step's time at the peak rate of the one resource that limits it."""
         chip = self.chip
         if transfer:
@@ -60,7 +60,7 @@ class Rates:
         scale = chip.tiles / self.tiles
         return {"compute": compute * scale} if compute >= memory else {"tile memory": memory * scale}
 
-    def expected(self, step: Step, transfer: Transfer | None, fit: Calibration) -> Cost:
+    def expected(self, step: DeviceStep, transfer: Transfer | None, fit: Calibration) -> Cost:
         """Return the step's expected time, which is never below `least` if no slowdown is below 1."""
         chip, least = self.chip, self.least(step, transfer)
         start = fit.op_cycles / chip.clock_hz

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ipusim.cost.steps import Block, Buffer, Step
+from ipusim.cost.steps import Buffer, DeviceStep, Repetition
 from ipusim.ops.transfer import IpuCopy
 
 
-def recompute(block: Block) -> None:
+def recompute(block: Repetition) -> None:
     """Just before the backward pass first needs a dropped tensor, make it from the nearest ones that were kept."""
     dropped = _dropped(block)
     if not dropped:
@@ -34,7 +34,7 @@ def recompute(block: Block) -> None:
     block.steps = steps
 
 
-def _dropped(block: Block) -> dict[Buffer, Step]:
+def _dropped(block: Repetition) -> dict[Buffer, DeviceStep]:
     """The outputs of marked steps, except those that a later stage or phase takes as its input."""
     marked = (step for step in block.steps if step.site.recompute and step.site.part == "forward" and not step.blocks)
     dropped = {y: step for step in marked if not any(y.resident or y.carried for y in step.writes) for y in step.writes}

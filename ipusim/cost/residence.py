@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
-from ipusim.cost.steps import Block, Buffer, Schedule, Step
+from ipusim.cost.steps import Buffer, DeviceStep, Repetition, Schedule
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter
 from ipusim.ops.transfer import RemoteLoad, RemoteStore
 from ipusim.site import Site
@@ -16,7 +16,7 @@ from poprep_collectives.shards import shard_length
 NO_BUFFER = -1
 """The remote buffer of a transfer that the Program does not spell out."""
 
-Transfers = Callable[[Buffer, Buffer, list[Step]], tuple[list[Step], list[Step]]]
+Transfers = Callable[[Buffer, Buffer, list[DeviceStep]], tuple[list[DeviceStep], list[DeviceStep]]]
 """Given a tensor, its copy for one period and the steps that use it, return the steps to run before and after."""
 
 
@@ -27,19 +27,19 @@ def stream_off_chip(schedule: Schedule) -> None:
         x.off_chip = x.resident or count > 1
     schedule.parked = [x for x in periods if x.off_chip and not x.resident]
 
-    def transfers(x: Buffer, local: Buffer, steps: list[Step]) -> tuple[list[Step], list[Step]]:
+    def transfers(x: Buffer, local: Buffer, steps: list[DeviceStep]) -> tuple[list[DeviceStep], list[DeviceStep]]:
         is_read, is_written = any(x in step.reads for step in steps), any(x in step.writes for step in steps)
         type = x.type.with_shape([shard_length(x.type.size, x.shards)])
         first, last = (replace(step.site, ipu=x.ipu) for step in (steps[0], steps[-1]))
-        load = Step(RemoteLoad(NO_BUFFER, type), first, (), (local,), type, x.name)
-        store = Step(RemoteStore(NO_BUFFER), last, (local,), (), type, x.name)
+        load = DeviceStep(RemoteLoad(NO_BUFFER, type), first, (), (local,), type, x.name)
+        store = DeviceStep(RemoteStore(NO_BUFFER), last, (local,), (), type, x.name)
         return [load] * (is_read and (x.resident or not is_written)), [store] * is_written
 
     for block in schedule.main.nested():
         _copy_for_each_period(block, lambda x: x.off_chip, transfers)
 
 
-def gather_in_each_phase(main: Block) -> None:
+def gather_in_each_phase(main: Repetition) -> None:
     """The Program gathers a sharded weight once in a batch. A phased device keeps it whole for one phase only."""
     gathers = {
         step.writes[0]: step
@@ -48,7 +48,7 @@ def gather_in_each_phase(main: Block) -> None:
         if step.writes[0].kind == "weight" and not step.writes[0].resident
     }
 
-    def transfers(x: Buffer, local: Buffer, steps: list[Step]) -> tuple[list[Step], list[Step]]:
+    def transfers(x: Buffer, local: Buffer, steps: list[DeviceStep]) -> tuple[list[DeviceStep], list[DeviceStep]]:
         return [replace(gathers[x], site=replace(steps[0].site, ipu=x.ipu), writes=(local,))], []
 
     moved = set(gathers.values())
@@ -57,14 +57,14 @@ def gather_in_each_phase(main: Block) -> None:
         _copy_for_each_period(block, gathers.__contains__, transfers)
 
 
-def scatter_into_accumulators(main: Block) -> None:
+def scatter_into_accumulators(main: Repetition) -> None:
     """A sharded accumulator takes a reduce-scatter in each micro-batch, which leaves less to reduce after them."""
     reductions = {
         step.reads[0]: (step, step.op)
         for step, _ in main.walk()
         if isinstance(step.op, AllReduce | ReduceScatter) and len(step.reads) == 1 and step.reads[0].shards > 1
     }
-    replaced: dict[Step, list[Step]] = {}
+    replaced: dict[DeviceStep, list[DeviceStep]] = {}
     for x, (step, op) in reductions.items():
         within, across = op.grouping.split(x.shards), _same_shard(op.grouping, x.shards)
         shard = x.type.with_shape([shard_length(x.type.size, x.shards)])
@@ -74,7 +74,7 @@ def scatter_into_accumulators(main: Block) -> None:
         reductions[x] = step, ReduceScatter(within)
     for step, _ in main.walk():
         for x in (x for x in step.writes if x in reductions and x in step.reads and not step.blocks):
-            replaced[step] = [Step(reductions[x][1], step.site, step.reads, (), x.type, x.name), step]
+            replaced[step] = [DeviceStep(reductions[x][1], step.site, step.reads, (), x.type, x.name), step]
     for block in main.nested():
         block.steps = [new for step in block.steps for new in replaced.get(step, [step])]
 
@@ -90,7 +90,7 @@ def _period(site: Site) -> Hashable:
     return (site.stage, site.part) if site.phase is None else site.phase
 
 
-def _uses(block: Block, wanted: Callable[[Buffer], bool]) -> dict[tuple[Buffer, Hashable], list[Step]]:
+def _uses(block: Repetition, wanted: Callable[[Buffer], bool]) -> dict[tuple[Buffer, Hashable], list[DeviceStep]]:
     uses = defaultdict(list)
     for step in block.steps:
         for x in filter(wanted, dict.fromkeys((*step.reads, *step.writes))):
@@ -98,9 +98,9 @@ def _uses(block: Block, wanted: Callable[[Buffer], bool]) -> dict[tuple[Buffer, 
     return uses
 
 
-def _copy_for_each_period(block: Block, wanted: Callable[[Buffer], bool], transfers: Transfers) -> None:
-    before: dict[Step, list[Step]] = defaultdict(list)
-    after: dict[Step, list[Step]] = defaultdict(list)
+def _copy_for_each_period(block: Repetition, wanted: Callable[[Buffer], bool], transfers: Transfers) -> None:
+    before: dict[DeviceStep, list[DeviceStep]] = defaultdict(list)
+    after: dict[DeviceStep, list[DeviceStep]] = defaultdict(list)
     for (x, _), steps in _uses(block, wanted).items():
         kind = "activation" if x.kind == "stash" else x.kind
         local = replace(x, kind=kind, resident=False, off_chip=False, entries=1)

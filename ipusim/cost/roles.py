@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ipusim.cost.steps import Buffer, Schedule, Step, works_in_place
+from ipusim.cost.steps import Buffer, DeviceStep, Schedule, works_in_place
 from ipusim.ops.collective import AllGather, ReduceScatter
 from ipusim.ops.shape import Assign
 from ipusim.ops.transfer import HostStore, IpuCopy, RemoteLoad, RemoteOp, RemoteStore
@@ -25,7 +25,7 @@ Edges = Mapping[Buffer, list[Buffer]]
 class _Use:
     """A step's buffers, remote ones included, and how often it runs."""
 
-    step: Step
+    step: DeviceStep
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
     times: int

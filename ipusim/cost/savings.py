@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal
 
 from ipusim.cost.estimate import Change, Estimate, estimate
-from ipusim.cost.steps import Block, Buffer, Schedule, Step
+from ipusim.cost.steps import Buffer, DeviceStep, Repetition, Schedule
 from ipusim.cost.traffic import Transfer
 from ipusim.ops.transfer import IpuCopy, RemoteOp
 from ipusim.program import Program
@@ -87,7 +87,7 @@ def _peak(figures: Estimate) -> int:
     return max(ipu.peak_bytes for ipu in figures.memory.ipus)
 
 
-def _traffic(link: str, figures: Estimate, wanted: Callable[[Step, int], bool] = lambda step, times: True) -> int:
+def _traffic(link: str, figures: Estimate, wanted: Callable[[DeviceStep, int], bool] = lambda step, times: True) -> int:
     def on_link(transfer: Transfer | None) -> float:
         return next((float(sent) for name, sent in transfer.links.items() if name == link), 0) if transfer else 0
 
@@ -95,7 +95,7 @@ def _traffic(link: str, figures: Estimate, wanted: Callable[[Step, int], bool] =
     return round(sum(times * on_link(figures.transfers.get(step)) for step, times in steps if wanted(step, times)))
 
 
-def _is_once_in_a_batch(program: Program, step: Step, times: int) -> bool:
+def _is_once_in_a_batch(program: Program, step: DeviceStep, times: int) -> bool:
     """Tell whether a transfer belongs to the update, so that more micro-batches in a batch would not repeat it.
 
     A PopXL program does not say which of its loops is over micro-batches, so none of its transfers counts.
@@ -144,7 +144,7 @@ def _recompute(schedule: Schedule) -> None:
                 step.site = replace(step.site, recompute=True)
 
 
-def _worth_dropping(block: Block) -> list[Step]:
+def _worth_dropping(block: Repetition) -> list[DeviceStep]:
     """A pipeline keeps each stage's input. Otherwise n products are cut into √n segments, which keep their inputs."""
     forward = [
         step

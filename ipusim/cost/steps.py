@@ -50,7 +50,7 @@ class Buffer:
 
 
 @dataclass(eq=False)
-class Step:
+class DeviceStep:
     """One op that a device runs, with the buffers that it reads and writes."""
 
     op: Op
@@ -68,7 +68,7 @@ class Step:
     entry: int | None = None
     """The entry that a remote load or store reaches, if that is a constant."""
     repeats_forward: bool = False
-    blocks: tuple[Block, ...] = ()
+    blocks: tuple[Repetition, ...] = ()
     """A loop's body, or two branches. The step itself only passes in the values that they change."""
 
     @property
@@ -81,7 +81,7 @@ class Step:
         """The IPU that holds its inputs."""
         return self.op.source if isinstance(self.op, IpuCopy) else self.ipu
 
-    def walk(self) -> Iterator[Step]:
+    def walk(self) -> Iterator[DeviceStep]:
         """Yield this step and all those nested in it."""
         yield self
         for block in self.blocks:
@@ -90,22 +90,22 @@ class Step:
 
 
 @dataclass(eq=False)
-class Block:
+class Repetition:
     """Steps that run in order, `count` times."""
 
-    steps: list[Step]
+    steps: list[DeviceStep]
     count: int = 1
     pipelined: bool = False
     """Its iterations are micro-batches, which overlap."""
 
-    def walk(self, times: int = 1) -> Iterator[tuple[Step, int]]:
+    def walk(self, times: int = 1) -> Iterator[tuple[DeviceStep, int]]:
         """Every step, with how often it runs."""
         for step in self.steps:
             yield step, times * self.count
             for block in step.blocks:
                 yield from block.walk(times * self.count)
 
-    def nested(self) -> Iterator[Block]:
+    def nested(self) -> Iterator[Repetition]:
         """This block and all those in it, outermost first."""
         yield self
         for step in self.steps:
@@ -117,7 +117,7 @@ class Block:
 class Schedule:
     """All that one replica does and holds in a run."""
 
-    main: Block
+    main: Repetition
     state: list[Buffer] = field(default_factory=list)
     """Variables and constants."""
     parked: list[Buffer] = field(default_factory=list)

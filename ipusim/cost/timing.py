@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ipusim.cost.rates import FIXED, Calibration, Cost, Rates
-from ipusim.cost.steps import Block, Buffer, Schedule, Step
+from ipusim.cost.steps import Buffer, DeviceStep, Repetition, Schedule
 from ipusim.cost.traffic import Transfer
 from ipusim.devices import Chip
 from ipusim.ops.transfer import IpuCopy
@@ -64,14 +64,14 @@ class Timing:
         return max(busy, key=busy.__getitem__)
 
 
-def measure_time(schedule: Schedule, transfers: Mapping[Step, Transfer], chip: Chip, io_tiles: int) -> Timing:
+def measure_time(schedule: Schedule, transfers: Mapping[DeviceStep, Transfer], chip: Chip, io_tiles: int) -> Timing:
     """Return the lower bound: every step runs at its peak rate."""
     rates = Rates(chip, io_tiles)
     costs = {step: rates.least(step, transfers.get(step)) for step, _ in schedule.main.walk()}
     return _timing(schedule, _Clock(costs, transfers), {"compute": 0.0})
 
 
-def expect_time(schedule: Schedule, transfers: Mapping[Step, Transfer], rates: Rates, fit: Calibration) -> Timing:
+def expect_time(schedule: Schedule, transfers: Mapping[DeviceStep, Transfer], rates: Rates, fit: Calibration) -> Timing:
     """Return the expected time, without a timeline."""
     costs = {step: rates.expected(step, transfers.get(step), fit) for step, _ in schedule.main.walk()}
     return _timing(schedule, _Clock(costs, transfers, has_spans=False), {FIXED: fit.run_seconds})
@@ -91,18 +91,18 @@ def _timing(schedule: Schedule, clock: _Clock, of_run: Cost) -> Timing:
     return Timing(seconds, flops, busy, spans if clock.has_spans else [])
 
 
-def _runs_on(step: Step) -> int:
+def _runs_on(step: DeviceStep) -> int:
     """A copy holds up its sender, except in a pipeline, where it opens the stage that receives it."""
     return step.op.source if isinstance(step.op, IpuCopy) and step.site.stage is None else step.ipu
 
 
 @dataclass(frozen=True)
 class _Clock:
-    costs: Mapping[Step, Cost]
-    transfers: Mapping[Step, Transfer]
+    costs: Mapping[DeviceStep, Cost]
+    transfers: Mapping[DeviceStep, Transfer]
     has_spans: bool = True
 
-    def iteration(self, block: Block) -> tuple[float, list[Span]]:
+    def iteration(self, block: Repetition) -> tuple[float, list[Span]]:
         """Each IPU takes its steps in order, as soon as their inputs exist. So IPUs overlap where data allows it."""
         free: dict[tuple[int, str], float] = defaultdict(float)
         ready: dict[Buffer, float] = defaultdict(float)
@@ -123,7 +123,7 @@ class _Clock:
             ready.update((y, end) for s in inner for y in s.writes)
         return max(free.values(), default=0.0), spans
 
-    def _loop(self, block: Block) -> tuple[float, list[Span]]:
+    def _loop(self, block: Repetition) -> tuple[float, list[Span]]:
         """All IPUs finish one iteration before any starts the next."""
         seconds, once = self.iteration(block)
         is_brief = len(once) * _SHOWN_ITERATIONS < _SHOWN_STEPS and not any(step.blocks for step in block.steps)
@@ -133,12 +133,12 @@ class _Clock:
             spans += _skipped({span.ipu for span in once}, shown * seconds, rest * seconds, f"{rest:,} more iterations")
         return block.count * seconds, spans
 
-    def _pipeline(self, block: Block) -> tuple[float, list[Span]]:
+    def _pipeline(self, block: Repetition) -> tuple[float, list[Span]]:
         """Stage j takes micro-batch m in cycle m + j, and a cycle lasts as long as its busiest IPU."""
-        steps: dict[tuple[int, int], list[Step]] = defaultdict(list)
+        steps: dict[tuple[int, int], list[DeviceStep]] = defaultdict(list)
         for step in block.steps:
             steps[step.site.stage or 0, _runs_on(step)].append(step)
-        stages = {key: self.iteration(Block(of_stage)) for key, of_stage in steps.items()}
+        stages = {key: self.iteration(Repetition(of_stage)) for key, of_stage in steps.items()}
         last = max(stage for stage, _ in stages)
         # From cycle `last` until the last micro-batch has entered, all cycles are alike.
         alike = range(last + _SHOWN_ITERATIONS // 2, block.count - 1)
@@ -158,7 +158,7 @@ class _Clock:
             now += length
         return now, spans
 
-    def _span(self, step: Step, start: float, seconds: float) -> Span:
+    def _span(self, step: DeviceStep, start: float, seconds: float) -> Span:
         if transfer := self.transfers.get(step):
             activity, label = str(transfer.category), f"{transfer.operation}: {transfer.subject}"
         else:

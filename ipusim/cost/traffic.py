@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
-from ipusim.cost.steps import Schedule, Step
+from ipusim.cost.steps import DeviceStep, Schedule
 from ipusim.devices import Link, Placement
 from ipusim.ops.across_ipus import IpuAllReduce
 from ipusim.ops.collective import AllGather, AllReduce, Collective
@@ -39,7 +39,7 @@ class Transfer:
         return self.times * sum(self.links.values(), Fraction())
 
 
-def measure_traffic(schedule: Schedule, transfers: Mapping[Step, Transfer]) -> list[Transfer]:
+def measure_traffic(schedule: Schedule, transfers: Mapping[DeviceStep, Transfer]) -> list[Transfer]:
     """The transfers of one run, largest first. Those that differ only in when they happen are merged."""
     merged: dict[tuple[object, ...], Transfer] = {}
     for step, times in schedule.main.walk():
@@ -49,7 +49,7 @@ def measure_traffic(schedule: Schedule, transfers: Mapping[Step, Transfer]) -> l
     return sorted(merged.values(), key=lambda transfer: -transfer.total)
 
 
-def transfer_of(step: Step, placement: Placement) -> Transfer | None:
+def transfer_of(step: DeviceStep, placement: Placement) -> Transfer | None:
     """Return what the step sends or receives each time that it runs, or None if nothing leaves its IPU."""
     op, operand = step.op, step.operand
     if operand is None or getattr(op, "operator", None) is Operator.LOCAL:

@@ -22,7 +22,7 @@ from ipusim.engine.mapped import Picked, is_same_view, memory_of
 from ipusim.engine.resident import resident_entries
 from ipusim.engine.rows import Packed, Rows, Sharing
 from ipusim.errors import popart_exception, popart_runtime_error
-from ipusim.formats import narrowed, widened
+from ipusim.formats import from_carrier, widened
 from ipusim.ops.transfer import RemoteLoad
 from ipusim.program import Entry, Program, Region
 from ipusim.types import TensorType, carrier
@@ -99,7 +99,7 @@ class Store:
         if not _maps_file(data):
             spills = folder is not None and data.size * dtype.itemsize >= spilling.FEWEST_BYTES
             if spills or (self._packs and data.size >= _FEWEST_PACKED):
-                data = narrowed(data, dtype)
+                data = from_carrier(data, dtype)
             elif data.dtype != carrier(dtype):
                 data = widened(data)
             if spills:

@@ -17,7 +17,7 @@ from poprep_collectives.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipusim.kernels.formulas import assign, evaluate, for_each_line, prepared
-    from ipusim.kernels.packing import narrowed, widened
+    from ipusim.kernels.packing import from_carrier, widened
     from ipusim.kernels.products import multiply
     from ipusim.kernels.rounding import rounded
     from ipusim.kernels.routines import Routine
@@ -28,7 +28,7 @@ else:
         __name__,
         {
             ".formulas": "assign evaluate for_each_line prepared",
-            ".packing": "narrowed widened",
+            ".packing": "from_carrier widened",
             ".products": "multiply",
             ".rounding": "rounded",
             ".routines": "Routine",

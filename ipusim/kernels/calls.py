@@ -27,7 +27,7 @@ Place = tuple[int, int]
 """An index into the arrays that a table is run on, and an offset in floats."""
 
 
-class Call:
+class KernelCall:
     """A kernel, and its fields for one set of shapes."""
 
     def __init__(self, kernel: Any, *fields: int | np.ndarray) -> None:
@@ -40,7 +40,7 @@ class Call:
 class Table:
     """Operations to run in order. Each is some calls that may run at once, and the places of their operands."""
 
-    def __init__(self, operations: Sequence[tuple[Sequence[Call], Sequence[Place]]]) -> None:
+    def __init__(self, operations: Sequence[tuple[Sequence[KernelCall], Sequence[Place]]]) -> None:
         self._operations = operations  # They own the memory that the entries point to.
         self._threads = max([len(calls) for calls, _ in operations], default=1)
         self._places = [np.array(places, np.int64) for _, places in operations]
@@ -84,7 +84,7 @@ class _Entry(NamedTuple):
 
 
 class Recorded(NamedTuple):
-    calls: Sequence[Call]
+    calls: Sequence[KernelCall]
     outputs: tuple[np.ndarray, ...]
     inputs: tuple[np.ndarray, ...]
 
@@ -100,7 +100,7 @@ _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None
 class Shares:
     """The calls that make up one operation, one for each thread. Its operands are its outputs, then its inputs."""
 
-    def __init__(self, calls: Sequence[Call], outputs: int, inputs: int) -> None:
+    def __init__(self, calls: Sequence[KernelCall], outputs: int, inputs: int) -> None:
         self._calls, self._outputs = calls, outputs
         self._table = Table([(calls, [(index, 0) for index in range(outputs + inputs)])])
 

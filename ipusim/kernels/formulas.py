@@ -10,7 +10,7 @@ import numpy as np
 
 from ipusim.kernels import THREADED_ELEMENTS, constant
 from ipusim.kernels.axes import Axis, merged, offsets, steps_of
-from ipusim.kernels.calls import KERNEL, Call, Shares, threads_for
+from ipusim.kernels.calls import KERNEL, KernelCall, Shares, threads_for
 from ipusim.kernels.jit import SIZE, compiled_once
 from ipusim.kernels.lanes import Lanes, LineFunction, Operand
 from ipusim.kernels.terms import unchanged
@@ -76,7 +76,7 @@ def _plan(
         axes[cut] = part
         *outer, lines, line = axes
         starts = offsets(outer, len(layouts)) + np.multiply(first, part.strides)
-        calls.append(Call(kernel, starts, len(starts), lines.length, line.length, *lines.strides))
+        calls.append(KernelCall(kernel, starts, len(starts), lines.length, line.length, *lines.strides))
     return Shares(calls, outputs, len(layouts) - outputs)
 
 

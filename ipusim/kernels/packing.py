@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from ipusim.kernels import THREADED_ELEMENTS
-from ipusim.kernels.calls import KERNEL, Call, Shares, threads_for
+from ipusim.kernels.calls import KERNEL, KernelCall, Shares, threads_for
 from ipusim.kernels.jit import FLOAT, SIZE, WORD, Function, compiled_once, converts_halves, vector_lanes
 from ipusim.types import FLOAT16, FLOAT32
 
@@ -22,7 +22,7 @@ def widened(x: np.ndarray) -> np.ndarray:
     return _converted(x, FLOAT32)
 
 
-def narrowed(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def from_carrier(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Return float32 values, which the 16-bit `dtype` holds exactly, as a new array of it."""
     return _converted(x, dtype)
 
@@ -38,7 +38,7 @@ def _converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 @lru_cache(maxsize=1024)
 def _plan(count: int, source: np.dtype, target: np.dtype, threads: int) -> Shares:
     bounds = [count * share // threads for share in range(threads + 1)]
-    return Shares([Call(_kernel(source, target), *ends) for ends in pairwise(bounds)], outputs=1, inputs=1)
+    return Shares([KernelCall(_kernel(source, target), *ends) for ends in pairwise(bounds)], outputs=1, inputs=1)
 
 
 @compiled_once

@@ -13,7 +13,7 @@ import numpy as np
 
 from ipusim.kernels import few_rows
 from ipusim.kernels.axes import Axis, merged, offsets, steps_of
-from ipusim.kernels.calls import Call, Shares, threads_for
+from ipusim.kernels.calls import KernelCall, Shares, threads_for
 from ipusim.kernels.tiles import BAND, LANES, Extent, Tile, kernel
 from ipusim.types import Shape
 
@@ -68,7 +68,7 @@ def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_st
     for some_batches, some_rows, span in _shares((len(batch_table), len(row_table), columns), tile, threads):
         starts, places = batch_table[some_batches], row_table[some_rows]
         extent = Extent(starts, len(starts), places, len(places), *term_fields, span.start, span.stop, b_steps[-1])
-        calls.append(Call(few_rows.kernel(height, is_transposed) if is_streamed else kernel(tile), *extent))
+        calls.append(KernelCall(few_rows.kernel(height, is_transposed) if is_streamed else kernel(tile), *extent))
     return Shares(calls, outputs=1, inputs=2)
 
 

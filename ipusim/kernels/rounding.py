@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from ipusim.formats import Overflow
-from ipusim.kernels.calls import KERNEL, Call, Shares
+from ipusim.kernels.calls import KERNEL, KernelCall, Shares
 from ipusim.kernels.jit import SIZE, WORD, Function, compiled_once, converts_halves, vector_lanes
 from ipusim.types import BFLOAT16, FLOAT16, FORMATS
 
@@ -31,7 +31,7 @@ def rounded(x: np.ndarray, dtype: np.dtype, overflow: Overflow) -> np.ndarray:
 
 @lru_cache(maxsize=1024)
 def _plan(count: int, dtype: np.dtype, overflow: Overflow) -> Shares:
-    return Shares([Call(_kernel(dtype, overflow), count)], outputs=1, inputs=1)
+    return Shares([KernelCall(_kernel(dtype, overflow), count)], outputs=1, inputs=1)
 
 
 @compiled_once

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ipusim.engine.rows import Rows
-from ipusim.formats import narrowed
+from ipusim.formats import from_carrier
 from ipusim.state import Variable
 from poprep.files.container.pieces import may_use_threads, piece_length
 from poprep.job.agreement import checksum, exchange
@@ -110,4 +110,4 @@ def _checksum(row: np.ndarray, dtype: np.dtype) -> int:
 
 
 def _narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return narrowed(array, dtype) if may_use_threads() else array.astype(dtype, copy=False)
+    return from_carrier(array, dtype) if may_use_threads() else array.astype(dtype, copy=False)

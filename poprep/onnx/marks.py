@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, cast
 
 import onnx
 
-from ipusim.errors import popart_exception
 from ipusim.notes import Kind, Notes, Origin
 from ipusim.site import Site
-from ipusim.types import Shape, check
-from poprep_collectives import Grouping
-from poprep_collectives.errors import GroupingError
+from poprep.compiler.groups import GroupRule
 
 BUILDER = "popart.Builder"
 """The producer name of a model that a Builder began, or whose data it moved to a file."""
@@ -60,48 +57,15 @@ _KINDS: dict[str, Kind] = {
 }
 _SOURCE_LINE = re.compile(r".+:\d+")
 
-GroupKind = Literal["All", "Consecutive", "Orthogonal", "Ungrouped"]
-GROUP_KINDS: tuple[GroupKind, ...] = ("All", "Consecutive", "Orthogonal", "Ungrouped")
-
-
-@dataclass(frozen=True)
-class Sharing:
-    """How replicas are grouped, stated before the number of replicas is known. `stride` is for Consecutive only."""
-
-    kind: GroupKind = "All"
-    size: int = 0
-    stride: int = 1
-    all_replicas: bool = False
-
-    def grouping(self, replicas: int) -> Grouping:
-        size = {"All": replicas, "Ungrouped": 1}.get(self.kind, self.size)
-        stride = replicas // size if self.kind == "Orthogonal" and 0 < size <= replicas else self.stride
-        try:
-            return Grouping.strided(replicas, stride, size)
-        except GroupingError as error:
-            raise popart_exception(f"{self.kind} groups of {size} do not fit {replicas} replicas. {error}") from None
-
-    def shape_on_replica(self, host_shape: Sequence[int], replicas: int, name: str) -> Shape:
-        count = self.grouping(replicas).count
-        check(
-            count == 1 or tuple(host_shape[:1]) == (count,),
-            f"Return mismatch with possibly appended outer dimension: '{name}' has {count} groups of replicas, so its "
-            f"first axis must have that length, but its shape is {list(host_shape)}.",
-        )
-        return tuple(host_shape[1:] if count > 1 else host_shape)
-
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
-
 
 def metadata(model: onnx.ModelProto, prefix: str) -> dict[str, str]:
     """The entries whose keys start with `prefix`, by the rest of the key: a tensor's name."""
     return {e.key.removeprefix(prefix): e.value for e in model.metadata_props if e.key.startswith(prefix)}
 
 
-def sharings(model: onnx.ModelProto) -> dict[str, Sharing]:
+def sharings(model: onnx.ModelProto) -> dict[str, GroupRule]:
     """Return the replica groups of each initializer that was given `VariableSettings`."""
-    return {name: Sharing(**json.loads(text)) for name, text in metadata(model, SHARING_KEY).items()}
+    return {name: GroupRule(**json.loads(text)) for name, text in metadata(model, SHARING_KEY).items()}
 
 
 def is_from_builder(node: onnx.NodeProto) -> bool:

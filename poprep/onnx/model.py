@@ -14,13 +14,14 @@ from ipusim.state import Variable
 from ipusim.types import TensorType, check, is_float
 from poprep.compiler import reserved
 from poprep.compiler.building import read_before_update, read_through
+from poprep.compiler.groups import GroupRule
 from poprep.compiler.training.model import Model
 from poprep.onnx import external
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.export_losses import check_export
 from poprep.onnx.functions import inlined
 from poprep.onnx.importer import Importer, ImportSettings
-from poprep.onnx.marks import BROADCAST_KEY, Sharing, metadata, sharings
+from poprep.onnx.marks import BROADCAST_KEY, metadata, sharings
 from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX, schema_of
 from poprep.onnx.structure import all_graphs, all_nodes, describe, sorted_nodes, used_names
 from poprep.onnx.tensors import attribute_value, device_dtype, narrowed, static_type, to_array
@@ -43,7 +44,7 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
     updated = {name for node in all_nodes(source.node) if node.op_type == "CopyVarUpdate" for name in node.input[:1]}
     for name, data in values.items():
         fixed = roles.get(name) == "constant" or (settings.constant_weights and name not in updated)
-        _add_initializer(importer, name, data, shared.get(name, Sharing()), fixed)
+        _add_initializer(importer, name, data, shared.get(name, GroupRule()), fixed)
     for value in source.input:
         if value.name not in values and value.name not in saved_state:
             _add_stream(importer, value, value.name in broadcast)
@@ -134,7 +135,7 @@ def _slice_bounds(graph: onnx.GraphProto) -> set[str]:
     return {name for name, count in bounds.items() if count == uses[name]}
 
 
-def _add_initializer(importer: Importer, name: str, data: np.ndarray, sharing: Sharing, fixed: bool) -> None:
+def _add_initializer(importer: Importer, name: str, data: np.ndarray, sharing: GroupRule, fixed: bool) -> None:
     ir = importer.ir
     grouping, shape = sharing.grouping(ir.replicas), sharing.shape_on_replica(data.shape, ir.replicas, name)
     one_copy = grouping.count == 1 and not (sharing.all_replicas and ir.replicas > 1)

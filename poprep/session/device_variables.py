@@ -14,7 +14,7 @@ from ipusim.engine.mapped import mapped_rows
 from ipusim.engine.rows import selector
 from ipusim.engine.team import Observer
 from ipusim.errors import popart_exception
-from ipusim.formats import narrowed
+from ipusim.formats import from_carrier
 from ipusim.program import Program
 from ipusim.state import Variable
 from poprep.host import weightless
@@ -144,7 +144,7 @@ class DeviceVariables:
                 continue
             if ranks[first] == layout.rank:
                 rows = value.stored_rows(selector(value.sharing.row_of[replicas[first:stop] - layout.owned.start]))
-                part[...] = narrowed(rows.reshape(-1)[: len(part)], target.dtype)
+                part[...] = from_carrier(rows.reshape(-1)[: len(part)], target.dtype)
                 sends.append(part)
             else:
                 receives.setdefault(int(ranks[first]), []).append(part)

@@ -13,7 +13,7 @@ import numpy as np
 from ipusim.arrays import zeros
 from ipusim.engine import Rows
 from ipusim.engine.mapped import Picked, memory_of
-from ipusim.formats import narrowed
+from ipusim.formats import from_carrier
 from ipusim.site import WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
 from ipusim.spilling import page_out
 from ipusim.state import Variable
@@ -302,7 +302,7 @@ class HostWeights:
         ]
         return all(
             checksum(ours.data[ours.sharing.row_of[i]])
-            == checksum(narrowed(theirs.stored_rows(theirs.sharing.row_of[i : i + 1]), variable.type.dtype))
+            == checksum(from_carrier(theirs.stored_rows(theirs.sharing.row_of[i : i + 1]), variable.type.dtype))
             for i in firsts
         )
 

@@ -10,7 +10,7 @@ from popart.bindings import ReplicaGrouping
 from popart.commgroup import CommGroup
 from popart.enums import CommGroupType, ExchangeStrategy, ReplicatedStreamMode, TileSet, VariableRetrievalMode
 from popart.tensorinfo import TensorInfo
-from poprep.onnx.marks import GROUP_KINDS, Sharing
+from poprep.compiler.groups import GROUP_KINDS, GroupRule
 
 
 class InputShapeInfo:
@@ -172,8 +172,8 @@ class VariableSettings:
         """Undo `shapeOnHost`. `name` is the variable's, for the error if the first axis does not fit."""
         return list(self._sharing().shape_on_replica(shape, replicaCount, name))
 
-    def _sharing(self) -> Sharing:
+    def _sharing(self) -> GroupRule:
         all_replicas = self._mode is VariableRetrievalMode.AllReplicas
         if self._strided:
-            return Sharing("Consecutive", self._strided[1], self._strided[0], all_replicas)
-        return Sharing(GROUP_KINDS[self._domain.type.value], self._domain.replicaGroupSize, 1, all_replicas)
+            return GroupRule("Consecutive", self._strided[1], self._strided[0], all_replicas)
+        return GroupRule(GROUP_KINDS[self._domain.type.value], self._domain.replicaGroupSize, 1, all_replicas)

@@ -21,14 +21,14 @@ import numpy as np
 import torch
 
 from ipusim.wording import first_few
+from poprep.compiler.groups import GroupRule
 from poprep.compiler.training.anchors import anchor_stream
 from poprep.job.together import write_once
-from poprep.onnx.marks import Sharing
 from poptorch._arguments import Arguments
 from poptorch._executing.compiled import Compiled, OtherOptions
 from poptorch._executing.runner import Runner
 from poptorch._executing.source import TorchSource
-from poptorch._executing.variants import Call, Variant
+from poptorch._executing.variants import Invocation, Variant
 from poptorch._guards.reads import Guard, Place, Reads
 from poptorch._recording.interface import Interface
 from poptorch._recording.placing import Layout
@@ -55,7 +55,7 @@ class Saved:
     path: Path
     executable: Executable
     example: tuple[Any, Any]
-    sharings: dict[str, Sharing]
+    sharings: dict[str, GroupRule]
     rng_state: list[int]
     model: torch.nn.Module | None = None
     options: Options | None = None
@@ -123,7 +123,7 @@ def read(path: FileName) -> Saved:
     return Saved(
         path,
         executable,
-        sharings={name: Sharing(**fields) for name, fields in description["sharings"].items()},
+        sharings={name: GroupRule(**fields) for name, fields in description["sharings"].items()},
         rng_state=list(map(int, description["rng_state"])),
         options=options_from_data(description["options"]),
         description=description,
@@ -158,7 +158,7 @@ def restore(saved: Saved, runner: Runner, arguments: Arguments, is_own_model: bo
     runner.select(arguments, learns)
 
 
-def _described(saved: Saved, runner: Runner, call: Call) -> tuple[Interface, list[Guard], list[str]] | None:
+def _described(saved: Saved, runner: Runner, call: Invocation) -> tuple[Interface, list[Guard], list[str]] | None:
     description = saved.description or {}
     if description["changes_python_state"]:
         return None
@@ -172,7 +172,7 @@ def _described(saved: Saved, runner: Runner, call: Call) -> tuple[Interface, lis
     return interface, guards, description["tensor_names"]
 
 
-def _recorded(saved: Saved, runner: Runner, call: Call) -> tuple[Interface, list[Guard], list[str]] | None:
+def _recorded(saved: Saved, runner: Runner, call: Invocation) -> tuple[Interface, list[Guard], list[str]] | None:
     """Version 1 does not say which output is which. A recording has the same ones in the same order, by other names."""
     assert saved.executable.program
     if call.optimizer and any(x.tensor.requires_grad != x.is_trained for x in call.weights.values()):
@@ -193,7 +193,7 @@ def _recorded(saved: Saved, runner: Runner, call: Call) -> tuple[Interface, list
     return interface, recording.guards, streams
 
 
-def _differences(saved: Saved, runner: Runner, call: Call) -> Iterator[str]:
+def _differences(saved: Saved, runner: Runner, call: Invocation) -> Iterator[str]:
     if program := saved.executable.program:
         ours = variables_of(call.weights, runner.options._total_replicas, runner.sharings)
         tables = ours, {name: x for name, x in program.variables.items() if x.role == "weight"}
@@ -237,8 +237,8 @@ def _place(module: torch.nn.Module, label: str) -> Place:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Version 1 names this class by the module that it was in."""
-        return Sharing if (module, name) == ("poprep.onnx.marks", "Sharing") else super().find_class(module, name)
+        """Version 1 names this class as it was then called."""
+        return GroupRule if (module, name) == ("poprep.onnx.marks", "Sharing") else super().find_class(module, name)
 
 
 def _unpickled(data: np.ndarray) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from poprep.onnx.marks import Sharing
+from poprep.compiler.groups import GroupRule
 from poptorch._options.store import count, member
 from poptorch.enums import CommGroupType, VariableRetrievalMode
 from poptorch.poptorch_core import Error
@@ -39,7 +39,7 @@ def replicaGrouping(
             if parameter is self:
                 if executor.isCompiled():
                     raise Error(f"replicaGrouping must be called on '{name}' before the model is compiled.")
-                executor._sharings[name] = Sharing(kind, count(shards, "shards", 0), all_replicas=all_replicas)
+                executor._sharings[name] = GroupRule(kind, count(shards, "shards", 0), all_replicas=all_replicas)
                 return
     raise Error("Wrap the model first, and reach the parameter through the executor: executor.W.replicaGrouping(...).")
 

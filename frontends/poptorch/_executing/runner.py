@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from poprep.compiler.groups import GroupRule
 from poprep.compiler.optimizers.base import Optimizer
 from poprep.job.agreement import exchange
 from poprep.job.interrupts import interrupts_deferred
-from poprep.onnx.marks import Sharing
 from poptorch._arguments import Arguments
 from poptorch._executing import hooks, optimizers
 from poptorch._executing.compiled import Compiled
@@ -20,7 +20,7 @@ from poptorch._executing.host_steps import HostSteps
 from poptorch._executing.mirror import Mirror
 from poptorch._executing.optimizer_state import OptimizerState
 from poptorch._executing.source import TorchSource, optimizer_digest
-from poptorch._executing.variants import Call, Variant, Variants
+from poptorch._executing.variants import Invocation, Variant, Variants
 from poptorch._guards.reads import Place, Write
 from poptorch._logging import warn_once
 from poptorch._recording.interface import Kept
@@ -42,7 +42,7 @@ class Runner:
         module: torch.nn.Module,
         options: Options,
         optimizer: Any,
-        sharings: Mapping[str, Sharing],
+        sharings: Mapping[str, GroupRule],
         on_first_read: Callable[[], Any],
     ) -> None:
         self.module, self.options, self.optimizer, self.sharings = module, options, optimizer, sharings
@@ -69,16 +69,16 @@ class Runner:
         with without_overrides():
             return find_weights(self.module, self.optimizer, self._changing.values())
 
-    def describe(self, arguments: Arguments, learns: bool) -> tuple[Call, Optimizer | None]:
+    def describe(self, arguments: Arguments, learns: bool) -> tuple[Invocation, Optimizer | None]:
         """Return what a call would be compiled for, and the optimizer's present values if it `learns`."""
         weights = self.weights()
         if not learns:
-            return Call(arguments, weights, None), None
+            return Invocation(arguments, weights, None), None
         optimizers.check_steps_as_its_base(self.optimizer, self.options.device_iterations)
         rules = self._translator.translate(self.optimizer, _trained(weights))
         if rules is not self._digests[0]:
             self._digests = rules, optimizer_digest(rules)
-        return Call(arguments, weights, self._digests[1]), rules
+        return Invocation(arguments, weights, self._digests[1]), rules
 
     def select(self, arguments: Arguments, learns: bool) -> Weights:
         """Make a program current that does what `forward` would do now. Return the weights that it needs."""
@@ -93,7 +93,7 @@ class Runner:
         self.switch_to(variant)
         return call.weights
 
-    def record(self, arguments: Arguments, learns: bool) -> tuple[Call, Optimizer | None, Recording]:
+    def record(self, arguments: Arguments, learns: bool) -> tuple[Invocation, Optimizer | None, Recording]:
         """Run `forward` without data."""
         if unknown := sorted(
             set(self.options._updatable_buffers) - dict(self.module.named_buffers("", True, False)).keys()
@@ -229,7 +229,7 @@ class Runner:
         self.state.forget_device()
         self.compiled.detach()
 
-    def _compile(self, arguments: Arguments, learns: bool) -> tuple[Call, Variant]:
+    def _compile(self, arguments: Arguments, learns: bool) -> tuple[Invocation, Variant]:
         with self.compiling():
             call, rules, recording = self.record(arguments, learns)
             options = self._options_for(learns)

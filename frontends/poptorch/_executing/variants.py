@@ -29,7 +29,7 @@ _CALLS_FOR_A_COMPILATION = 8
 
 
 @dataclass
-class Call:
+class Invocation:
     """What a call would be compiled for, apart from the Python state that `forward` reads."""
 
     arguments: Arguments
@@ -69,7 +69,7 @@ class Variant:
     interface: Interface
     compiled: Compiled
 
-    def differences(self, call: Call) -> Iterator[str]:
+    def differences(self, call: Invocation) -> Iterator[str]:
         """Name what is no longer as it was recorded."""
         if self.facts != call.facts:
             yield from (key for key in {**call.facts, **self.facts} if self.facts.get(key) != call.facts.get(key))
@@ -78,7 +78,7 @@ class Variant:
             if name in call.weights and contents_checksum(call.weights[name].tensor) != checksum:
                 yield f"the value of '{name}'"
 
-    def changed_tensors(self, call: Call) -> list[Place]:
+    def changed_tensors(self, call: Invocation) -> list[Place]:
         """Return the places whose floating-point tensor has another value now. It can be sent from now on."""
         return [
             guard.place
@@ -100,7 +100,7 @@ class Variants:
     def __iter__(self) -> Iterator[Variant]:
         return iter(self._all)
 
-    def find(self, call: Call) -> Variant | None:
+    def find(self, call: Invocation) -> Variant | None:
         """Return a variant that serves the call."""
         self._strain = max(0, self._strain - 1 / _CALLS_FOR_A_COMPILATION)
         for variant in self._all:
@@ -113,7 +113,7 @@ class Variants:
         self._all = [variant, *self._all[: _MOST_VARIANTS - 1]]
         return variant
 
-    def note_compiling(self, call: Call) -> None:
+    def note_compiling(self, call: Invocation) -> None:
         """Raise Error if nearly every call needs another program."""
         if self._strain >= _MOST_COMPILATIONS - 1:
             changes = first_few(self._all[0].differences(call), 4)

@@ -6,7 +6,8 @@ from ipusim.ops.across_ipus import IpuAllReduce
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter
 from ipusim.types import check
 from ipusim.value import Value
-from poprep.onnx.marks import COMM_GROUP, GROUP_KINDS, Sharing
+from poprep.compiler.groups import GROUP_KINDS, GroupRule
+from poprep.onnx.marks import COMM_GROUP
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
 from poprep_collectives import Grouping, Operator
 
@@ -47,7 +48,7 @@ def all_reduce_across_ipus(node: OnnxNode, *xs: Value) -> tuple[Value, ...]:
 
 def _grouping(node: OnnxNode) -> Grouping:
     kind, size = node.marks.get(COMM_GROUP, (0, 0))
-    return Sharing(GROUP_KINDS[kind], size).grouping(node.importer.ir.replicas)
+    return GroupRule(GROUP_KINDS[kind], size).grouping(node.importer.ir.replicas)
 
 
 def _operator(node: OnnxNode) -> Operator:
