@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ipusim.formats import carrier, round_to
+from ipusim.formats import round_to
 from ipusim.op import Composite, Op, as_tuple, emitting
 from ipusim.pool import kernel_environment
-from ipusim.types import TensorType
+from ipusim.types import TensorType, carrier
 from ipusim.value import Value
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from ipusim import kernels
 from ipusim.types import FLOAT16, FLOAT32, FORMATS, HALVES
-from ipusim.types import carrier as carrier
 
 Overflow = Literal["clip", "nan"]
 """What a finite result beyond float16's range becomes. An IPU never makes an infinity of it; bfloat16 does."""

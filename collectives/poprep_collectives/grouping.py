@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from poprep_collectives.errors import GroupingError
-from poprep_collectives.layout import divisors as divisors
+from poprep_collectives.layout import divisors
 
 
 class Grouping:

@@ -1,7 +1,34 @@
 """PopART's Python API, on poprep's simulator."""
 
 from popart._internal import addons as _addons
-from popart.builder import *
+from popart.builder.builder import Builder as Builder
+from popart.builder.debug import DebugContext as DebugContext
+from popart.builder.debug import DebugInfo as DebugInfo
+from popart.builder.debug import SourceLocation as SourceLocation
+from popart.builder.debug import closePoplarDebugInfo as closePoplarDebugInfo
+from popart.builder.debug import initializePoplarDebugInfo as initializePoplarDebugInfo
+from popart.builder.graphcore import AiGraphcoreOpset1 as AiGraphcoreOpset1
+from popart.builder.opsets import AiOnnxOpset6 as AiOnnxOpset6
+from popart.builder.opsets import AiOnnxOpset7 as AiOnnxOpset7
+from popart.builder.opsets import AiOnnxOpset8 as AiOnnxOpset8
+from popart.builder.opsets import AiOnnxOpset9 as AiOnnxOpset9
+from popart.builder.opsets import AiOnnxOpset10 as AiOnnxOpset10
+from popart.builder.opsets import AiOnnxOpset11 as AiOnnxOpset11
+from popart.builder.opsets import defaultAiGraphcoreOpset as defaultAiGraphcoreOpset
+from popart.builder.opsets import defaultAiOnnxMlOpset as defaultAiOnnxMlOpset
+from popart.builder.opsets import defaultAiOnnxOpset as defaultAiOnnxOpset
+from popart.builder.scopes import AttributeContextManager as AttributeContextManager
+from popart.builder.scopes import KeyValueContextManager as KeyValueContextManager
+from popart.builder.scopes import NameContextManager as NameContextManager
+from popart.builder.supported import OpDefinition as OpDefinition
+from popart.builder.supported import OperatorIdentifier as OperatorIdentifier
+from popart.builder.supported import getSupportedOperations as getSupportedOperations
+from popart.builder.supported import getSupportedOperationsDefinition as getSupportedOperationsDefinition
+from popart.builder.supported import getUnsupportedOperations as getUnsupportedOperations
+from popart.builder.tensor_settings import InputSettings as InputSettings
+from popart.builder.tensor_settings import InputShapeInfo as InputShapeInfo
+from popart.builder.tensor_settings import VariableSettings as VariableSettings
+from popart.builder.transformer import GraphTransformer as GraphTransformer
 from popart.commgroup import CommGroup as CommGroup
 from popart.dataflow import AnchorReturnType as AnchorReturnType
 from popart.dataflow import DataFlow as DataFlow
@@ -32,6 +59,8 @@ from popart.session import TrainingSession as TrainingSession
 from popart.stepio import IStepIO as IStepIO
 from popart.stepio import PyStepIO as PyStepIO
 from popart.stepio import PyStepIOCallback as PyStepIOCallback
+from popart.tensorinfo import TensorInfo as TensorInfo
+from popart.tensorinfo import getTensorInfo as getTensorInfo
 from popart.version import __version__ as __version__
 from popart.version import packageHash as packageHash
 from popart.version import versionNumber as versionNumber

@@ -14,7 +14,7 @@ from popart._session.base import BaseSession
 from popart._session.importing import import_settings
 from popart._session.model_file import Checkpoint
 from popart._session.source import OnnxSource
-from popart.builder import InputShapeInfo
+from popart.builder.tensor_settings import InputShapeInfo
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType

@@ -11,7 +11,7 @@ from popart import VariableRetrievalMode, VariableSettings
 from popart import bindings as _ir
 from poprep_collectives import Grouping
 from poprep_collectives.errors import GroupingError
-from poprep_collectives.grouping import divisors
+from poprep_collectives.layout import divisors
 
 
 class ReplicaGrouping:

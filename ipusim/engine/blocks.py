@@ -18,9 +18,9 @@ from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.segments import Stage, Stager
 from ipusim.engine.sequence import Step, Values, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
-from ipusim.formats import carrier
 from ipusim.pool import check_cancelled, map_shares, thread_count
 from ipusim.program import Slot
+from ipusim.types import carrier
 
 _BLOCK_BYTES = 1 << 22
 """A block's largest tensor should stay in cache."""

@@ -11,10 +11,9 @@ from ipusim.engine.deferred import Deferred
 from ipusim.engine.invoking import finisher
 from ipusim.engine.rows import Rows, Selector, Sharing, selector
 from ipusim.engine.team import Runtime, Team
-from ipusim.formats import carrier
 from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
 from ipusim.program import Instruction
-from ipusim.types import FLOAT32, Shape
+from ipusim.types import FLOAT32, Shape, carrier
 from poprep_collectives import Grouping, Layout, Operator, distributed
 from poprep_collectives.buckets import Part, bucketed
 from poprep_collectives.reduction import Reduction

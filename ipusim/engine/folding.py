@@ -16,12 +16,11 @@ from ipusim.engine.rows import Rows, Sharing, is_exclusive
 from ipusim.engine.runs import is_compiled, join_runs
 from ipusim.engine.sequence import Step
 from ipusim.engine.team import Runtime, Team
-from ipusim.formats import carrier
 from ipusim.kernels import suits_lines
 from ipusim.op import Op
 from ipusim.ops.collective import AllReduce, ReduceScatter
 from ipusim.program import Instruction, Slot
-from ipusim.types import FLOAT32, TensorType
+from ipusim.types import FLOAT32, TensorType, carrier
 from poprep_collectives import Operator
 from poprep_collectives.reduction import Reduction, subtrees_of
 

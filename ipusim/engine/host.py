@@ -9,8 +9,8 @@ import numpy as np
 
 from ipusim.engine.rows import Rows
 from ipusim.engine.team import Performer, Runtime, Team
-from ipusim.formats import carrier
 from ipusim.ops.transfer import HostLoad, HostStore
+from ipusim.types import carrier
 
 # Inputs up to this size are compared across replicas: a learning rate that counted as different on each replica
 # would unshare every weight.

@@ -17,10 +17,11 @@ from ipusim.errors import (
     poplar_application_runtime_error,
     poplar_exception,
 )
-from ipusim.formats import carrier, round_to
+from ipusim.formats import round_to
 from ipusim.op import Op, as_tuple
 from ipusim.program import Instruction, Slot
 from ipusim.state import Numerics
+from ipusim.types import carrier
 
 _OVERWRITTEN_ELEMENTS = 1 << 13
 _HEAVY_ELEMENTS = 1 << 15

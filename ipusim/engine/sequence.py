@@ -13,12 +13,12 @@ from ipusim.engine.exchange import run_collectives
 from ipusim.engine.invoking import kernel
 from ipusim.engine.rows import Rows
 from ipusim.engine.team import Performer, Runtime, Team
-from ipusim.formats import carrier
 from ipusim.ops.collective import Collective
 from ipusim.ops.creation import ReplicaIndex
 from ipusim.ops.shape import Reshape
 from ipusim.ops.transfer import HostLoad, HostStore, RemoteLoad, RemoteStore
 from ipusim.program import Branch, Instruction, Literal, Program, Repeat, Slot
+from ipusim.types import carrier
 
 Values = dict[Slot, Rows]
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ipusim import kernels
-from ipusim.formats import carrier
+from ipusim.types import carrier
 
 # A smaller product takes microseconds, and a program that has only those need not load LLVM.
 _COMPILED_PRODUCTS = 1 << 19

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ipusim.arrays import zeros
-from ipusim.formats import carrier
 from ipusim.op import Op
-from ipusim.types import UINT32, TensorType, check
+from ipusim.types import UINT32, TensorType, carrier, check
 
 
 class Full(Op):

@@ -9,10 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ipusim.formats import carrier
 from ipusim.op import Op
 from ipusim.ops.shape import unbroadcast, with_rank
-from ipusim.types import BOOL, FLOAT32, HALVES, TensorType, broadcast_shape, check, check_same_dtype, is_float
+from ipusim.types import BOOL, FLOAT32, HALVES, TensorType, broadcast_shape, carrier, check, check_same_dtype, is_float
 from ipusim.value import Value, zeros_like
 
 _OPERANDS: dict[str, Callable[[np.dtype], bool]] = {

@@ -9,12 +9,11 @@ from functools import lru_cache
 import numpy as np
 
 from ipusim import kernels
-from ipusim.formats import carrier
 from ipusim.kernels.contraction import repays_compiling
 from ipusim.op import Op
 from ipusim.ops.elementwise import aligned
 from ipusim.ops.shape import unbroadcast
-from ipusim.types import Shape, TensorType, broadcast_shape, check, check_same_dtype
+from ipusim.types import Shape, TensorType, broadcast_shape, carrier, check, check_same_dtype
 from ipusim.value import Value
 
 _LARGE_OUTER_PRODUCT = 1 << 15

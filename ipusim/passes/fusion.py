@@ -8,14 +8,14 @@ from itertools import takewhile, zip_longest
 
 import numpy as np
 
-from ipusim.formats import Overflow, carrier
+from ipusim.formats import Overflow
 from ipusim.kernels import FEWEST_ELEMENTS, SHORTEST_LINE
 from ipusim.op import Op
 from ipusim.ops.elementwise import Elementwise, Ufunc
 from ipusim.passes.chains import CACHED_ELEMENTS, Chain, CompiledChain, Link
 from ipusim.passes.rewriting import use_counts
 from ipusim.program import Instruction, Region, Slot
-from ipusim.types import FLOAT32, Shape
+from ipusim.types import FLOAT32, Shape, carrier
 
 _LONGEST_CHAIN = 64
 

@@ -11,7 +11,8 @@ import numpy as np
 from poprep.checkpoints import background
 from poprep.checkpoints.metadata import EncodedMetadata, decoded_metadata
 from poprep.checkpoints.source import Listed, Source
-from poprep.files.container import Container, FileName, Stored, Writer, dataset_path, piece_length, writing
+from poprep.files.atomic import FileName
+from poprep.files.container import Container, Stored, Writer, dataset_path, piece_length, writing
 from poprep.files.container.writer import Stretch
 from poprep.files.dtypes import is_finite
 from poprep_collectives import Grouping

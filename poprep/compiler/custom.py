@@ -17,9 +17,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ipusim.errors import popart_exception
-from ipusim.formats import carrier
 from ipusim.op import OPS, Composite, Op, as_tuple
-from ipusim.types import TensorType, check, is_float
+from ipusim.types import TensorType, carrier, check, is_float
 from ipusim.value import Value, zeros_like
 from poprep.compiler import cpp_modules
 from poprep_collectives import Grouping, Operator

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.cost import Memory
 from ipusim.cost.memory import KINDS
-from ipusim.cost.steps import Step
+from ipusim.cost.steps import DeviceStep
 from poprep.reports.markup import box, label, picture, tag
 from poprep.reports.wording import KIND_NAMES, share, size
 
@@ -60,7 +60,7 @@ def memory_picture(memory: Memory, ipu: int, capacity: int) -> Element:
     return picture(_WIDTH, _HEIGHT, f"Memory of IPU {ipu} over the schedule", shapes)
 
 
-def _parts(steps: list[Step]) -> dict[str, range]:
+def _parts(steps: list[DeviceStep]) -> dict[str, range]:
     backward = [index for index, step in enumerate(steps) if step.site.part == "backward"]
     if not backward:
         return {"schedule": range(max(len(steps), 1))}
@@ -69,7 +69,7 @@ def _parts(steps: list[Step]) -> dict[str, range]:
     return {name: part for name, part in parts.items() if part}
 
 
-def _edges(steps: list[Step], parts: dict[str, range], ipu: int) -> list[float]:
+def _edges(steps: list[DeviceStep], parts: dict[str, range], ipu: int) -> list[float]:
     """Where each step starts. An update has most of the ops and other IPUs' steps change little, so both are narrow."""
     widths = np.array([1 if step.ipu == ipu else _OTHER_IPU_WIDTH for step in steps] or [1], float)
     for name, part in parts.items():

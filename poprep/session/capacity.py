@@ -18,12 +18,11 @@ import numpy as np
 
 from ipusim.engine.resident import resident_entries
 from ipusim.errors import popart_exception
-from ipusim.formats import carrier
 from ipusim.ops.transfer import RemoteStore
 from ipusim.program import Program
 from ipusim.site import WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
 from ipusim.state import Variable
-from ipusim.types import TensorType
+from ipusim.types import TensorType, carrier
 from poprep_collectives import Grouping, Layout
 from poprep_collectives.host import MemoryLimit, memory_limits, process_limits
 from poprep_collectives.launcher import owning_launch

@@ -21,7 +21,7 @@ from ipusim.site import Site
 from ipusim.state import Numerics, RemoteBuffer, Stream, Variable
 from ipusim.types import TensorType
 from poprep.compiler.custom import find_op
-from poprep.files.container import dtype_name, named_dtype
+from poprep.files.dtypes import dtype_name, named_dtype
 from poprep.files.values import Decoder, Encoder
 from poprep_collectives import Grouping, Operator
 

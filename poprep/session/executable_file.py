@@ -13,7 +13,8 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.program import Program
-from poprep.files.container import Container, FileName, dataset_path, writing
+from poprep.files.atomic import FileName
+from poprep.files.container import Container, dataset_path, writing
 from poprep.session import codec
 from poprep.session.identity import Identity
 from poprep.version import POPREP_VERSION

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 from poprep_collectives import Grouping, Layout, Operator, distributed, reference
-from poprep_collectives.grouping import divisors
+from poprep_collectives.layout import divisors
 from poprep_collectives.reduction import Reduction
 from tests.running import assert_same_bits
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from poprep_collectives import Grouping, Layout, Operator, distributed, reference
 from poprep_collectives.buckets import Part, bucketed
-from poprep_collectives.grouping import divisors
+from poprep_collectives.layout import divisors
 from poprep_collectives.reduction import Reduction
 from tests.collectives.problems import Problem, problems
 from tests.running import assert_same_bits

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 from poprep_collectives import Grouping, Layout, Operator, distributed, reference, rounds
-from poprep_collectives.grouping import divisors
+from poprep_collectives.layout import divisors
 from poprep_collectives.reduction import Reduction
 from poprep_collectives.transport import share
 from tests.collectives.problems import check_rank, problems

@@ -20,7 +20,7 @@ from ipusim.state import Numerics, RemoteBuffer, Variable
 from ipusim.types import TensorType
 from ipusim.value import zeros_like
 from poprep_collectives import Grouping, Operator, reference
-from poprep_collectives.grouping import divisors
+from poprep_collectives.layout import divisors
 from tests.collectives.problems import groupings
 from tests.running import assert_same_bits, build, in_place, run, run_on_layout, run_once, subgraph, types_of, view
 

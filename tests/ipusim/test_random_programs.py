@@ -22,7 +22,7 @@ from ipusim.state import RemoteBuffer, Variable
 from ipusim.types import TensorType
 from ipusim.value import zeros_like
 from poprep_collectives import Grouping, Layout, Operator
-from poprep_collectives.grouping import divisors
+from poprep_collectives.layout import divisors
 from tests.running import assert_same_bits, build, in_place, run_once, subgraph, view
 from tests.threaded_ranks import on_threaded_ranks
 

@@ -27,6 +27,7 @@ from popart.builder.tensor_settings import InputSettings, VariableSettings
 from popart.enums import ReplicatedStreamMode
 from popart.logs import TRACE
 from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
+from poprep.compiler.groups import GroupRule
 from poprep.onnx import marks
 from poprep.onnx.files import ModelSource, serialise, write_model
 from poprep.onnx.left_out import initializer_of
@@ -152,7 +153,7 @@ class Builder(Annotating, ChoosingWeights):
         tensor = initializer_of(np.asarray(initVal))
         name = tensor.name = self._new_input_name("init_input", debugContext)
         sharing = variableSettings._sharing()
-        if sharing != marks.Sharing():
+        if sharing != GroupRule():
             self._model.metadata[marks.SHARING_KEY + name] = sharing.dumps()
         self._graph.initializer.append(tensor)
         self._add_input(name, helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
@@ -286,7 +287,7 @@ class Builder(Annotating, ChoosingWeights):
         replicas = self._model.metadata.get(marks.REPLICAS_KEY)
         inference.replicas, sharings = int(replicas) if replicas else None, marks.sharings(proto)
         for tensor in graph.initializer:
-            self._declare_initializer(tensor, sharings.get(tensor.name, marks.Sharing()))
+            self._declare_initializer(tensor, sharings.get(tensor.name, GroupRule()))
         for value in graph.input:
             self._values[value.name] = value
             if value.name not in self._initializers:
@@ -299,7 +300,7 @@ class Builder(Annotating, ChoosingWeights):
                 if name in declared and not self._type_of(name).tensor_type.HasField("shape"):
                     inference.declare(name, declared[name])
 
-    def _declare_initializer(self, tensor: onnx.TensorProto, sharing: marks.Sharing) -> None:
+    def _declare_initializer(self, tensor: onnx.TensorProto, sharing: GroupRule) -> None:
         replicas = self._model.inference.replicas
         grouped = sharing.grouping(replicas).count > 1 if replicas else sharing.kind != "All"
         self._initializers.add(tensor.name)

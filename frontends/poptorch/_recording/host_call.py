@@ -7,9 +7,8 @@ from dataclasses import field
 
 import numpy as np
 
-from ipusim.formats import carrier
 from ipusim.op import Op
-from ipusim.types import TensorType
+from ipusim.types import TensorType, carrier
 
 
 class HostCall(Op, abstract=True):

@@ -13,9 +13,50 @@ from popxl.ops.copies import io_tile_copy as io_tile_copy
 from popxl.ops.copies import ipu_copy as ipu_copy
 from popxl.ops.host import host_load as host_load
 from popxl.ops.host import host_store as host_store
-from popxl.ops.indexing import *
+from popxl.ops.indexing.gathering import gather as gather
+from popxl.ops.indexing.gathering import grouped_scatter_reduce as grouped_scatter_reduce
+from popxl.ops.indexing.gathering import groupedgather as groupedgather
+from popxl.ops.indexing.gathering import onehot as onehot
+from popxl.ops.indexing.gathering import scatter as scatter
+from popxl.ops.indexing.gathering import scatter_reduce as scatter_reduce
+from popxl.ops.indexing.gathering import tied_gather as tied_gather
+from popxl.ops.indexing.gathering import topk as topk
+from popxl.ops.indexing.resizing import interpolate as interpolate
+from popxl.ops.indexing.shape import detach as detach
+from popxl.ops.indexing.shape import detach_ as detach_
+from popxl.ops.indexing.shape import flatten as flatten
+from popxl.ops.indexing.shape import flatten_ as flatten_
+from popxl.ops.indexing.shape import identity as identity
+from popxl.ops.indexing.shape import init as init
+from popxl.ops.indexing.shape import rename as rename
+from popxl.ops.indexing.shape import reshape as reshape
+from popxl.ops.indexing.shape import reshape_ as reshape_
+from popxl.ops.indexing.shape import squeeze as squeeze
+from popxl.ops.indexing.shape import transpose as transpose
+from popxl.ops.indexing.shape import transpose_ as transpose_
+from popxl.ops.indexing.slicing import concat as concat
+from popxl.ops.indexing.slicing import concat_ as concat_
+from popxl.ops.indexing.slicing import dynamic_slice as dynamic_slice
+from popxl.ops.indexing.slicing import dynamic_update as dynamic_update
+from popxl.ops.indexing.slicing import dynamic_update_ as dynamic_update_
+from popxl.ops.indexing.slicing import slice as slice
+from popxl.ops.indexing.slicing import slice_ as slice_
+from popxl.ops.indexing.slicing import split as split
+from popxl.ops.indexing.slicing import subsample as subsample
 from popxl.ops.math import *
-from popxl.ops.nn import *
+from popxl.ops.nn.convolution import conv as conv
+from popxl.ops.nn.convolution import conv_pow2scaled as conv_pow2scaled
+from popxl.ops.nn.convolution import conv_transpose as conv_transpose
+from popxl.ops.nn.convolution import conv_transpose_pow2scaled as conv_transpose_pow2scaled
+from popxl.ops.nn.normalization import batch_norm_inference as batch_norm_inference
+from popxl.ops.nn.normalization import group_norm as group_norm
+from popxl.ops.nn.normalization import layer_norm as layer_norm
+from popxl.ops.nn.pooling import average_pool as average_pool
+from popxl.ops.nn.pooling import max_pool as max_pool
+from popxl.ops.nn.pooling import roi_align as roi_align
+from popxl.ops.nn.products import matmul as matmul
+from popxl.ops.nn.products import matmul_pow2scaled as matmul_pow2scaled
+from popxl.ops.nn.windows import PadType as PadType
 from popxl.ops.random import *
 from popxl.ops.remote import remote_code_load as remote_code_load
 from popxl.ops.remote import remote_load as remote_load

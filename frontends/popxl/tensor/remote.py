@@ -14,7 +14,7 @@ from ipusim import state
 from ipusim.site import user_source
 from ipusim.types import TensorType
 from poprep_collectives import Grouping
-from poprep_collectives.grouping import divisors
+from poprep_collectives.layout import divisors
 from poprep_collectives.shards import shard_length
 from popxl import dtypes
 from popxl.context import _execution_context, gir
