@@ -173,7 +173,7 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
             f"dynamic_update needs a src with the input's type and number of axes, and {size} entries along axis "
             f"{dim}, but the input is {input.dtype}{list(input.shape)} and src is {src.dtype}{list(src.shape)}."
         )
-    return input.index_copy_(dim, positions(start, size, 1, input.shape[dim]), src)
+    return input.index_copy_(dim, positions(start, size, 1, input.shape[dim], may_end_at_0=True), src)
 
 
 def ctc_beam_search_decoder(

@@ -174,7 +174,7 @@ def _get_item(recorder: Recorder, func: Any, x: Tensor, key: Any) -> Tensor:
 @_replaces(torch.narrow, Tensor.narrow)
 def _narrow(recorder: Recorder, func: Any, input: Tensor, dim: int, start: Any, length: int) -> Tensor:
     if isinstance(start, Tensor) and not recorder.is_constant(start):
-        return input.index_select(dim, positions(start, length, 1, input.shape[dim]))
+        return input.index_select(dim, positions(start, length, 1, input.shape[dim], may_end_at_0=True))
     return func(input, dim, start, length)
 
 

@@ -10,6 +10,7 @@ import functools
 import operator
 import pickle
 import random
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from ipusim.site import callers
 from poptorch._recording.recorder import Recorder, active
 from poptorch._torch_internals import replaced
 from poptorch.poptorch_core import Error
@@ -89,6 +91,10 @@ class HostDraws:
                     stack.enter_context(replaced(library, name, self._intercepted(library, name)))
             fresh = functools.partial(self._default_rng, np.random.default_rng)
             stack.enter_context(replaced(np.random, "default_rng", fresh))
+            for name in ("seed", "setstate"):
+                stack.enter_context(replaced(random.Random, name, self._seeding(getattr(random.Random, name))))
+            for name in ("random", "getrandbits", "randbytes"):
+                stack.enter_context(replaced(random.SystemRandom, name, self._refusing(name)))
             try:
                 yield
             except (TypeError, AttributeError, RuntimeError) as error:  # It may have met a _Draw in place of a float.
@@ -119,6 +125,34 @@ class HostDraws:
         if seed is None and active.get() is self._recorder:
             self._watch(generator, f"the generator that it makes {self._recorder.describe_caller()}")
         return generator
+
+    def _seeding(self, own: Callable[..., None]) -> Callable[..., None]:
+        """Watch a `random.Random` from when the system seeds it, as it does a new one, until it gets a fixed seed."""
+
+        def seed(generator: random.Random, *args: Any, **kwargs: Any) -> None:
+            own(generator, *args, **kwargs)
+            if self._is_model_calling():
+                self._states.pop(generator, None)
+                if (args[0] if args else kwargs.get("a", kwargs.get("state"))) is None:
+                    self._watch(generator, f"the generator that it makes {self._recorder.describe_caller()}")
+
+        return seed
+
+    def _refusing(self, name: str) -> Callable[..., Any]:
+        own = getattr(random.SystemRandom, name)
+
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            if self._is_model_calling():
+                raise _refusal(f"random.SystemRandom {self._recorder.describe_caller()}", self._recorder.source())
+            return own(*args, **kwargs)
+
+        return draw
+
+    def _is_model_calling(self) -> bool:
+        """Python's own modules and PyTorch draw too, for example to name a temporary file."""
+        packages = (module.partition(".")[0] for module, _ in callers())
+        caller = next((name for name in packages if name not in ("poptorch", "random", "secrets")), "")
+        return active.get() is self._recorder and caller != "torch" and caller not in sys.stdlib_module_names
 
     def _intercepted(self, library: types.ModuleType, name: str) -> Callable[..., Any]:
         function, recorder = getattr(library, name), self._recorder

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from poptorch._recording.gradients import CustomGradients
     from poptorch._recording.host_random import HostDraws
 
-_NOT_THE_MODEL = ("torch", "poptorch", "contextlib")
+_NOT_THE_MODEL = ("torch", "poptorch", "contextlib", "random", "secrets")
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(str.split("Addbmm Addmm Addmv Baddbmm Bmm Convolution Dot GroupedMm Mm Mv"), "product"),
     **dict.fromkeys(("Cat", "Clone", "Identity", "Nop"), "view"),

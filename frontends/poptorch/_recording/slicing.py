@@ -17,9 +17,14 @@ Terms = dict[Any, float]
 _SIGNS = {"Add": (1, 1), "Sub": (1, -1), "Neg": (-1,), "Identity": (1,), "Reshape": (1,), "Detach": (1,)}
 
 
-def positions(start: Any, size: int, step: int, length: int) -> torch.Tensor:
-    """Return a slice's indices. As on an IPU, one that runs past the end goes on from the beginning."""
-    return (torch.as_tensor(start).reshape(1).long() + torch.arange(0, size, step)) % length
+def positions(start: Any, size: int, step: int, length: int, may_end_at_0: bool = False) -> torch.Tensor:
+    """Return a slice's indices. Where PyTorch would cut the slice short, one is out of range, and so raises.
+
+    A negative start counts from the end. In Python `x[-2:0]` is empty, whereas `narrow` gives the last two entries.
+    """
+    start = torch.as_tensor(start).reshape(1).long()
+    from_end = (start >= -length) & (start + size < int(may_end_at_0))
+    return torch.where(from_end, start + length, start) + torch.arange(0, size, step)
 
 
 def without_dynamic_slices(recorder: Recorder, x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:

@@ -356,6 +356,8 @@ def layer_drop(m, h):
 
 def after_a_fixed_seed(m, h):
     np.random.seed(3)
+    (seeded_late := random.Random()).seed(4)
+    h = h * random.Random(5).random() * seeded_late.random()
     return h * torch.tensor(np.random.rand(8) + np.random.default_rng(0).random(8)).float()
 
 
@@ -531,13 +533,15 @@ REFUSED = {
     "a module's generator": (hidden(lambda m, h: h * m.rng.random(), setup=adding("rng", random.Random)), "'rng'"),
     "a global generator": (hidden(lambda m, h: h * GENERATOR.random()), "'GENERATOR'"),
     "a new generator": (hidden(lambda m, h: h * np.random.default_rng().random()), "generator that it makes"),
+    "a new Random": (hidden(lambda m, h: h * random.Random().random()), f"generator that it makes at {__file__}"),
+    "the system's generator": (hidden(lambda m, h: h * random.SystemRandom().randint(1, 9)), "random.SystemRandom"),
 }
 
 
 def pytorch_s_state():
     classes = (torch._subclasses.FakeTensor, torch.distributions.Distribution, nn.SyncBatchNorm, *Custom.__mro__)
     return (
-        [dict(vars(x)) for x in (*classes, random, np.random)],
+        [dict(vars(x)) for x in (*classes, random, np.random, random.Random, random.SystemRandom)],
         (torch.is_grad_enabled(), torch.is_autocast_enabled, torch.is_autocast_cache_enabled()),
         (torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()),
         (torch._C._functorch.peek_interpreter_stack(), torch._C._is_fwd_grad_enabled()),

@@ -39,6 +39,21 @@ def test_indices_are_refused_where_pytorch_refuses_them(name):
             torch.testing.assert_close(executor(x, index), expected)
 
 
+@pytest.mark.parametrize("function", [lambda x, i: x[i : i + 2], lambda x, i: x.narrow(0, i, 2)])
+def test_a_slice_at_a_tensor_is_refused_where_pytorch_would_not_give_its_whole_length(function):
+    x, executor = torch.arange(5.0), poptorch.inferenceModel(Function(function))
+    for start in torch.arange(-7, 7):
+        try:
+            expected = function(x, start)
+        except (IndexError, RuntimeError):
+            expected = []
+        if len(expected) == 2:
+            assert executor(x, start).tolist() == expected.tolist()
+        else:
+            with pytest.raises(poptorch.Error, match="is out of range"):
+                executor(x, start)
+
+
 def test_a_count_or_a_mask_that_needs_more_room_is_refused():
     with pytest.raises(poptorch.Error, match="minlength"):
         poptorch.inferenceModel(Function(lambda x: x.bincount(minlength=2)))(torch.tensor([0, 2]))
