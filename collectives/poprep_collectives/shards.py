@@ -20,8 +20,3 @@ def to_shards(x: np.ndarray, shards: int) -> np.ndarray:
     if padding := shards * length - elements:
         flat = np.concatenate([flat, np.zeros((len(x), padding), x.dtype)], axis=1)
     return flat.reshape(len(x), shards, length)
-
-
-def from_shards(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Undo `to_shards`: (rows, shards, length) becomes (rows, *shape)."""
-    return x.reshape(len(x), math.prod(x.shape[1:]))[:, : math.prod(shape)].reshape(len(x), *shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 import heapq
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import onnx
 
 from ipusim.errors import popart_exception
+from ipusim.wording import first_few
 
 Nodes = Iterable[onnx.NodeProto]
 
@@ -72,28 +74,18 @@ def sorted_nodes(nodes: Nodes) -> list[onnx.NodeProto]:
         for name in filter(None, node.output):
             if producers.setdefault(name, index) != index:
                 raise popart_exception(f"Two nodes produce the tensor '{name}'. Give each output its own name.")
-    waiting = [{producers[name] for name in used_names(node) if name in producers} for node in nodes]
-    followers: list[list[int]] = [[] for _ in nodes]
-    for index, earlier in enumerate(waiting):
-        for other in earlier:
-            followers[other].append(index)
-    ready, order = [index for index, earlier in enumerate(waiting) if not earlier], []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for index in followers[order[-1]]:
-            waiting[index].remove(order[-1])
-            if not waiting[index]:
-                heapq.heappush(ready, index)
-    if len(order) < len(nodes):
-        cycle = " <- ".join(describe(nodes[index]) for index in _find_cycle(waiting)[:8])
-        raise popart_exception(f"The graph has a cycle, in which each node waits for the next: {cycle}.")
-    return [nodes[index] for index in order]
-
-
-def _find_cycle(waiting: list[set[int]]) -> list[int]:
-    path: dict[int, int] = {}
-    index = next(index for index, earlier in enumerate(waiting) if earlier)
-    while index not in path:
-        path[index] = len(path)
-        index = min(waiting[index])
-    return list(path)[path[index] :]
+    earlier = [sorted(producers[name] for name in used_names(node) if name in producers) for node in nodes]
+    sorter = graphlib.TopologicalSorter(dict(enumerate(earlier)))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = first_few((describe(nodes[index]) for index in error.args[1][:0:-1]), spell=" <- ".join)
+        raise popart_exception(f"The graph has a cycle, in which each node waits for the next: {cycle}.") from None
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(nodes[index := heapq.heappop(ready)])
+        sorter.done(index)
+    return order

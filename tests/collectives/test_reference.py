@@ -3,7 +3,7 @@ import pytest
 
 from poprep_collectives import Grouping, Operator, reference
 from poprep_collectives.reduction import Reduction
-from poprep_collectives.shards import from_shards, to_shards
+from poprep_collectives.shards import to_shards
 from poprep_collectives.tree import tree_reduce
 from tests.running import assert_same_bits
 
@@ -47,9 +47,8 @@ def test_scatter_pads_at_the_end_and_gather_orders_by_position():
     assert reference.all_gather(x[:, 0], grouping).tolist() == [[0, 6], [3, 9], [0, 6], [3, 9]]
 
 
-def test_shards_round_trip(rng):
-    x = rng.random((2, 3, 5))
-    assert_same_bits(from_shards(to_shards(x, 4), (3, 5)), x)
+def test_shards_hold_each_row_in_order_and_then_zeros():
+    assert to_shards(np.arange(1, 7).reshape(2, 1, 3), 2).tolist() == [[[1, 2], [3, 0]], [[4, 5], [6, 0]]]
 
 
 @pytest.mark.parametrize("replicas", [1, 3, 7, 12])

@@ -9,37 +9,16 @@ from dataclasses import replace
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node, Tensor
 from ipusim.notes import Origin
-from ipusim.ops.control import Call
 from ipusim.wording import first_few
-from poprep.compiler.training.editing import walk
 from poprep.compiler.training.settings import StepSettings
 
 
 def describe(node: Node) -> str:
     """The user's op, as PopART prints it."""
-    origin = node.origin or Origin(
-        node.op.name, "other", *(tuple(x.id for x in xs) for xs in (node.inputs, node.outputs))
-    )
+    inputs, outputs = (tuple(x.id for x in tensors) for tensors in (node.inputs, node.outputs))
+    origin = node.origin or Origin(node.op.name, "other", inputs, outputs)
     name = node.site.name or origin.operation
     return f"Op({name}, inputs=[{', '.join(origin.inputs)}], outputs=[{', '.join(origin.outputs)}])"
-
-
-def check_subgraphs(graph: Graph) -> None:
-    """Refuse a called graph whose ops are not all on their caller's IPU."""
-    for call in (node for node in graph.nodes if isinstance(node.op, Call)):
-        for node in (node for node in walk([call]) if node.origin and node is not call):
-            where = f'Op {describe(node)} in subgraph "{node.graph.name}"'
-            if node.site.ipu is None:
-                raise popart_exception(
-                    f"{where} does not have a virtual graph id. When pipelining, subgraph ops must have a virtual "
-                    "graph id set."
-                )
-            if node.site.ipu != call.site.ipu:
-                raise popart_exception(
-                    f"The virtual graph id {node.site.ipu} for {where} does not match the virtual graph id "
-                    f"{call.site.ipu} of the calling op. When pipelining, subgraph ops must have a virtual graph id "
-                    "matching the calling op."
-                )
 
 
 def assign_stages(ops: Sequence[Sequence[Node]]) -> int:

@@ -14,7 +14,7 @@ from ipusim.site import Site
 from ipusim.wording import first_few
 from poprep.compiler.training.editing import downstream, user_ops, walk
 from poprep.compiler.training.partition import costs, split_over_ipus
-from poprep.compiler.training.pipeline import assign_stages, check_pipeline, check_subgraphs, describe
+from poprep.compiler.training.pipeline import assign_stages, check_pipeline, describe
 from poprep.compiler.training.settings import StepSettings
 
 Ops = Sequence[Sequence[Node]]
@@ -48,8 +48,6 @@ def place(graph: Graph, settings: StepSettings) -> Extent:
         _set(walk(graph.nodes), ipu=None)
     elif placement.mode != "phases":
         _assign_ipus(graph, ops, nested, settings)
-    if placement.pipelining and placement.mode == "manual":
-        check_subgraphs(graph)
     stages = assign_stages(ops) if placement.pipelining else 0
     if not stages:
         _set(graph.nodes, stage=None)

@@ -18,7 +18,7 @@ from ipusim.ops.shape import Identity
 from ipusim.site import Site
 from ipusim.value import Value
 from poprep.compiler import reserved
-from poprep.compiler.training.editing import assign, rewire, walk
+from poprep.compiler.training.editing import assign, redirect, rewire, walk
 from poprep.compiler.training.run import Run
 from poprep.compiler.training.sharding import whole
 
@@ -37,8 +37,7 @@ def delay_weights(run: Run, updated_at: Mapping[Tensor, Site]) -> list[str]:
             olds = [main.add(Identity(), [first], names=[reserved.STALE + weight.id]).outputs[0] for _ in range(depth)]
         versions = [current, *olds]
         for node, delay in delays.items():
-            for index in [index for index, x in enumerate(node.inputs) if x is current]:
-                node.connect(index, versions[max(delay, 0)])
+            redirect([node], current, versions[max(delay, 0)])
         with run.micro_batch.building(site):
             for age in range(depth, 0, -1):
                 assign(versions[age], versions[age - 1])

@@ -6,7 +6,7 @@ import math
 from typing import Literal, get_args
 
 from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter, gather_shards
-from ipusim.ops.shape import Transpose
+from ipusim.ops.shape import move_axis
 from ipusim.value import Value
 from poprep_collectives import Grouping, Operator
 from poprep_collectives.shards import shard_length
@@ -66,7 +66,7 @@ def replicated_all_gather(
         return _collective(AllGather(grouping), t)
     axis = handle_negative_axis(t, axis)
     joined = (*t.shape[:axis], grouping.size * t.shape[axis], *t.shape[axis + 1 :])
-    return _collective(lambda x: _move_axis(AllGather(grouping)(x), 0, axis).reshape(joined), t)
+    return _collective(lambda x: move_axis(AllGather(grouping)(x), 0, axis).reshape(joined), t)
 
 
 def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Tensor:
@@ -81,7 +81,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
     before, after = t.shape[:axis], t.shape[axis + 1 :]
 
     def own_part(x: Value) -> Value:
-        parts = _move_axis(x.reshape((*before, grouping.size, length, *after)), axis, 0)
+        parts = move_axis(x.reshape((*before, grouping.size, length, *after)), axis, 0)
         return ReduceScatter(grouping, Operator.LOCAL)(parts).reshape((*before, *[length] * (length != 1), *after))
 
     return _collective(own_part, t)
@@ -108,9 +108,3 @@ def _check_shard(t: Tensor, grouping: Grouping) -> None:
             f"Over groups of {grouping.size}, a tensor of shape {t.meta_shape} has shards of {expected} elements, but "
             f"got {t!r}. Pass the `group` that it was sharded over, whose size is `shard_over`."
         )
-
-
-def _move_axis(x: Value, source: int, destination: int) -> Value:
-    order = [axis for axis in range(x.rank) if axis != source]
-    order.insert(destination, source)
-    return x if source == destination else Transpose(tuple(order))(x)
