@@ -29,7 +29,7 @@ def test_no_modules_import_each_other_in_a_circle():
     }
     # And in its private IR, graphs, ops and tensors return each other. They find each other through their package.
     for name in ("node", "op", "tensor"):
-        graph[f"popart.bindings.{name}"].discard("popart._internal.ir")
+        graph[f"popart.bindings.{name}"].discard("popart.bindings")
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:

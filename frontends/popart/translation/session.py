@@ -64,7 +64,7 @@ def session_settings(options: SessionOptions, device: DeviceInfo, name: str = ""
         shared=options._shared(),
         cache=Path(options.cachePath).expanduser().absolute() if uses_cache else None,
         saves_program=options.compileEngine,
-        metadata=_metadata(options, device),
+        metadata={} if device.type is DeviceType.Cpu else _metadata(options, device),
     )
 
 
