@@ -68,8 +68,8 @@ class Compilation:
                 self._cached = path
                 return
         _log.info("Starting compilation")
-        self.program, self.host, self.folded = self.source.compile(self.settings)
-        plain = [name for name, x in self.program.variables.items() if x.role in _FILLED_ROLES]
+        self.program, self.host, self.folded, resumed = self.source.compile(self.settings)
+        plain = [name for name, x in self.program.variables.items() if x.role in _FILLED_ROLES and name not in resumed]
         self._defaults = {x: self.host[x].flat[0].item() if self.host[x].size else 0 for x in plain}
 
     def differences(self, executable: Executable, released: Collection[str] = ()) -> list[str]:

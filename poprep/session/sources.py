@@ -29,6 +29,8 @@ class Built(NamedTuple):
     host: dict[str, np.ndarray]
     folded: frozenset[str] = frozenset()
     """The model's tensors whose values have shaped the Program."""
+    resumed: Collection[str] = ()
+    """Variables of the training state whose values came with the model, and so must not reach another."""
 
 
 class Source(ABC):

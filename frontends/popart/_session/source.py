@@ -47,7 +47,7 @@ class OnnxSource(Source):
         built = compile_step(import_model(self.proto, self.importing), self.step, settings)
         if self.optimizer is None:
             self._check_computes(built.program)
-        return built
+        return built._replace(resumed=self.initializers)
 
     def values(self, program: Program) -> Mapping[str, np.ndarray]:
         return initial_values(self.proto)

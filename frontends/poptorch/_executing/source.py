@@ -66,7 +66,7 @@ class TorchSource(Source):
 
     def compile(self, settings: Settings) -> Built:
         assert self.recording
-        program, host, _ = compile_step(self.recording.model, self.step, settings)
+        program, host, *_ = compile_step(self.recording.model, self.step, settings)
         return Built(program, host | {name: _zeros(x) for name, x in program.variables.items() if x.role == "weight"})
 
     def values(self, program: Program) -> dict[str, np.ndarray]:

@@ -33,7 +33,10 @@ def hit(session):
 
 def modules_run(work):
     names = set()
-    sys.setprofile(lambda frame, event, _: names.add(frame.f_globals.get("__name__")))
+    # A settings object's generated constructor is no work.
+    sys.setprofile(
+        lambda frame, *_: frame.f_code.co_filename == "<string>" or names.add(frame.f_globals.get("__name__"))
+    )
     try:
         work()
     finally:
