@@ -19,9 +19,7 @@ from poprep.onnx import external, wire
 from poprep.onnx.marks import BUILDER
 from poprep.onnx.structure import all_graphs, all_tensors, sorted_nodes
 from poprep.onnx.tensors import data_size, host_dtype, set_data, to_array
-from poprep.onnx.writing import GRAPH, INITIALIZER
-from poprep.onnx.writing import serialise as serialise
-from poprep.onnx.writing import write_model as write_model
+from poprep.onnx.writing import GRAPH, INITIALIZER, serialise
 
 ModelSource = bytes | str | os.PathLike[str] | onnx.ModelProto
 

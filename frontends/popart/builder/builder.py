@@ -29,11 +29,11 @@ from popart.logs import TRACE
 from popart.tensorinfo import TensorInfo, lower_case_name, onnx_type
 from poprep.compiler.groups import GroupRule
 from poprep.onnx import marks
-from poprep.onnx.files import ModelSource, serialise, write_model
+from poprep.onnx.files import ModelSource
 from poprep.onnx.left_out import initializer_of
 from poprep.onnx.registry import ONNX
 from poprep.onnx.structure import sorted_nodes
-from poprep.onnx.writing import save_initializers
+from poprep.onnx.writing import save_initializers, serialise, write_model
 
 Context = DebugContext | str
 

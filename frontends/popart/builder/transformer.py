@@ -10,14 +10,14 @@ from onnx import TensorProto
 
 from ipusim.types import check
 from popart.builder.methods import strings
-from poprep.onnx.files import ModelSource, read_model, serialise
+from poprep.onnx.files import ModelSource, read_model
 from poprep.onnx.model import opsets_of
 from poprep.onnx.pytorch_notes import call_of
 from poprep.onnx.registry import ONNX
 from poprep.onnx.retyping import retype
 from poprep.onnx.structure import all_nodes, remove_named, used_names
 from poprep.onnx.tensors import host_dtype
-from poprep.onnx.writing import save_initializers
+from poprep.onnx.writing import save_initializers, serialise
 
 
 def _conversion(old: int, new: int) -> Callable[[GraphTransformer], None]:

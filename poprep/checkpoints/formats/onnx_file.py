@@ -14,9 +14,10 @@ from poprep.checkpoints.source import Listed, Source, role_by_name
 from poprep.files.container import Stored, stamp_of
 from poprep.files.dtypes import as_array
 from poprep.onnx.external import is_external
-from poprep.onnx.files import read_apart, read_model, write_model
+from poprep.onnx.files import read_apart, read_model
 from poprep.onnx.model import _slice_bounds
 from poprep.onnx.tensors import device_dtype, from_array, host_dtype, narrowed, to_array
+from poprep.onnx.writing import write_model
 
 
 class OnnxFile(Source):

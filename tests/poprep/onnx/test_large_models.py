@@ -12,9 +12,10 @@ import popart
 from popart._session.model_file import Checkpoint
 from poprep.host.weightless import without_weights
 from poprep.onnx import external, writing
-from poprep.onnx.files import read_model, serialise
+from poprep.onnx.files import read_model
 from poprep.onnx.importer import ImportSettings
 from poprep.onnx.model import import_model
+from poprep.onnx.writing import serialise
 from tests.frontends.popart.sessions import prepared, run
 from tests.poprep.onnx.text_models import parse
 
