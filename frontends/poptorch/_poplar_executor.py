@@ -165,8 +165,8 @@ class PoplarExecutor:
             runner.detach()
 
     def copyWeightsToHost(self) -> None:
-        """Note that the model's weights have been read. Every call leaves them up to date, so nothing is copied."""
-        self._runner().mirror.expose()
+        """Note that the model's weights have been read. Calls leave them up to date by themselves."""
+        self._runner().fetch_all()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Call `copyWeightsToHost` if a call has changed the weights since they were last read. Tell whether it had."""
@@ -189,6 +189,7 @@ class PoplarExecutor:
         """Send the buffers that `Options.updatableNamedBuffers` names. A call does this by itself."""
         runner = self._runner()
         if not self._options._updatable_buffers:
+            runner.names_its_buffers = True
             raise Error("No buffers marked as updatable. Name them with Options.updatableNamedBuffers.")
         if runner.compiled.is_attached:
             with _as_errors():

@@ -59,6 +59,9 @@ class Runner:
         """The random state, while no attached program has it."""
         self._follows_torch = not self._random
         self._shown: list[Write] = []
+        self.names_its_buffers = bool(options._updatable_buffers)
+        """The program expects that only `updatableNamedBuffers` reach the device by themselves."""
+        self._unfetched: list[str] = []
 
     @property
     def compiled(self) -> Compiled:
@@ -199,7 +202,7 @@ class Runner:
         finally:
             if compiled.core.runs != runs:
                 with interrupts_deferred():
-                    self.mirror.write_back(weights, compiled.changing, interface.rebound)
+                    self.mirror.write_back(weights, self._fetched(arguments, weights), interface.rebound)
                     if compiled.trains:
                         self.state.note_steps(self.options.device_iterations)
         if compiled.trains:
@@ -207,6 +210,14 @@ class Runner:
             for hook in list(self.optimizer._optimizer_step_post_hooks.values()):
                 hook(self.optimizer, (self.optimizer,), {})
         return result
+
+    def fetch_all(self) -> None:
+        """Do `copyWeightsToHost`."""
+        weights = self.weights() if self._unfetched else {}
+        if names := [name for name in self._unfetched if name in weights and name in self.compiled.changing]:
+            self.mirror.write_back(weights, names)
+        self._unfetched = []
+        self.mirror.expose()
 
     def send_all(self) -> None:
         """Do `copyWeightsToDevice`."""
@@ -225,7 +236,7 @@ class Runner:
 
     def close(self) -> None:
         """Leave the model and the optimizer with all their state, and free the device."""
-        self.mirror.expose()
+        self.fetch_all()
         self.state.forget_device()
         self.compiled.detach()
 
@@ -289,7 +300,8 @@ class Runner:
         weight, updatable = weights[name], self.options._updatable_buffers
         if not self.mirror.is_sent(name, weight.tensor):
             return False
-        if updatable and weight.kind == "Buffer" and self.optimizer is None and name not in self.compiled.changing:
+        is_fixed = weight.kind == "Buffer" and self.optimizer is None and name not in self.compiled.changing
+        if self.names_its_buffers and is_fixed:
             if not weight.is_statistic and all(weight.tensor is not self.module.get_buffer(x) for x in updatable):
                 warn_once(
                     f"As on an IPU, '{name}' is not in updatableNamedBuffers, so it waits for copyWeightsToDevice()."
@@ -299,6 +311,17 @@ class Runner:
             warn_once("As on an IPU, the steps of an optimizer on the CPU wait for copyWeightsToDevice().")
             return True
         return False
+
+    def _fetched(self, arguments: Arguments, weights: Weights) -> list[str]:
+        """Return the weights that the host gets after a run. Upstream's user guide relies on the one exception."""
+        changing, rebound = self.compiled.changing, self.variant.interface.rebound
+        if arguments.tensors or self.optimizer is not None or self.compiled.core.runs == 1:
+            return changing
+        self._unfetched = [name for name in changing if weights[name].kind == "Tensor" and name not in rebound]
+        if self._unfetched:
+            self.mirror.has_unread_steps = False  # Or the next read would fetch them.
+            warn_once(f"As on an IPU, '{self._unfetched[0]}' changes on the host only at copyWeightsToHost().")
+        return [name for name in changing if name not in self._unfetched]
 
     def _follow_loaded(self) -> None:
         weights = self._fitting(self.weights())

@@ -2,7 +2,7 @@
 
 An executor follows `train()` and `eval()` on its model. But programs also keep a training and an inference executor of
 one model, and switch the model's mode for one of them alone. So an executor ignores a switch once one of the other kind
-has been made or called in the mode that suits it.
+has been made or called in the mode that suits it, or if the switch directly follows the making of such a one.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ class Modes:
         self._started_in_eval = not module.training
         self.was_told_to_evaluate = False
         """`eval()` was called on the executor itself, and the model has stayed in that mode."""
+        self._is_newest = True
+        """No executor of the model has been called since this one was made."""
         _everyone.add(self)
         self._claim()
 
@@ -45,13 +47,11 @@ class Modes:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Catch up with the model, and give it this executor's flags during the block."""
-        if (now := _flags(self._module)) != self._seen:
-            is_switch = now[self._module] != self._seen[self._module]
-            kept = {part: flag for part, flag in self._own.items() if now.get(part) == self._seen.get(part, flag)}
-            self._seen, self._own = now, now if is_switch else now | kept
-            self.was_told_to_evaluate &= not self._own[self._module]
-            self._started_in_eval &= not self._own[self._module]
-        self._claim()
+        for other in self._others():
+            if other._is_newest and not other._trains:
+                other._follow()
+            other._is_newest = False
+        self._is_newest, now = False, self._follow()
         differing = [part for part, flag in self._own.items() if flag != now[part]] if self._own is not now else []
         for part in differing:
             part.training = self._own[part]
@@ -61,12 +61,26 @@ class Modes:
             for part in differing:
                 part.training = now[part]
 
+    def _follow(self) -> Flags:
+        if (now := _flags(self._module)) != self._seen:
+            is_switch = now[self._module] != self._seen[self._module]
+            kept = {part: flag for part, flag in self._own.items() if now.get(part) == self._seen.get(part, flag)}
+            self._seen, self._own = now, now if is_switch else now | kept
+            self.was_told_to_evaluate &= not self._own[self._module]
+            self._started_in_eval &= not self._own[self._module]
+        self._claim()
+        return now
+
     def _claim(self) -> None:
         if self._seen[self._module] == self._trains:
-            for other in _everyone:
-                shares = other._module in self._seen or self._module in other._seen
-                if other._trains != self._trains and shares and other._own[other._module] == other._trains:
+            for other in self._others():
+                if other._own[other._module] == other._trains:
                     other._seen = other._seen | {part: self._seen[part] for part in other._seen if part in self._seen}
+
+    def _others(self) -> list[Modes]:
+        """Return the executors of the other kind that share modules with this one."""
+        others = (other for other in _everyone if other._trains != self._trains)
+        return [other for other in others if other._module in self._seen or self._module in other._seen]
 
 
 def _flags(module: torch.nn.Module) -> Flags:

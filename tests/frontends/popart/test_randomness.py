@@ -50,6 +50,8 @@ def test_every_device_rounds_stochastically_and_checks_floats(kind):
     assert (run(session, a=ones, b=ones / 4096)[y] > 1).mean() == pytest.approx(0.25, abs=0.06)
     with pytest.raises(popart.poplar_application_runtime_error, match="Floating-point exception"):
         run(session, a=ones * np.inf, b=ones * -np.inf)
+    with pytest.raises(popart.poplar_application_runtime_error, match="Floating-point exception"):
+        run(session, a=ones * 60000, b=ones * 60000)
 
 
 def test_a_seed_replays_and_resumes():

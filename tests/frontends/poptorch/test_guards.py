@@ -153,3 +153,37 @@ def test_only_updatable_buffers_are_sent_if_some_are_named():
     assert executor(torch.zeros(1)) == 1
     executor.copyWeightsToDevice()
     assert executor(torch.zeros(1)) == 11
+
+
+def test_buffers_stay_unsent_after_a_refused_copy():
+    model = Function(lambda x: x + model.a)
+    model.a = nn.Buffer(torch.zeros(1))
+    executor = poptorch.inferenceModel(model)
+    executor(torch.zeros(1))
+    model.a.fill_(1)
+    with pytest.raises(poptorch.Error, match="updatableNamedBuffers"):
+        executor.copyNamedBuffersToDevice()
+    assert executor(torch.zeros(1)) == 0
+
+
+def test_a_counter_without_arguments_counts_and_is_fetched_on_request():
+    model = Function(lambda: model.count.add_(1))
+    model.count = torch.zeros(1)
+    executor = poptorch.inferenceModel(model)
+    assert [executor().item() for _ in range(3)] == [1, 2, 3]
+    assert model.count == 1
+    executor.copyWeightsToHost()
+    assert model.count == 3
+
+
+def test_eval_right_after_making_an_inference_executor_is_meant_for_that_one():
+    model = Classifier()
+    training, inference = poptorch.trainingModel(model), poptorch.inferenceModel(model)
+    inference.model.eval()
+    training(*batch())
+    assert not torch.equal(model.head.weight, Classifier().head.weight)
+    model.train()
+    training(*batch())
+    model.eval()
+    with pytest.raises(poptorch.Error, match="switched to eval mode"):
+        training(*batch())
