@@ -17,6 +17,7 @@ from poprep.reports.fitting import find_excess
 from poprep.reports.reports import Report, report_on_core
 from poprep.reports.request import report_and_exit
 from poprep.session import SessionCore
+from poprep_collectives.settings import REPORT, REPORT_SYSTEM
 
 _log = logging.getLogger("popart.session")
 _written: Counter[Path] = Counter()
@@ -30,7 +31,7 @@ def answer_request(core: SessionCore) -> None:
 
 def review(core: SessionCore, name: str, is_hardware: bool, folder: str | None = None) -> None:
     """Write a report to `folder` and POPREP_REPORT. On hardware, then refuse a program that certainly cannot fit."""
-    roots = filter(None, [os.environ.get("POPREP_REPORT", "").strip(), folder if folder != "" else "."])
+    roots = filter(None, [REPORT.text, folder if folder != "" else "."])
     own = re.sub(r"[/\\\0]|^\.+$", "_", name) or "session"  # A session's name is one folder, whatever it holds.
     pages = _write_reports(core, list(dict.fromkeys(Path(root).expanduser().absolute() / own for root in roots)))
     if is_hardware and (excess := find_excess(core.program, ARCHITECTURES[core.traits.architecture])):
@@ -41,7 +42,7 @@ def review(core: SessionCore, name: str, is_hardware: bool, folder: str | None =
 
 def usual_report(core: SessionCore) -> Report:
     """Return the report for the system that POPREP_REPORT_SYSTEM names, or else for the session's own."""
-    return report_on_core(core, os.environ.get("POPREP_REPORT_SYSTEM", "").strip() or None, core.traits.name)
+    return report_on_core(core, REPORT_SYSTEM.text or None, core.traits.name)
 
 
 def check_placement(program: Program, ipus: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import logging
-import os
 from collections.abc import Collection, Sequence
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -33,6 +32,7 @@ from poprep.files.atomic import replacing
 from poprep.reports.review import answer_request, usual_report
 from poprep.session import SessionCore
 from poprep.session.compilation import Compilation
+from poprep_collectives.settings import POPART_IR_DUMP
 
 _log = logging.getLogger("popart.session")
 
@@ -69,7 +69,7 @@ class BaseSession:
         self._needs_weights_sent = False
         """Whether `run` refuses to send the weights by itself."""
         self._identity = object()  # The device remembers this rather than the session, which must stay collectable.
-        if path := os.environ.get("POPART_IR_DUMP"):
+        if path := POPART_IR_DUMP.text:
             with replacing(path) as temporary:
                 temporary.write_text(serialised(core.program), encoding="utf-8")
 

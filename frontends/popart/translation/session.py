@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
@@ -22,6 +21,7 @@ from poprep.reports.review import check_placement, review
 from poprep.session import SessionCore
 from poprep.session.settings import Settings
 from poprep.session.synthetic import Synthetic
+from poprep_collectives.settings import POPLAR_ENGINE_OPTIONS
 
 _NOT_HASHED = frozenset(
     str.split("""
@@ -83,7 +83,7 @@ def prepare(core: SessionCore, settings: Settings, options: SessionOptions, devi
 
 def report_folder(options: SessionOptions) -> str | None:
     """Return the folder in which the engine options, or POPLAR_ENGINE_OPTIONS, ask for reports."""
-    text = os.environ.get("POPLAR_ENGINE_OPTIONS", "").strip() or "{}"
+    text = POPLAR_ENGINE_OPTIONS.text
     try:
         engine = {**options.engineOptions, **dict(json.loads(text))}
     except (ValueError, TypeError) as error:

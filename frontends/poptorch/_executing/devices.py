@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import gc
-import os
 
 import popart
+from poprep_collectives.settings import POPTORCH_IPU_MODEL, POPTORCH_IPU_MODEL_VERSION, POPTORCH_SMALL_IPU_MODEL
 from poptorch.enums import ConnectionType
 from poptorch.options import Options
 from poptorch.poptorch_core import Error
@@ -31,7 +31,7 @@ def device_for(options: Options, used: int) -> popart.DeviceInfo:
     ipus = max(used, options._ipus_per_replica) * options.replication_factor
     is_offline = options.connection_type == ConnectionType.Never
     if given.get("use_model", _environment_wants_model()) and not is_offline:
-        version = os.environ.get("POPTORCH_IPU_MODEL_VERSION", "").strip() or "ipu2"
+        version = POPTORCH_IPU_MODEL_VERSION.text
         return manager.createIpuModelDevice({"numIPUs": ipus, "ipuVersion": version})
     ipus = _reserved(ipus, options)
     if is_offline:
@@ -79,4 +79,4 @@ def _reserved(ipus: int, options: Options) -> int:
 
 
 def _environment_wants_model() -> bool:
-    return any(os.environ.get(name, "").strip() == "1" for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
+    return "1" in (POPTORCH_IPU_MODEL.text, POPTORCH_SMALL_IPU_MODEL.text)
