@@ -13,7 +13,17 @@ MAIN = "main"
 WEIGHTS_FROM_HOST = "weights_from_host"
 WEIGHTS_TO_HOST = "weights_to_host"
 
-OUR_PACKAGES = {"poprep_collectives", "ipusim", "poprep", "horovod", "popart", "popdist", "poptorch", "popxl"}
+OUR_PACKAGES = {
+    "poprep_collectives",
+    "ipusim",
+    "poprep",
+    "horovod",
+    "libpvti",
+    "popart",
+    "popdist",
+    "poptorch",
+    "popxl",
+}
 # popxl-addons is usually a checkout on PYTHONPATH, so its path does not show that it is a library.
 _SKIPPED_PACKAGES = frozenset({*OUR_PACKAGES, "contextlib", "popxl_addons"})
 _PYTHON_S_OWN = ("<frozen ", *(os.path.dirname(file) + os.sep for file in (os.__file__, sys.executable) if file))

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-FRONT_ENDS = sorted(path.parent for path in ROOT.glob("frontends/*/__init__.py"))
+FRONT_ENDS = sorted({path.parent for path in ROOT.glob("frontends/*/*.py")})
 PACKAGES = [ROOT / "ipusim", ROOT / "poprep", *ROOT.glob("*/poprep_*/"), *FRONT_ENDS]
 
 

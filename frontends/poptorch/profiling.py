@@ -1,11 +1,12 @@
-"""Trace points for PopVision's system analyser. There is none to receive them, so they have no effect."""
+"""Trace points, which go into the trace of `libpvti` if PVTI_OPTIONS turns it on."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from typing_extensions import Self
+
+import libpvti
 
 
 class Channel:
@@ -13,11 +14,14 @@ class Channel:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._channel = libpvti.createTraceChannel(name)
 
     def instrument(self, obj: Any, *methods: str) -> Self:
-        """Ask for a trace point around each of these methods of `obj`."""
+        """Put a trace point around each of these methods of `obj`. If tracing is off, `obj` stays as it is."""
+        if libpvti.checkTraceChannel(self._channel):
+            libpvti.instrument(obj, methods, self._channel)
         return self
 
-    def tracepoint(self, name: str) -> AbstractContextManager[None]:
-        """Return a context that would be traced."""
-        return nullcontext()
+    def tracepoint(self, name: str) -> libpvti.Tracepoint:
+        """Return a context that is traced."""
+        return libpvti.Tracepoint(self._channel, name)
