@@ -120,7 +120,8 @@ def _translate(optimizer: Any, trained: Mapping[str, torch.Tensor], variable: se
         specific |= dict.fromkeys((names[id(x)] for x in group["params"] if id(x) in names), settings(group))
     limit = _own(optimizer, "max_grad_norm")
     clipping = (ClipGroup(None, float(limit)),) if math.isfinite(limit) else ()
-    return _construct(optimizer, base, (settings({}), specific, replace(scale, scale_power=1), clipping))
+    rules = _construct(optimizer, base, (settings({}), specific, replace(scale, scale_power=1), clipping))
+    return replace(rules, joins_groups=True)
 
 
 def _construct(optimizer: Any, base: type, common: tuple[Any, Any, Hyper, Any]) -> Optimizer:

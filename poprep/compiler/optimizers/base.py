@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal, Protocol
 
 import numpy as np
@@ -119,6 +119,12 @@ class Optimizer:
     loss_scale: Hyper
     clipping: tuple[ClipGroup, ...]
     accumulator_dtype: np.dtype | None
+    _: KW_ONLY
+    joins_groups: bool = False
+    """A grouped weight's values are parts of one model, so means are over all replicas and clipping covers all groups.
+
+    A front end always sets it or never does, so it is not among the facts of `compiled_in`.
+    """
 
     @property
     def kind(self) -> str:
@@ -136,7 +142,7 @@ class Optimizer:
         """Describe everything that shapes the Program: all but the values that are not const."""
         facts = {"the kind of optimizer": type(self).__name__, "lossScaling": _compiled_in(self.loss_scale)}
         for field in fields(self):
-            if field.name not in ("defaults", "specific", "loss_scale"):
+            if field.name not in ("defaults", "specific", "loss_scale", "joins_groups"):
                 facts[field.name.replace("_", " ")] = str(getattr(self, field.name))
         owners = {"": self.defaults, **{f" of '{weight}'": settings for weight, settings in self.specific.items()}}
         for owner, settings in owners.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 from typing import cast
@@ -11,6 +12,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from ipusim.graph import Tensor
+from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Maximum, Sqrt
 from ipusim.site import Site
 from ipusim.value import Value
@@ -18,6 +20,7 @@ from poprep.compiler import reserved
 from poprep.compiler.optimizers.base import ClipGroup
 from poprep.compiler.training.run import Run
 from poprep.compiler.training.update import WeightUpdate
+from poprep_collectives import Grouping
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -43,12 +46,16 @@ def clip_members(groups: Sequence[ClipGroup], updates: Sequence[WeightUpdate], r
 
 def clip(run: Run, number: int, max_norm: float, prepared: dict[WeightUpdate, Value]) -> dict[WeightUpdate, Value]:
     """Scale what the group's rules have prepared, so that its norm is at most `max_norm`."""
-    squares, site = [], Site()
+    squares, site = defaultdict[Grouping, list[Value]](list), Site()
     for update, x in prepared.items():
         with run.batch.building(site := update.applying):
-            squares.append(update.square_sum(update.rule.unscaled(update, x)))
+            squares[update.summed_over].append(update.square_sum(update.rule.unscaled(update, x)))
     with run.batch.building(site):
-        norm = Sqrt()(reduce(operator.add, squares))
+        # With several groupings, a norm of each replica's own values would make a shared weight drift apart.
+        is_joint = len(squares) > 1 or update.optimizer.joins_groups
+        totals = {grouping: reduce(operator.add, values) for grouping, values in squares.items()}
+        parts = [AllReduce(g.transpose())(x) if is_joint and g.count > 1 else x for g, x in totals.items()]
+        norm = Sqrt()(reduce(operator.add, parts))
         limit = min(max_norm, float(_FLOAT32.max))  # Limits of infinity and 0 must not give NaN.
         factor = limit / Maximum()(norm, norm.lift(max(limit, float(_FLOAT32.tiny))))
     run.tensors[f"{reserved.GLOBAL_NORM}{number}"] = cast(Tensor, norm)

@@ -110,7 +110,8 @@ class WeightUpdate:
         assert self._local_gradient
         is_mean = self.settings.batching.reduction == "running_mean" and not self.rule.sums_gradients
         local = drain(self.accumulator) if self.accumulator else self._local_gradient
-        return self._reduce(local, Operator.MEAN if is_mean else Operator.ADD).astype(FLOAT32)
+        total = self._reduce(local, Operator.MEAN if is_mean else Operator.ADD).astype(FLOAT32)
+        return times(total, 1 / self.summed_over.count) if is_mean and self.optimizer.joins_groups else total
 
     def _reduce(self, x: Value, operator: Operator) -> Value:
         """`x` goes straight into the collective, so the engine can fold it as soon as a replica has made it."""
