@@ -61,8 +61,6 @@ def remote_replica_sharded_variable(
     array = host_copy(data, dtype, downcast, replica_grouping, log2_scale, nan_on_overflow)
     whole = describe_variable(array, name, replica_grouping, retrieval_mode)
     shape = whole.type.shape
-    if whole.grouping.replicas == 1:
-        raise ValueError("Replica sharding needs a replication factor above 1. Use an ordinary variable.")
     if remote_buffer.meta_shape not in ((), shape):
         raise ValueError(
             f"Cannot use {remote_buffer!r} for a replica sharded variable of shape {shape}: it holds shards of "
