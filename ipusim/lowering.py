@@ -127,7 +127,7 @@ class _Scope:
     """One region under construction. Outer cells that it touches become its parameters."""
 
     def __init__(self, lowering: _Lowering, site: Site) -> None:
-        self.lowering = lowering
+        self.lowering, self.ir = lowering, lowering.ir
         self.site = site
         self.instructions: list[Instruction] = []
         self.captured: dict[_Cell, Slot] = {}

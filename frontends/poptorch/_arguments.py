@@ -85,12 +85,12 @@ class Arguments:
     def split(self, path: str, shape: tuple[int, ...], options: Options) -> np.ndarray:
         """Return one input as [micro-batches, replicas, *shape], with 1 for the replicas if all get the same."""
         array = to_array(self.tensors[path], f"the input {path}").reshape(-1, options._input_groups, *shape)
-        return array if 1 in (options.input_group_size, array.shape[1]) else array[:, _input_grouping(options).group_of]
+        return array if 1 in (options.input_group_size, array.shape[1]) else array[:, input_grouping(options).group_of]
 
     def write_back(self, path: str, array: np.ndarray, options: Options) -> None:
         """Give the caller's tensor the values that `forward` left in each of its micro-batches."""
         tensor = self.tensors[path]
-        tensor.detach().copy_(to_tensor(array[:, _input_grouping(options).members[:, 0]]).reshape(tensor.shape))
+        tensor.detach().copy_(to_tensor(array[:, input_grouping(options).members[:, 0]]).reshape(tensor.shape))
 
     def facts(self, names: Names) -> dict[str, Any]:
         """Return what a recording depends on: each tensor's shape and type, and everything else by value."""
@@ -129,6 +129,7 @@ def _refuse(difference: str) -> NoReturn:
     raise Error(f"{difference} As on an IPU, this change needs destroy(), after which the next call compiles anew.")
 
 
-def _input_grouping(options: Options) -> Grouping:
+def input_grouping(options: Options) -> Grouping:
+    """Return which of this process's replicas get the same micro-batch."""
     stride = options._input_groups if options.input_cgt == CommGroupType.Orthogonal else 1
     return Grouping.strided(options.replication_factor, stride, options.input_group_size)

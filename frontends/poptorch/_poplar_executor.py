@@ -75,6 +75,17 @@ class PoplarExecutor:
         """The executor's own frozen copy of its options."""
         return self._options
 
+    @property
+    def per_replica_params(self) -> grouping.PerReplicaParams:
+        """The grouped weights by name, each with the arguments of `replicaGrouping`. Fill it in before compiling."""
+        return grouping.PerReplicaParams(self)
+
+    @per_replica_params.setter
+    def per_replica_params(self, table: Mapping[str, grouping.Settings]) -> None:
+        table = dict(table)
+        self.per_replica_params.clear()
+        self.per_replica_params.update(table)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run `deviceIterations` batches. Compile first, unless an earlier program does what `forward` would do now.
 

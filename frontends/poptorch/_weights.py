@@ -74,8 +74,10 @@ def variables_of(weights: Weights, replicas: int, sharings: Mapping[str, Sharing
             raise Error(f"'{name}' has no values yet. Load the model's weights, or run a lazy module once on the CPU.")
         sharing = sharings.get(name, Sharing())
         grouping, shape = sharing.grouping(replicas), tuple(tensor.shape)
-        if sharing.all_replicas and grouping.count > 1 and shape[:1] == (replicas,):  # As an earlier read left it.
+        if sharing.all_replicas and sharing.kind != "All" and shape[:1] == (replicas,):  # As an earlier read left it.
             shape = (grouping.count, *shape[1:])
+        if sharing.kind != "All" and grouping.count == 1 and shape[:1] == (1,):  # A variable of one group has no axis.
+            shape = shape[1:]
         type = TensorType(sharing.shape_on_replica(shape, replicas, name), device_dtype(tensor.dtype))
         variables[name] = Variable(name, type, grouping, all_replicas=sharing.all_replicas)
     return variables
@@ -87,6 +89,8 @@ def host_view(tensor: torch.Tensor, variable: Variable) -> np.ndarray:
     is_per_replica = variable.all_replicas and array.shape == (variable.grouping.replicas, *variable.whole_shape)
     if array.shape != variable.host_shape and is_per_replica:
         array = array[variable.grouping.members[:, 0]].reshape(variable.host_shape)
+    if array.shape == (1, *variable.host_shape):
+        array = array[0, ...]
     if array.shape != variable.host_shape:
         raise Error(
             f"'{variable.name}' has the shape {list(array.shape)}, but the program needs {list(variable.host_shape)}. "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from ipusim.ops.ctc import CtcBeamSearch
 from ipusim.ops.debugging import FLOAT_FORMATS, PrintTensor
 from ipusim.ops.shape import Identity
-from poprep.compiler.custom import user_ops
 from poptorch._annotations import Attribute as Attribute
 from poptorch._annotations import MultiConv as MultiConv
 from poptorch._annotations import NameScope as NameScope
@@ -22,6 +21,7 @@ from poptorch._blocks import BlockFunction as BlockFunction
 from poptorch._blocks import removeBlocks as removeBlocks
 from poptorch._cpu import CPU as CPU
 from poptorch._cpu import computed
+from poptorch._custom_op import custom_op as custom_op
 from poptorch._options.store import count as whole_number
 from poptorch._options.store import member, require
 from poptorch._points import fps as fps
@@ -181,28 +181,6 @@ def ctc_beam_search_decoder(
 ) -> list[Tensor]:
     """Given log probabilities [time, batch, classes], return the best paths' log probabilities, lengths and labels."""
     return computed("CtcBeamSearch", CtcBeamSearch(blank, beam_width, top_paths), probs, lengths)
-
-
-def custom_op(
-    inputs: Sequence[Tensor],
-    name: str,
-    domain: str,
-    domain_version: int,
-    example_outputs: Sequence[Tensor],
-    attributes: Mapping[str, Any] | None = None,
-) -> list[Tensor]:
-    """Apply the `poprep.CustomOp` whose class has this name, with `attributes` for its fields.
-
-    Outside an executor an op that has no such class returns `example_outputs`.
-    """
-    if name not in user_ops():
-        if recorder := active.get():
-            recorder.unsupported[f"The custom op {domain}.{name} {recorder.describe_caller()}"] = None
-        return list(example_outputs)
-    outputs = computed(name, user_ops()[name](**(attributes or {})), *inputs)
-    if len(outputs) < len(example_outputs):
-        raise Error(f"{name} has {len(outputs)} outputs, but {len(example_outputs)} example_outputs were given.")
-    return outputs[: len(example_outputs)]
 
 
 def _marked(op_type: str, tensor: Tensor, **notes: Any) -> Tensor:

@@ -99,6 +99,7 @@ class Mirror:
             tied = overlapping({name: x for name, x in tensors.items() if self._links[name].checksum is not None})
             for name, x in tensors.items():
                 shape = retrieved_shape(variables[name])
+                shape = (1, *shape) if x.shape == (1, *shape) else shape  # The axis of a weight's only group.
                 fits = x.shape == shape and x.is_contiguous() and narrow_dtype(x.dtype) == x.dtype
                 if fits and name not in rebound and name not in tied:
                     targets[name] = to_array(x, name)

@@ -144,7 +144,8 @@ class OptimizerState:
         entries: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, (weight, key, scale) in self._layout.items():
             if name in raw:
-                entries[weight][key] = _as_entry(raw[name], key, scale)
+                has_one_group = self._trained[weight].shape == (1, *raw[name].shape)
+                entries[weight][key] = _as_entry(raw[name][None] if has_one_group else raw[name], key, scale)
         for weight, entry in entries.items():
             before = state.get(self._trained[weight], {})
             if "momentum_buffer" not in entry or len(entry) > 1:

@@ -20,6 +20,7 @@ from ipusim.ops.gather import Gather
 from ipusim.ops.shape import Identity, broadcast_to
 from ipusim.value import Value, constant, full
 from poptorch._aten import Call, Unsupported, complex_numbers, converter_for, decomposition_for, for_each
+from poptorch._recording.drift import rows_of_all_copies
 from poptorch._recording.memory import Alias
 from poptorch._recording.recorder import Recorder
 from poptorch._tensors import is_supported, type_of
@@ -116,6 +117,9 @@ class Dispatcher(DispatchMode):
             dtype = dtypes[0] if name in _INPUT_S_TYPE else functools.reduce(torch.promote_types, dtypes)
             with self:
                 return _mapped(args, lambda x: x if x.dtype == dtype else aten._to_copy(x, dtype=dtype))
+        if name == "embedding_renorm_":
+            with self:
+                return (args[0], rows_of_all_copies(self.recorder, *args[:2]), *args[2:])
         if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
             return (args[0], [part for x in args[1] for part in self._without_known_mask(x)], *args[2:])
         return args

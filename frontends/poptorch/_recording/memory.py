@@ -21,6 +21,7 @@ from ipusim.ops.gather import Gather, Scatter
 from ipusim.ops.shape import BroadcastTo, Detach, broadcast_to
 from ipusim.ops.slicing import Split, UpdateSlice, spans_of
 from ipusim.value import Value, constant, full
+from poprep_collectives import Grouping
 from poptorch._tensors import to_array, within_int32
 from poptorch.poptorch_core import Error
 
@@ -45,6 +46,8 @@ class Memory:
     value: Value | None = None
     """None while `tensor` really holds the data."""
     writes: int = 0
+    grouping: Grouping | None = None
+    """For a weight, the replicas that hold the same value."""
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from ipusim.ops.shape import Assign, Detach, Identity
 from ipusim.site import Site
 from ipusim.state import Variable
 from poptorch._guards.reads import MISSING, Place, Reads, Write
+from poptorch._recording.drift import may_differ
 from poptorch._recording.memory import Memory
 from poptorch._recording.recorder import Recorder
 from poptorch._tensors import contents_checksum
@@ -60,8 +61,10 @@ class ModelState:
 
     def store_writes(self, options: Options) -> None:
         """Make the writes to weights last."""
-        for name, weight in self._weights.items():
-            self._store(name, weight, options)
+        for name in self.written:
+            self._check_replicas_agree(name, options)
+        for name in self.written:
+            self._store(name)
 
     def fixed_buffers(self) -> dict[str, int | None]:
         """Return the checksums of the weights that `forward` has read in Python."""
@@ -85,6 +88,7 @@ class ModelState:
         with recorder.graph.building(Site()):
             value = variable if weight.is_trained or not recorder.training else Detach()(variable)
         self._bound[name] = variable, recorder.bind(weight.tensor, value).memory
+        self._bound[name][1].grouping = declared.grouping
 
     def _check_constants(self) -> None:
         replaced = {write.target.key: write.value for write in self.reads.writes if isinstance(write.target, Place)}
@@ -140,15 +144,18 @@ class ModelState:
         self.rebound.append(name)
         return True
 
-    def _store(self, name: str, weight: Weight, options: Options) -> None:
-        """Keep what `forward` wrote to a weight. Its readers, and the backward pass, get the value from before."""
-        recorder, (variable, memory) = self._recorder, self._bound[name]
-        if not memory.writes:
-            return
-        if name in recorder.fixed_buffers:
+    def _check_replicas_agree(self, name: str, options: Options) -> None:
+        """Refuse a write that would make a weight's copies drift apart, unless that is meant."""
+        recorder, weight, memory = self._recorder, self._weights[name], self._bound[name][1]
+        if weight.kind == "Parameter" or weight.is_trained:
+            untrained = [self._bound[x][0] for x in self.written if x != name and not self._weights[x].is_trained]
+            if not may_differ(cast(Tensor, memory.value), self._variables[name].grouping, untrained, options):
+                return
+        if weight.is_trained:
             raise Error(
-                f"The model reads '{name}' in Python and also changes it, so no two steps would run the same program. "
-                "Keep the value in tensors. For a batch norm, set a momentum.",
+                f"`forward` writes to the trained weight '{name}' a value that can differ between replicas, so their "
+                "copies would drift apart. Make the value equal with poptorch.collectives.all_reduce or all_gather, or "
+                "edit the weight between calls.",
                 location=recorder.write_sites[memory].source,
             )
         replicas = options._input_groups * options.Distributed.numProcesses
@@ -158,6 +165,16 @@ class ModelState:
                 "PopTorch does not support broadcasting buffers. If your model is able to tolerate buffers becoming "
                 "out of sync between replicas, you can disable buffer broadcasting using "
                 f"poptorch.Options.broadcastBuffers(False). The model writes to '{name}'.",
+                location=recorder.write_sites[memory].source,
+            )
+
+    def _store(self, name: str) -> None:
+        """Keep what `forward` wrote to a weight. Its readers, and the backward pass, get the value from before."""
+        recorder, (variable, memory) = self._recorder, self._bound[name]
+        if name in recorder.fixed_buffers:
+            raise Error(
+                f"The model reads '{name}' in Python and also changes it, so no two steps would run the same program. "
+                "Keep the value in tensors. For a batch norm, set a momentum.",
                 location=recorder.write_sites[memory].source,
             )
         graph, readers = recorder.graph, list(dict.fromkeys(variable.consumers))

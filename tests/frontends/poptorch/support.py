@@ -46,6 +46,12 @@ def replicated(replicas=1, accumulation=1, iterations=1):
     return options
 
 
+def group_weights(executor, size, *names):
+    """Give each group of `size` replicas, as far apart as can be, its own entry of these weights."""
+    settings = poptorch.CommGroupType.Orthogonal, size, poptorch.VariableRetrievalMode.OnePerGroup
+    executor.per_replica_params.update(dict.fromkeys(names, settings))
+
+
 def step_in_pytorch(model, optimizer, inputs, micro_batches=1):
     """Average the gradients of the micro-batches, and return their losses."""
     optimizer.zero_grad()
