@@ -42,6 +42,16 @@ def test_a_built_in_op_has_its_gradient():
     torch.testing.assert_close(model.weights[0].detach(), X - 0.5 * X.sign())
 
 
+def test_ctc_trains_with_both_of_its_outputs():
+    labels = torch.tensor([[1, 2]]), torch.tensor([6]), torch.tensor([2])
+    model = Function(lambda w: op("Ctc", w.log_softmax(-1), *labels, outputs=2, reduction="Sum"), batch(6)[0][:, None])
+    start = model.weights[0].detach().clone().requires_grad_()
+    (expected := F.ctc_loss(start.log_softmax(-1), *labels, reduction="sum")).backward()
+    loss, gradient = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=1))()
+    torch.testing.assert_close((loss, start - model.weights[0]), (expected, start.grad))
+    torch.testing.assert_close(gradient + start.softmax(-1), start.grad)
+
+
 def test_a_built_in_collective_takes_popart_s_group():
     gather = lambda x: op("ReplicatedAllGather", x, __collectiveCommGroup=[2, 2])  # noqa: E731
     assert on_device(gather, torch.arange(4.0), options=replicated(4)).tolist() == [0, 2, 1, 3, 0, 2, 1, 3]

@@ -31,10 +31,10 @@ def adam(state, gradient):
     )
 
 
-def train(update, stride, size, shard_over):
+def train(update, stride, size, shard_over, replicas=REPLICAS):
     """Return the weight and the optimizer's state. 15 elements need padding for every number of shards."""
     rng = np.random.default_rng(0)
-    ir = popxl.Ir("popdist" if popdist.isPopdistEnvSet() else REPLICAS)
+    ir = popxl.Ir("popdist" if popdist.isPopdistEnvSet() else replicas)
     group = ir.replica_grouping(stride, size)
     initial = rng.normal(size=(group.num_groups, 5, 3)).squeeze()
     with ir.main_graph, popxl.in_sequence():
@@ -57,8 +57,8 @@ def train(update, stride, size, shard_over):
         update(state, gradient)
     first = popdist.getReplicaIndexOffset()
     with popxl.Session(ir, "ipu_hw") as session:
-        for batch in rng.normal(size=(STEPS, REPLICAS, 4, 5)):
-            session.run({stream: batch[first : first + ir.instance_replication_factor]})
+        for batch in rng.normal(size=(STEPS, replicas, 4, 5)):
+            session.run({stream: batch[first : first + ir.instance_replication_factor].squeeze()})
     result = np.stack([session.get_tensor_data(variable) for variable in variables])
     assert not np.isclose(result[0], initial).any()
     return result.tobytes()
@@ -75,6 +75,10 @@ def unsharded():
 
 def test_in_one_process(unsharded):
     assert train_all(sharded=True) == unsharded
+
+
+def test_the_same_code_runs_on_one_replica():
+    assert train(adam, 1, 1, 1, replicas=1) == train(adam, 1, 1, 0, replicas=1)
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "poprun"])

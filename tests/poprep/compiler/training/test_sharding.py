@@ -6,6 +6,7 @@ import pytest
 import popart
 from poprep.testing import assert_same_on_ranks
 from tests.poprep.compiler.training.sessions import (
+    Model,
     Trainer,
     chain,
     options,
@@ -97,6 +98,18 @@ def test_each_group_trains_its_own_weights(locations):
     gradient = model.weights["b"] * (inputs["xb"] ** 2).reshape(2, 2, 2, 7).sum((0, 1))
     np.testing.assert_allclose(trainer.state()["Accl1___b"], gradient, rtol=1e-6)
     np.testing.assert_allclose(trainer.state()["b"], model.weights["b"] - 0.1 * gradient, atol=1e-6)
+
+
+def test_clipping_a_grouped_weight_with_a_shared_one_takes_the_norm_of_all_groups():
+    builder, own = popart.Builder(), popart.VariableSettings(popart.CommGroup(popart.CommGroupType.Ungrouped, 0))
+    a = builder.addInitializedInputTensor(np.zeros((2, 1), np.float32), own, "a")
+    b = builder.addInitializedInputTensor(np.zeros(1, np.float32), "b")
+    product = builder.aiOnnx.mul([builder.aiOnnx.add([a, b]), builder.addInputTensor("FLOAT", [1], "x")])
+    model = Model(builder, builder.aiGraphcore.identityloss([product], popart.ReductionType.Sum), {})
+    trainer = Trainer(model, popart.SGD({"defaultLearningRate": (1, True)}, CLIP), options(2))
+    trainer.run({"x": np.float32([[3], [5]])})
+    step = -np.concatenate([trainer.state()["a"][:, 0], trainer.state()["b"]])
+    np.testing.assert_allclose(step, np.array([3, 5, 8]) * 0.5 / 98**0.5, rtol=1e-6)
 
 
 def test_a_domain_must_divide_the_group():
