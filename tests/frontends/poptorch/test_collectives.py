@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+import popdist.poptorch
 import poprep
 import poptorch
+from poprep.testing import run_on_ranks
 from poptorch import collectives as C
 from tests.frontends.poptorch.support import Function, group_weights, on_device, replicated
 
@@ -100,3 +102,13 @@ def test_a_report_counts_the_collectives_of_forward():
 def test_a_mistake_is_named(forward, message):
     with pytest.raises((poptorch.Error, AssertionError), match=message):
         on_device(forward, torch.ones(6), options=replicated(2))
+
+
+def gather_as_instance():
+    x = torch.full((2,), 10.0 * poprep.rank())
+    return on_device(lambda x: C.all_gather(x + C.replica_index()), x, options=popdist.poptorch.Options()).tolist()
+
+
+@pytest.mark.slow
+def test_the_replicas_of_all_instances_take_part():
+    assert run_on_ranks(gather_as_instance, 2, launcher="poprun", replicas=4, timeout=280) == [[0, 1, 12, 13] * 2] * 2
