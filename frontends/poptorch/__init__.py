@@ -10,6 +10,7 @@ It needs PyTorch 2.13 or newer: `pip install torch`.
 
 import poprep
 from poptorch import _impl as _impl
+from poptorch import collectives as collectives
 from poptorch import enums as enums
 from poptorch import ops as ops
 from poptorch import optim as optim
