@@ -11,7 +11,10 @@ from ipusim.formats import Overflow
 from ipusim.types import Shape, TensorType
 from poprep_collectives import Grouping
 
-Role = Literal["weight", "optimizer_state", "accumulator", "hyperparameter", "loss_scale", "seed", "rng_state"]
+Role = Literal[
+    "weight", "optimizer_state", "accumulator", "hyperparameter", "loss_scale", "seed", "rng_state", "other_state"
+]
+"""Only checkpoints use "other_state": for a weight of the Program that its model's `state_dict` lacks."""
 
 
 @dataclass(frozen=True)

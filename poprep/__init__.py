@@ -13,6 +13,7 @@ from poprep_collectives.launcher import owning_launch
 
 if TYPE_CHECKING:
     from ipusim.types import TensorType
+    from poprep.checkpoints.host_random import host_random_state
     from poprep.checkpoints.interchange import read_checkpoint, write_checkpoint
     from poprep.checkpoints.loading import load_checkpoint
     from poprep.checkpoints.manager import CheckpointManager
@@ -32,6 +33,7 @@ __all__ = [
     "DamagedFileError",
     "TensorType",
     "executable_info",
+    "host_random_state",
     "load_checkpoint",
     "preempted",
     "rank",
@@ -49,6 +51,7 @@ _EXPORTS = {
     "DamagedFileError": "poprep.files.atomic",
     "TensorType": "ipusim.types",
     "executable_info": "poprep.session.identity",
+    "host_random_state": "poprep.checkpoints.host_random",
     "load_checkpoint": "poprep.checkpoints.loading",
     "preempted": "poprep.job.preemption",
     "read_checkpoint": "poprep.checkpoints.interchange",

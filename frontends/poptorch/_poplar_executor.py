@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 from poprep.onnx.marks import Sharing
 from poprep.session import SessionCore
+from poprep.session.protocol import ModelState
 from poptorch import optim
 from poptorch._arguments import Arguments
 from poptorch._blocks import module_repr
@@ -298,6 +299,11 @@ class PoplarExecutor:
             elif runner.compiled.is_attached:
                 runner.refresh(everything=True)
         return runner.compiled.core
+
+    def __poprep_model__(self) -> ModelState:
+        from poptorch._executing.model_state import model_state  # It loads h5py, which only checkpoints need.
+
+        return model_state(self._runner())
 
     def __getattr__(self, attr: str, /) -> Any:
         if "_model" not in vars(self):

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from poprep.checkpoints import background
+from poprep.checkpoints.extras import GROUP, Extras
 from poprep.checkpoints.metadata import EncodedMetadata, decoded_metadata
-from poprep.checkpoints.source import Listed, Source
+from poprep.checkpoints.source import Listed, Source, tied_names
 from poprep.files.container import Container, FileName, Stored, Writer, dataset_path, piece_length, writing
 from poprep.files.container.writer import Stretch
 from poprep.files.dtypes import is_finite
@@ -24,18 +27,24 @@ class CheckpointWriter:
         self._writer, self.partial_file = writer, writer.partial_file
         self.listed: dict[str, Listed] = {}
         self.has_frozen_weights = False
-        self.run: int | None = None
-        """See `CheckpointFile.run`."""
+        self.facts: dict[str, Any] = {}
+        """The manifest's optional keys, such as `run`. Those whose value is None are left out."""
         self.non_finite: set[str] = set()
         """The tensors so far that have a NaN or an infinity. Frozen ones do not count: masks often have infinities."""
 
     def declare(self, name: str, listed: Listed) -> None:
-        """Make room for a tensor."""
+        """Make room for a tensor. Further names of a tied one need none, and go straight into `listed`."""
         self.listed[name], stored = listed, listed.stored
         self._writer.reserve(_dataset(name), stored.shape, stored.dtype)
         if listed.per_replica and (grouping := listed.grouping):
             whole = stored.shape[1:] if grouping.count > 1 else stored.shape
             self._writer.reserve(_dataset(name, True), (grouping.replicas, *whole), stored.dtype)
+
+    def add_extras(self, extras: Extras) -> None:
+        """Write the states of the run's other objects."""
+        for dataset, read in extras.arrays.items():
+            self._writer.add(dataset, read())
+        self.facts |= extras.listing()
 
     def write(self, name: str, start: int, piece: np.ndarray, per_replica: bool = False) -> None:
         """Write from the flat index `start` of a tensor, or of all replicas' values of it. Any thread may do so."""
@@ -49,6 +58,7 @@ class CheckpointWriter:
         return {
             name: [reserved[_dataset(name, each)].stored.offset for each in (False, True)[: 1 + listed.per_replica]]
             for name, listed in self.listed.items()
+            if _dataset(name) in reserved
         }
 
     def record(self, name: str, per_replica: bool, stretch: Stretch, was_finite: bool) -> None:
@@ -80,8 +90,7 @@ def writing_checkpoint(path: FileName, metadata: EncodedMetadata, replicas: int 
             "non_finite": sorted(checkpoint.non_finite),
             "metadata": metadata.json,
         }
-        if checkpoint.run is not None:
-            writer.contents["run"] = checkpoint.run
+        writer.contents |= {key: value for key, value in checkpoint.facts.items() if value is not None}
 
 
 def encoded_listing(listed: dict[str, Listed], replicas: int | None) -> dict[str, Any]:
@@ -92,7 +101,10 @@ def encoded_listing(listed: dict[str, Listed], replicas: int | None) -> dict[str
         | ({"optimizer": x.optimizer} if x.optimizer else {})
         | ({} if x.scale is None else {"scale": x.scale})
         | ({"frozen": True} if x.frozen else {})
-        for name, x in listed.items()
+        | ({"entry": x.entry} if x.entry else {})
+        | ({"tied": others} if others else {})
+        for name, others in tied_names(listed).items()
+        for x in [listed[name]]
     }
     return {"replicas": replicas, "groupings": [x.assignment for x in groupings], "variables": variables}
 
@@ -108,6 +120,10 @@ def decoded_listing(
         grouping = None if entry["grouping"] is None else groupings[entry["grouping"]]
         optimizer, frozen, scale = entry.get("optimizer"), entry.get("frozen", False), entry.get("scale")
         listed[name] = Listed(entry["role"], array, grouping, name in per_replica, optimizer, frozen, scale)
+        if "entry" in entry:
+            listed[name] = replace(listed[name], entry=tuple(entry["entry"]))
+        if "tied" in entry:
+            listed |= dict.fromkeys([name, *entry["tied"]], replace(listed[name], tie=name))
     return listed
 
 
@@ -123,6 +139,8 @@ class CheckpointFile(Source):
             self.listed = decoded_listing(manifest, stored, per_replica)
             self.replicas = manifest["replicas"]
             self.has_frozen_weights = manifest.get("has_frozen_weights", False)
+            self.has_whole_model = manifest.get("has_whole_model", self.replicas is None)
+            self.only = manifest.get("only")
             self.run: int = manifest.get("run", 0)
             """In a manager's folder, the first step that this file's run saved. It tells the runs apart."""
 
@@ -131,6 +149,14 @@ class CheckpointFile(Source):
         """What was given as `metadata` when the file was saved."""
         with self.container.parsing():
             return decoded_metadata(self.container.manifest["metadata"], self.container.read)
+
+    @cached_property
+    def extras(self) -> Extras:
+        """What was given as `extras` when the file was saved."""
+        container = self.container
+        arrays = {path: partial(container.read, path) for path in container.datasets if path.startswith(f"{GROUP}/")}
+        with container.parsing():
+            return Extras(**container.manifest.get(GROUP, {}), arrays=dict(arrays))
 
     @property
     def non_finite(self) -> list[str]:
@@ -141,15 +167,15 @@ class CheckpointFile(Source):
 
     def read(self, name: str) -> np.ndarray:
         """Return a new array. If it fails its checksum, raise `DamagedFileError`."""
-        return self.container.read(_dataset(name))
+        return self.container.read(self._dataset(name))
 
     def per_replica(self, name: str) -> np.ndarray | None:
         """Return every replica's value, or None if the members of each group were equal."""
-        return self.container.read(_dataset(name, True)) if self.listed[name].per_replica else None
+        return self.container.read(self._dataset(name, True)) if self.listed[name].per_replica else None
 
     def read_part(self, name: str, start: int, out: np.ndarray, per_replica: bool = False) -> None:
         """Read only the bytes that go into `out`. The whole file is verified first, unless it has been."""
-        self.container.read_part(_dataset(name, per_replica), start, out)
+        self.container.read_part(self._dataset(name, per_replica), start, out)
 
     def fingerprint(self, names: Collection[str]) -> dict[str, str]:
         """Give the manifest's checksum, which covers those of all tensors."""
@@ -166,6 +192,9 @@ class CheckpointFile(Source):
     def close(self) -> None:
         """Close the file."""
         self.container.close()
+
+    def _dataset(self, name: str, per_replica: bool = False) -> str:
+        return _dataset(self.listed[name].tie or name, per_replica)
 
     def __repr__(self) -> str:
         return f"<checkpoint {self.label} of {len(self)} tensors>"

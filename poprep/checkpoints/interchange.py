@@ -16,9 +16,14 @@ from poprep.checkpoints import background
 from poprep.checkpoints.checkpoint_file import CheckpointFile, CheckpointWriter, open_checkpoint, writing_checkpoint
 from poprep.checkpoints.formats.npz_file import NpzFile
 from poprep.checkpoints.formats.npz_file import write_as_npz as write_as_npz
-from poprep.checkpoints.formats.safetensors_file import INDEX_SUFFIX, SafetensorsFile, write_as_safetensors
+from poprep.checkpoints.formats.safetensors_file import (
+    INDEX_SUFFIX,
+    SafetensorsFile,
+    fits_in_header,
+    write_as_safetensors,
+)
 from poprep.checkpoints.metadata import EncodedMetadata
-from poprep.checkpoints.source import Listed, MappingSource, Source, listing_of, role_by_name, tensor_in
+from poprep.checkpoints.source import Listed, MappingSource, Source, listing_of, role_by_name, tensor_in, tied_names
 from poprep.files.atomic import FileName, local_path, scratch_beside
 from poprep.files.container import Container, Kind, dataset_path
 from poprep.files.formats import format_in
@@ -97,20 +102,24 @@ def write_checkpoint(path: FileName, tensors: Mapping[str, Any], metadata: Any =
 
     Each tensor is asked for once, and let go of before the next, so a mapping that reads on demand can be larger than
     memory. A tensor for several replica groups has a first axis for them. If `tensors` is what `read_checkpoint`
-    returned, roles, groups and each replica's values are kept too. `path` is replaced only once the new file is whole.
-    A name that ends in .safetensors, .safetensors.index.json or .npz chooses that format.
+    returned, roles, groups, extras and each replica's values are kept too. `path` is replaced only once the new file
+    is whole. A name that ends in .safetensors, .safetensors.index.json or .npz chooses that format.
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors is a mapping from name to array, not {type(tensors).__name__}.")
     background.join()  # An earlier save of this path must not finish last.
     replicas = tensors.replicas if isinstance(tensors, Source) else None
     with writing_as_named(path, EncodedMetadata(metadata), replicas) as checkpoint:
-        for name in tensors:
-            if isinstance(tensors, Source):
+        if isinstance(tensors, Source):
+            checkpoint.facts = {"only": tensors.only, "has_whole_model": tensors.has_whole_model or None}
+            checkpoint.add_extras(tensors.extras)
+            for name, others in tied_names(tensors.listed).items():
                 checkpoint.add(name, tensors.listed[name], tensors[name], tensors.per_replica(name))
-            else:
-                checkpoint.add(name, listing_of(name, value := tensor_in(tensors, name)), value)
-                del value
+                checkpoint.listed |= {other: tensors.listed[other] for other in others}
+            return
+        for name in tensors:
+            checkpoint.add(name, listing_of(name, value := tensor_in(tensors, name)), value)
+            del value
 
 
 @contextmanager
@@ -147,6 +156,8 @@ def left_behind(tensors: Source, format: Format) -> list[str]:
         lost.append("the metadata")
     if format != "safetensors" and any(listed.optimizer for listed in tensors.listed.values()):
         lost.append("the optimizer's kind and scale")
+    if format != "safetensors" or not fits_in_header(tensors.extras):
+        lost += [f"the extra {name!r}" for name in tensors.extras.names]
     return lost + [f"the other replicas' values of {name!r}" for name, x in tensors.listed.items() if x.per_replica]
 
 

@@ -20,6 +20,8 @@ from poprep.checkpoints.matching import Regroup, Request
 from poprep.checkpoints.metadata import from_inline, inline
 from poprep.checkpoints.saving import save
 from poprep.checkpoints.selection import Only, Rename
+from poprep.checkpoints.stateful import GivenExtras, checked
+from poprep.checkpoints.target import constant_variables, place_of
 from poprep.files.atomic import DamagedFileError, FileName, local_path, remove_leftovers
 from poprep.files.container import stamp_of
 from poprep.job.agreement import agree, exchange
@@ -90,7 +92,16 @@ class CheckpointManager:
         found = Health(numbered_files(self.folder), self._constant).best(*self.best)
         return found and found[0]
 
-    def save(self, session: Any, step: int, metadata: Any = None, *, wait: bool = True) -> Path:
+    def save(
+        self,
+        session: Any,
+        step: int,
+        metadata: Any = None,
+        *,
+        wait: bool = True,
+        only: Only = None,
+        extras: GivenExtras = None,
+    ) -> Path:
         """Save like `save_checkpoint`, and only then delete the files that are no longer kept. Return the new path.
 
         It warns if a value is not finite. After `restore` went back to an earlier step, the steps that this run has
@@ -101,7 +112,7 @@ class CheckpointManager:
             raise popart_exception(f"The step is {step}, but must be 0 or more.")
         core, folder = core_of(session), self.folder.absolute()  # The program may change directory meanwhile.
         run = _runs.get(core, {}).get(folder.resolve()) or self._run or _Run(step)
-        self._constant = _constant_variables(core)
+        self._constant = constant_variables(core)
 
         def prepare() -> list[str]:
             if self.best:
@@ -116,7 +127,7 @@ class CheckpointManager:
                 raise popart_exception(f"Cannot keep checkpoints in '{self.folder}': {error}.") from None
 
         tidy = partial(self._tidy, folder, run.mark, step)
-        self._writing = save(core, self.path(step), metadata, wait, prepare, tidy, run.mark)
+        self._writing = save(session, self.path(step), metadata, wait, only, extras, prepare, tidy, run.mark)
         self._join(core, run)
         return self.path(step)
 
@@ -128,7 +139,7 @@ class CheckpointManager:
 
     def restore(
         self,
-        session: Any,
+        target: Any,
         step: int | None = None,
         strict: bool = True,
         rename: Rename = None,
@@ -136,6 +147,7 @@ class CheckpointManager:
         only: Only = None,
         cast: bool = False,
         regroup: Regroup = None,
+        extras: GivenExtras = None,
     ) -> tuple[int, Any] | None:
         """Load `step`, by default the latest sound, finite one. Return it and its metadata, or None if there is none.
 
@@ -145,15 +157,15 @@ class CheckpointManager:
         if isinstance(step, bool | np.bool_):
             raise TypeError(f"The step must be a whole number, but it is {step}. Did you mean strict={step}?")
         step = None if step is None else operator.index(step)
-        core, request = core_of(session), Request(strict, rename, only, cast, regroup)
-        distribution, faults = core.distribution, ""
+        (core, distribution), request, faults = place_of(target), Request(strict, rename, only, cast, regroup), ""
+        checked(extras)  # Now, although the first run has nothing to restore.
         agree(distribution, _RESTORE, {"the step": str(step)}, "Every rank must restore the same step.")
         background.join()
         files = jointly(distribution, _RESTORE, lambda: numbered_files(self.folder), once=True) or []
         names = dict(exchange(distribution, [(n, path.name) for n, path in files], _RESTORE)[distribution.ranks[0]])
         if step is not None and step not in names:
             raise popart_exception(f"'{self.folder}' has no checkpoint of step {step}. Its steps are {list(names)}.")
-        self._constant = _constant_variables(core)
+        self._constant = constant_variables(core) if core else set()
         health, diverged = Health(files, self._constant), []
         for found in reversed(names) if step is None else [step]:
             path = self.folder / names[found]
@@ -163,7 +175,7 @@ class CheckpointManager:
                 diverged.append(found)
                 continue
             try:
-                metadata = load(session, path, request)
+                metadata = load(target, path, request, extras)
             except DamagedFileError as error:
                 if step is not None:
                     raise
@@ -173,8 +185,9 @@ class CheckpointManager:
                 background.warn(f"Restored step {found}, because later files are damaged or not finite:{faults}")
             if bad:
                 background.warn(_non_finite(f"The restored step {found}", bad))
-            run = jointly(distribution, _RESTORE, partial(_resumed, core, found, files), once=True)
-            self._join(core, run or _Run(found))
+            if core:
+                run = jointly(distribution, _RESTORE, partial(_resumed, core, found, files), once=True)
+                self._join(core, run or _Run(found))
             return found, metadata
         if diverged:
             raise popart_exception(
@@ -247,12 +260,6 @@ class CheckpointManager:
 def _resumed(core: SessionCore, step: int, files: list[tuple[int, Path]]) -> _Run:
     later = {path.absolute(): stamp_of(path) for other, path in files if other > step and path.exists()}
     return _Run(run_of(dict(files)[step]) or 0, weakref.ref(core), step, files[-1][0], later)
-
-
-def _constant_variables(core: SessionCore) -> set[str]:
-    """Those that no run writes. One in a remote buffer counts as written, since offsets can be computed."""
-    written = {name for entry in core.program.entries.values() for name in entry.writes}
-    return {name for name, variable in core.program.variables.items() if name not in written and not variable.remote}
 
 
 def _is_from_before(path: Path, moment: float) -> bool:

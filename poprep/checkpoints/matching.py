@@ -15,9 +15,10 @@ from ipusim.state import Variable
 from ipusim.types import UINT32, Shape
 from poprep.checkpoints.recipes import ByGroup, ByReplica, Recipe, Regrouped, Repeated, Reseeded
 from poprep.checkpoints.selection import Choice, Only, Rename, matches, selected, weight_of
-from poprep.checkpoints.source import Listed, Source
+from poprep.checkpoints.source import Listed, MappingSource, Source
 from poprep.checkpoints.target import Target
 from poprep.files.dtypes import is_real
+from poprep.job.agreement import describe
 
 Regroup = Mapping[str, int | None] | None
 
@@ -58,20 +59,32 @@ class _Difference(Exception):
 def match(source: Source, target: Target, request: Request) -> Match:
     """Decide what to load, or raise one error that lists every difference, with the remedies that fit them."""
     is_chosen, regroup = Choice(request.only), _checked_regroup(request.regroup)
-    names = selected(source, request.rename, is_chosen)
+    names: dict[str, str] = {}
     recipes: dict[str, Recipe] = {}
     differences: dict[str, tuple[str, str]] = {}
-    for name, old in names.items():
+    chosen = selected(source, request.rename, is_chosen)
+    needed_ties = {source.listed[old].tie for new, old in chosen.items() if target.holder_of(new) in target.variables}
+    for new, old in chosen.items():
+        name, tie = target.holder_of(new), source.listed[old].tie
+        if tie and tie in needed_ties and name not in target.variables:
+            continue
         try:
-            if recipe := _pair(source, old, name, target, request.cast, regroup):
+            if names.setdefault(name, old) != old:
+                _check_tie(source, names[name], old)
+            elif recipe := _pair(source, old, name, target, request.cast, regroup):
                 recipes[name] = recipe
         except _Difference as difference:
-            label = repr(old) if name == old else f"{old!r} (renamed {name!r})"
+            label = repr(old) if new == old else f"{old!r} (renamed {new!r})"
             differences[name] = f"{label} {difference.args[0]}", difference.args[1]
+            recipes.pop(name, None)
     for name, variable in target.variables.items():
-        if name not in names and is_chosen(name, variable.role) and not _may_lack(source, variable, target):
-            differences[name] = f"{name!r} is only in the session", _remedy_for_name(variable.role)
-    for name in _orphaned_state(recipes, differences, names, source, target):
+        if name not in names and target.is_chosen(name, is_chosen) and not _may_lack(source, variable, target):
+            differences[name] = f"{target.names_of(name)[0]!r} is only in the session", _remedy_for_name(variable.role)
+    try:
+        recipes |= _from_optimizer_dict(source, target, is_chosen, recipes)
+    except popart_exception as error:
+        differences["the optimizer"] = f"the optimizer's state does not fit. {error}", _FRESH_STATE
+    for name in _orphaned_state(recipes, differences, names, target):
         del recipes[name]
         differences[name] = f"{name!r} is of no use without the rest of its weight's state", _FRESH_STATE
 
@@ -97,22 +110,62 @@ def _pair(
     """Return how to load a tensor, or None if the session has no need of it."""
     listed, variable = source.listed[old], target.variables.get(name)
     is_needless = listed.role != "weight" and (not target.trains or weight_of(name, listed.role) in target.frozen)
-    if variable is None and is_needless:
+    if variable is None and (is_needless or listed.role == "other_state"):
         return None
+    is_unsaved = variable.role == "other_state" if variable else target.model and name in target.model.unsaved
+    if is_unsaved and not (variable and (listed.role == "other_state" or source.replicas)):
+        return None  # Files of other libraries often have buffers that the model now computes for itself.
     if listed.optimizer and target.optimizer and listed.optimizer != target.optimizer:
         raise _Difference(f"is state of {listed.optimizer}, but the optimizer is {target.optimizer}", _FRESH_STATE)
     if variable is None:
         _check_constant(source, old, name, target)
         return None
     axes = (axis for pattern, axis in regroup.items() if any(matches(pattern, x, listed.role) for x in (name, old)))
-    recipe = _recipe(source, old, variable, list(axes)[:1])
-    if listed.stored.dtype != variable.type.dtype and not (cast and is_real(listed.stored.dtype)):
+    if name in target.in_model and listed.stored.shape == variable.host_shape:  # A model has all groups in one tensor.
+        recipe: Recipe = ByGroup(source, old, variable)
+    else:
+        recipe = _recipe(source, old, variable, list(axes)[:1])
+    if listed.stored.dtype not in _own_dtypes(name, target) and not (cast and is_real(listed.stored.dtype)):
         raise _Difference(f"is {_types(listed, variable)}", _CAST if is_real(listed.stored.dtype) else _SAME_MODEL)
     if name in target.read_only:
         raise _Difference("is a read-only memmap in the session", _WRITABLE)
     if listed.scale and name in target.scales:
         recipe.factor = target.scales[name] / listed.scale
     return recipe
+
+
+def _own_dtypes(name: str, target: Target) -> list[np.dtype]:
+    """A model's 64-bit tensor is the same as the 32-bit one that a device makes of it."""
+    dtype = target.dtype_of(name)
+    is_wide = target.model and dtype.kind in "if" and dtype.itemsize == 8
+    return [dtype, target.variables[name].type.dtype, *([np.dtype(f"{dtype.kind}4")] if is_wide else [])]
+
+
+def _check_tie(source: Source, first: str, other: str) -> None:
+    """Two of the source's tensors are for one of the model's, so they must be equal."""
+    tie = source.listed[first].tie
+    if (tie is None or tie != source.listed[other].tie) and describe(source[first]) != describe(source[other]):
+        raise _Difference(f"differs from {first!r}, but the model ties the two", "Rename one of them to None.")
+
+
+def _from_optimizer_dict(
+    source: Source, target: Target, is_chosen: Choice, loaded: Collection[str]
+) -> dict[str, Recipe]:
+    """Return how to load optimizer state that the source has in PyTorch's layout, rather than as named tensors."""
+    optimizer = target.model.optimizer if target.model else None
+    wanted = [
+        name
+        for name, x in target.variables.items()
+        if (x.role == "loss_scale" or weight_of(name, x.role) in loaded) and target.is_chosen(name, is_chosen)
+    ]
+    if not (optimizer and wanted and _has_no_device_state(source) and source.extras.optimizer):
+        return {}
+    values = MappingSource(optimizer.values(source.extras.decode(source.extras.optimizer)))
+    return {name: ByGroup(values, name, target.variables[name]) for name in wanted if name in values}
+
+
+def _has_no_device_state(source: Source) -> bool:
+    return source.replicas is None and all(x.role != "optimizer_state" for x in source.listed.values())
 
 
 def _check_constant(source: Source, old: str, name: str, target: Target) -> None:
@@ -173,6 +226,12 @@ def _types(listed: Listed, variable: Variable) -> str:
 
 def _may_lack(source: Source, variable: Variable, target: Target) -> bool:
     """Other formats have no place for a seed, and only a session's checkpoint of version 2 has all frozen weights."""
+    if variable.role == "other_state" or (source.only and not target.is_chosen(variable.name, Choice(source.only))):
+        return True
+    if variable.name in target.in_model:
+        return not source.has_whole_model
+    if target.model and variable.role in ("optimizer_state", "loss_scale"):  # As PyTorch loads a bare `state_dict`.
+        return _has_no_device_state(source)
     if variable.name in target.frozen:
         return not source.has_frozen_weights
     return variable.role in _RANDOM_ROLES and source.replicas is None
@@ -183,7 +242,7 @@ def _remedy_for_name(role: str) -> str:
 
 
 def _orphaned_state(
-    recipes: Mapping[str, Recipe], differing: Collection[str], names: Collection[str], source: Source, target: Target
+    recipes: Mapping[str, Recipe], differing: Collection[str], names: Collection[str], target: Target
 ) -> list[str]:
     """Optimizer state that fits, but would mislead without its siblings, such as a step count beside zero moments.
 
@@ -195,14 +254,14 @@ def _orphaned_state(
         name
         for name, recipe in recipes.items()
         if (weight := weight_of(name, recipe.variable.role)) is not None
-        and weight in (unfit if source.listed[recipe.name].optimizer else incomplete)
+        and weight in (unfit if recipe.source.listed[recipe.name].optimizer else incomplete)
     ]
 
 
 def _notes(source: Source, recipes: Collection[Recipe]) -> list[str]:
     """Warnings about tensors that load, but not exactly as they were."""
     notes = []
-    if merged := [x for x in recipes if source.listed[x.name].per_replica and not x.per_replica]:
+    if merged := [x for x in recipes if x.source.listed[x.name].per_replica and not x.per_replica]:
         replicas = merged[0].variable.grouping.replicas
         notes.append(
             f"{source.label} has a value of {', '.join(repr(x.name) for x in merged)} for each of {source.replicas} "

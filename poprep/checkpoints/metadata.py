@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import os
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from ipusim.errors import popart_exception
 from poprep.files.dtypes import as_array, dtype_name, named_dtype
 from poprep.files.values import Decoder, Encoder
 
+_DICTS: dict[str, type] = {"Counter": Counter, "OrderedDict": OrderedDict}
+
 
 class EncodedMetadata:
     """Metadata as `json`, and `arrays` by the paths of their datasets. Bad values raise `popart_exception`."""
 
     def __init__(self, metadata: Any) -> None:
-        encoder = _MetadataEncoder("metadata")
+        encoder = MetadataEncoder("metadata")
         try:
             self.json, self.arrays = encoder.encode(metadata), encoder.arrays
         except RecursionError:
@@ -28,36 +31,55 @@ class EncodedMetadata:
 
 def decoded_metadata(encoded: Any, read: Callable[[str], np.ndarray]) -> Any:
     """Undo `EncodedMetadata`. `read` returns the array at a dataset's path."""
-    decoder = Decoder(read)
-    decoder.tags["$path"] = Path
-    return decoder.decode(encoded)
+    return MetadataDecoder(read).decode(encoded)
 
 
 def inline(metadata: Any) -> dict[str, Any]:
     """Return metadata as JSON alone, with its arrays in base 64."""
     encoded = EncodedMetadata(metadata)
-    arrays = {
-        dataset: [dtype_name(array.dtype), array.shape, base64.b64encode(array.tobytes()).decode()]
-        for dataset, array in encoded.arrays.items()
-    }
-    return {"metadata": encoded.json, "arrays": arrays}
+    return {"metadata": encoded.json, "arrays": inline_arrays(encoded.arrays)}
 
 
 def from_inline(encoded: dict[str, Any]) -> Any:
     """Undo `inline`."""
-
-    def read(dataset: str) -> np.ndarray:
-        dtype, shape, data = encoded["arrays"][dataset]
-        return np.frombuffer(base64.b64decode(data), named_dtype(dtype)).reshape(shape).copy()
-
-    return decoded_metadata(encoded["metadata"], read)
+    return decoded_metadata(encoded["metadata"], lambda dataset: read_inline(encoded["arrays"][dataset]))
 
 
-class _MetadataEncoder(Encoder):
+def inline_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, list[Any]]:
+    """Return each array as JSON."""
+    return {path: [dtype_name(x.dtype), x.shape, base64.b64encode(x.tobytes()).decode()] for path, x in arrays.items()}
+
+
+def read_inline(encoded: list[Any]) -> np.ndarray:
+    """Return a new array, given one value of `inline_arrays`."""
+    dtype, shape, data = encoded
+    return np.frombuffer(base64.b64decode(data), named_dtype(dtype)).reshape(shape).copy()
+
+
+class MetadataDecoder(Decoder):
+    """Undoes `MetadataEncoder`."""
+
+    def __init__(self, read: Callable[[str], np.ndarray]) -> None:
+        super().__init__(read)
+        self.tags["$path"] = Path
+
+    def decode(self, value: Any) -> Any:
+        """Return the value that parsed JSON stands for."""
+        result = super().decode(value)
+        return _DICTS[value["type"]](result) if type(value) is dict and value.keys() == {"$dict", "type"} else result
+
+
+class MetadataEncoder(Encoder):
+    """Also takes paths, tensors, and subclasses of the plain types."""
+
     def encode(self, value: Any) -> Any:
+        """Return `value` as what `json.dumps` takes."""
+        if type(value) in _DICTS.values():  # Earlier releases ignore the second key, and read a plain dict.
+            return {"$dict": [self.encode(list(pair)) for pair in value.items()], "type": type(value).__name__}
         return super().encode(as_array(value, "an array in the metadata") if isinstance(value, np.ndarray) else value)
 
     def encode_other(self, value: Any) -> Any:
+        """Encode what `Encoder` does not know."""
         # As in `json.dumps`, an enum or another subclass of these types stands for its plain value.
         for kind, plain in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
             if isinstance(value, kind):

@@ -17,12 +17,15 @@ from ipusim.state import Variable
 from poprep.checkpoints import background
 from poprep.checkpoints.background import BackgroundSave
 from poprep.checkpoints.checkpoint_file import CheckpointWriter
+from poprep.checkpoints.extras import Extras
 from poprep.checkpoints.gathering import CALL, ROOT, Piece, gather, replicas_differ
 from poprep.checkpoints.interchange import writing_as_named
 from poprep.checkpoints.metadata import EncodedMetadata
 from poprep.checkpoints.neighbours import Neighbours
+from poprep.checkpoints.selection import Choice, Only
 from poprep.checkpoints.source import Listed
-from poprep.checkpoints.target import Target, target_of
+from poprep.checkpoints.stateful import GivenExtras, checked, collected
+from poprep.checkpoints.target import Target, constant_variables, target_of
 from poprep.files.atomic import FileName
 from poprep.files.container import Stored
 from poprep.job.agreement import agree
@@ -32,7 +35,15 @@ from poprep.session import SessionCore, core_of
 from poprep_collectives.participants import check_reachable
 
 
-def save_checkpoint(session: Any, path: FileName, metadata: Any = None, *, wait: bool = True) -> BackgroundSave | None:
+def save_checkpoint(
+    session: Any,
+    path: FileName,
+    metadata: Any = None,
+    *,
+    wait: bool = True,
+    only: Only = None,
+    extras: GivenExtras = None,
+) -> BackgroundSave | None:
     """Write the session's state, replacing `path` only once the new file is whole. Every rank must call this.
 
     Only rank 0 needs to see `path`. A failure raises `popart_exception` on every rank, and leaves the old file whole.
@@ -42,15 +53,20 @@ def save_checkpoint(session: Any, path: FileName, metadata: Any = None, *, wait:
         metadata: whatever `json.dumps` takes, and bytes, paths, arrays and tensors. Rank 0's is kept.
         wait: if False, take a snapshot, write it in the background, and return an object with a `wait()` method. An
             error is then raised by `wait()` or by the next save, or else reported at exit with status 1.
+        only: "weights", or patterns such as ["*lora_*"], which keep those weights, their optimizer state and the seed.
+        extras: objects with `state_dict` and `load_state_dict` by name, such as a data loader, a scheduler, the
+            optimizer and `poprep.host_random_state`. Where instances differ, each one's state is kept.
     """
-    return save(core_of(session), path, metadata, wait)
+    return save(session, path, metadata, wait, only, extras)
 
 
 def save(
-    core: SessionCore,
+    session: Any,
     path: FileName,
     metadata: Any,
     wait: bool,
+    only: Only,
+    extras: GivenExtras,
     before: Callable[[], list[str]] = list,
     after: Callable[[], list[str]] = list,
     run: int | None = None,
@@ -59,7 +75,9 @@ def save(
 
     `run` marks the file as part of a run: see `CheckpointFile.run`.
     """
-    distribution, target = core.distribution, target_of(core)
+    core, choice, objects = core_of(session), Choice(only), checked(extras)
+    distribution, target = core.distribution, target_of(session, core)
+    patterns = None if only is None else choice.patterns
     if target.constant_weights and not any(variable.role == "weight" for variable in target.variables.values()):
         raise popart_exception(
             "This session's weights are constants, so it has none to save. Create it with "
@@ -69,21 +87,23 @@ def save(
         with translated_errors():
             check_reachable(range(distribution.layout.ranks), CALL)
     with core.weights.lock, ExitStack() as stack:  # A run on another thread would mix its messages with ours.
-        facts = {"the file": os.fsdecode(path), "wait": str(bool(wait))}
-        agree(distribution, CALL, facts, "The ranks write one file together: give all the same name and `wait`.")
+        facts = {"the file": os.fsdecode(path), "wait": str(bool(wait)), "only": repr(patterns)}
+        agree(distribution, CALL, facts, "The ranks write one file together: give all the same arguments.")
         background.settle(distribution, CALL)
+        names = _chosen(core, target, choice)
         encoded = jointly(distribution, CALL, lambda: EncodedMetadata(metadata))
-        snapshot = core.weights.snapshot(list(core.saved_variables), CALL, lasting=not wait)
-        snapshot |= {name: Rows.of(value[None], distribution.layout.per_rank) for name, value in core.frozen.items()}
+        states = collected(distribution, CALL, objects, target.model)
+        snapshot = _snapshot(core, target, names, lasting=not wait)
         notes = jointly(distribution, CALL, before, once=True) or []
         output = _Output(core, target)
         stack.enter_context(output.file)
         stack.enter_context(output.neighbours)
-        jointly(distribution, CALL, lambda: output.open(path, encoded, run), once=True)
+        optional = {"run": run, "only": patterns, "has_whole_model": True if target.model else None}
+        jointly(distribution, CALL, lambda: output.open(path, encoded, states, optional), once=True)
         if not wait and distribution.layout.ranks > 1:
             output.neighbours.connect(output.checkpoint)
-        for name, variable in target.variables.items():
-            output.add(variable, snapshot.pop(name))
+        for name in names:
+            output.add(target.variables[name], snapshot.pop(name))
         jointly(distribution, CALL, output.check)
         output.neighbours.share_offsets(output.checkpoint)
 
@@ -105,6 +125,34 @@ def save(
         return BackgroundSave(distribution)
 
 
+def _chosen(core: SessionCore, target: Target, choice: Choice) -> list[str]:
+    """Return the variables to save. What belongs to no weight is needed to resume whichever weights are chosen."""
+    for pattern in choice.patterns if target.variables else ():
+        if not any(target.is_chosen(name, Choice(pattern)) for name in target.variables):
+            raise popart_exception(
+                f"`only` has {pattern!r}, which matches no tensor of this session. Its first is "
+                f"{next(iter(target.variables))!r}; a * stands for any text."
+            )
+    constant, resumes = constant_variables(core), "weights" not in choice.patterns
+    return [
+        name
+        for name, x in target.variables.items()
+        if target.is_chosen(name, choice) or (resumes and x.role not in ("weight", "optimizer_state"))
+        if x.role != "other_state" or name not in constant
+    ]
+
+
+def _snapshot(core: SessionCore, target: Target, names: list[str], lasting: bool) -> dict[str, Rows]:
+    snapshot = core.weights.snapshot([name for name in names if name not in target.frozen], CALL, lasting)
+    constants = core.frozen
+    for name in (name for name in names if name in target.frozen):
+        if target.model and name in target.in_model:
+            value = target.model.tensors[target.names_of(name)[0]].read()
+            constants[name] = value.copy() if lasting else np.require(value, requirements="C")
+        snapshot[name] = Rows.of(constants[name][None], core.distribution.layout.per_rank)
+    return snapshot
+
+
 class _Output:
     """Takes a session's variables to the file, which rank 0 makes.
 
@@ -123,18 +171,28 @@ class _Output:
     def writers(self) -> set[int]:
         return {ROOT} | self.neighbours.ranks
 
-    def open(self, path: FileName, metadata: EncodedMetadata, run: int | None) -> None:
+    def open(self, path: FileName, metadata: EncodedMetadata, extras: Extras, facts: dict[str, Any]) -> None:
         self.checkpoint = self.file.enter_context(writing_as_named(path, metadata, self._core.program.replicas))
-        self.checkpoint.has_frozen_weights, self.checkpoint.run = True, run
+        self.checkpoint.has_frozen_weights, self.checkpoint.facts = True, facts
+        self._attempt(lambda checkpoint: checkpoint.add_extras(extras))
 
     def add(self, variable: Variable, rows: Rows) -> None:
-        core, name, is_frozen = self._core, variable.name, variable.name in self._target.frozen
+        core, target, is_frozen = self._core, self._target, variable.name in self._target.frozen
+        name, *tied = target.names_of(variable.name)
         per_replica = not is_frozen and replicas_differ(core.distribution, variable, rows)
-        optimizer = self._target.optimizer if variable.role == "optimizer_state" else None
-        stored = Stored(variable.host_shape, variable.type.dtype)
-        scale = self._target.scales.get(name)
-        listed = Listed(variable.role, stored, variable.grouping, per_replica, optimizer, is_frozen, scale)
+        listed = Listed(
+            variable.role,
+            Stored(variable.host_shape, target.dtype_of(variable.name)),
+            variable.grouping,
+            per_replica,
+            optimizer=target.optimizer if variable.role == "optimizer_state" else None,
+            frozen=is_frozen,
+            scale=target.scales.get(name),
+            entry=target.model.optimizer.entries.get(name) if target.model and target.model.optimizer else None,
+            tie=name if tied else None,
+        )
         self._attempt(lambda checkpoint: checkpoint.declare(name, listed))
+        self._attempt(lambda checkpoint: checkpoint.listed.update(dict.fromkeys(tied, listed)))
         if own := gather(core.distribution, variable, rows, per_replica, self.writers, partial(self._write, name)):
             self._waiting.append((variable, rows, own))
 
@@ -157,8 +215,9 @@ class _Output:
         """Let go of each variable as soon as it is written."""
         while self._waiting and not self._error:
             variable, rows, pieces = self._waiting.popleft()
+            name, dtype = self._target.names_of(variable.name)[0], self._target.dtype_of(variable.name)
             for piece in pieces:
-                yield variable.name, piece, piece.cut_from(rows, variable.type.dtype)
+                yield name, piece, piece.cut_from(rows, variable.type.dtype).astype(dtype, copy=False)
 
     def _write(self, name: str, piece: Piece, array: np.ndarray) -> None:
         self._attempt(lambda checkpoint: checkpoint.write(name, piece.start, array, piece.per_replica))

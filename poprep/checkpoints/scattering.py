@@ -19,16 +19,17 @@ import numpy as np
 from ipusim.engine.rows import Rows, Sharing
 from ipusim.errors import popart_exception
 from ipusim.state import Variable
+from poprep.checkpoints.extras import Extras
 from poprep.checkpoints.interchange import open_tensors
 from poprep.checkpoints.matching import Match, Request, match
 from poprep.checkpoints.metadata import from_inline, inline
 from poprep.checkpoints.source import Source
 from poprep.checkpoints.target import Target
-from poprep.files.atomic import FileName, Result, local_path
+from poprep.files.atomic import FileName, local_path
 from poprep.files.container import piece_length, stamp_of
 from poprep.job.agreement import agree, exchange
 from poprep.job.distribution import Distribution, translated_errors
-from poprep.job.together import jointly
+from poprep.job.together import Result, jointly
 
 CALL = "load_checkpoint"
 
@@ -51,6 +52,7 @@ class Scattering:
         self._distribution, self._target = distribution, target
         self._rank, self._root = distribution.layout.rank, distribution.ranks[0]
         source, is_same = self._open(stack, given)
+        self._source = source
         access = self._exchange("same" if is_same else "own" if source is not None else "none")
         self._sharers = [rank for rank, kind in access.items() if kind == "same"]
         self._receivers = [rank for rank, kind in access.items() if kind == "none"]
@@ -85,6 +87,16 @@ class Scattering:
 
         self._jointly(fill)
         return Rows(data.reshape(sharing.count, *variable.type.shape), sharing)
+
+    def extras(self, read: Callable[[Source], Extras]) -> tuple[Extras, str]:
+        """Return what `read` gives for this rank's source, or else for the first rank's, and that source's label."""
+        source = self._source
+        found = self._jointly(lambda: None if source is None else (read(source), source.label))
+        if self._receivers:
+            told = self._exchange([found[0].inline(), found[1]] if found and self._rank == self._root else None)
+            found = found or (Extras.from_inline(told[self._root][0]), told[self._root][1])
+        assert found
+        return found
 
     def _open(self, stack: ExitStack, given: FileName | Mapping[str, Any]) -> tuple[Source | None, bool]:
         """Return this rank's source, if it has one, and whether that is the first rank's very file."""
@@ -128,7 +140,7 @@ class Scattering:
 
         def describe() -> dict[str, str]:
             how = [(name, x.name, type(x).__name__, getattr(x, "axis", None)) for name, x in recipes.items()]
-            needed = [recipe.name for recipe in recipes.values()]
+            needed = [recipe.name for recipe in recipes.values() if recipe.source is source]
             contents = source.fingerprint(needed) if source is not None and compare_contents else {}
             return {"what to load": repr(how)} | contents
 

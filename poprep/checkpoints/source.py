@@ -12,6 +12,7 @@ from typing_extensions import Self
 
 from ipusim.errors import popart_exception
 from ipusim.state import Role
+from poprep.checkpoints.extras import Extras
 from poprep.checkpoints.origins import mark_array, marked_name, origin_of
 from poprep.compiler import reserved
 from poprep.files.container import Stored
@@ -48,11 +49,25 @@ class Listed:
     """It was a constant of the session."""
     scale: float | None = None
     """For optimizer state, the factor that it carries because of loss or velocity scaling, if that was recorded."""
+    entry: tuple[int, str] | None = None
+    """For optimizer state, the parameter's number and the key under which the optimizer's `state_dict` has it."""
+    tie: str | None = None
+    """The names of a tied weight all have the same text here. In a file it is the name that holds the value."""
 
     @property
     def describes_optimizer(self) -> bool:
         """Whether it says something of an optimizer that the tensor's name and value do not."""
         return bool(self.optimizer or self.scale)
+
+
+def tied_names(listed: Mapping[str, Listed]) -> dict[str, list[str]]:
+    """Return the first name of every tensor, with its further names."""
+    firsts: dict[str, str] = {}
+    names: dict[str, list[str]] = {}
+    for name, x in listed.items():
+        first = name if x.tie is None else firsts.setdefault(x.tie, name)
+        names[first] = [*names[first], name] if first in names else []
+    return names
 
 
 class Source(Mapping[str, np.ndarray]):
@@ -67,6 +82,10 @@ class Source(Mapping[str, np.ndarray]):
     """Equal on two ranks only if they have the very same file open. None if there is no file."""
     has_frozen_weights = False
     """It was saved from a session, by a release that saves frozen weights."""
+    has_whole_model = True
+    """False if it was saved from a session without its model's description, and so lacks the unused tensors."""
+    only: list[str] | None = None
+    """If a part of a session was saved, the patterns that chose it."""
     _latest: tuple[str, np.ndarray] | None = None
 
     @abstractmethod
@@ -77,6 +96,11 @@ class Source(Mapping[str, np.ndarray]):
     def metadata(self) -> Any:
         """What was saved beside the tensors, or None."""
         return None
+
+    @property
+    def extras(self) -> Extras:
+        """The states of the run's other objects."""
+        return Extras()
 
     def per_replica(self, name: str) -> np.ndarray | None:
         """Return every replica's value, or None if the members of each group were equal."""

@@ -76,6 +76,23 @@ def as_array(value: Any, label: str) -> np.ndarray:
         raise popart_exception(f"Cannot use {label}, of {kind}. Make it an array of numbers or text.") from None
 
 
+def import_torch() -> Any:
+    """Return the module `torch`, or raise `popart_exception` if it is not installed."""
+    try:
+        import torch
+    except ImportError:
+        raise popart_exception("PyTorch's files and tensors need PyTorch: pip install 'poprep[torch]'.") from None
+    return torch
+
+
+def as_tensor(array: np.ndarray) -> Any:
+    """Return a torch tensor. It shares the array's memory, if that can be written to."""
+    torch, array = import_torch(), np.require(array, requirements=["C", "W"])
+    if array.dtype in EXTENDED_FLOATS:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
 def cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     """Return `array` as `dtype`. Floats are rounded to the nearest. Any other change raises `popart_exception`."""
     if array.dtype == dtype:

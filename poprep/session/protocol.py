@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -38,6 +38,65 @@ class Traits:
     """Constants of the Program that are weights of the model, and that a checkpoint may replace."""
     model_value: Callable[[str], np.ndarray | None] = lambda name: None
     """Gives the value with which the model came, for a tensor that is not among the Program's constants."""
+
+
+class Stateful(Protocol):
+    """Anything whose state a checkpoint can keep beside a session's."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+@dataclass(frozen=True)
+class ModelTensor:
+    """One entry of a model's `state_dict`."""
+
+    holder: str
+    """The variable that holds it or, if the Program has none, any name that only the entries tied to it share."""
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+
+class ModelOptimizer(Protocol):
+    """Relates the program's optimizer object to the variables that hold its state."""
+
+    owner: object
+    entries: dict[str, tuple[int, str]]
+    """For each variable, the parameter's number and the key under which the optimizer's `state_dict` has it."""
+
+    def settings(self) -> dict[str, Any]:
+        """Return the optimizer's `state_dict`, without those entries."""
+
+    def check_groups(self, saved: Mapping[str, Any]) -> None:
+        """Raise `popart_exception` if a `state_dict` is for other groups of parameters."""
+
+    def load_settings(self, saved: Mapping[str, Any]) -> None:
+        """Take the learning rate and the other settings from a `state_dict`."""
+
+    def values(self, saved: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Return the variables' values that a whole `state_dict` gives, or raise `popart_exception`."""
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """A model as its own framework saves it. A session that has such a model returns this from `__poprep_model__`."""
+
+    tensors: Mapping[str, ModelTensor]
+    load: Callable[[Mapping[str, np.ndarray]], None]
+    """Sets some of `tensors` in the model itself."""
+    unsaved: Collection[str] = ()
+    """The model's other tensors, such as buffers that are not persistent. A file may have them all the same."""
+    extras: Mapping[str, Stateful] = field(default_factory=dict)
+    """The entries of its `state_dict` that are not tensors."""
+    optimizer: ModelOptimizer | None = None
+
+
+def model_of(session: Session) -> ModelState | None:
+    """Return the state of the session's model, or None if the Program's variables are all there is."""
+    describe = getattr(session, "__poprep_model__", None)
+    return describe() if describe else None
 
 
 def core_of(session: Session, loading: bool = False) -> SessionCore:

@@ -20,8 +20,9 @@ import safetensors.numpy
 
 from ipusim.errors import popart_exception
 from poprep.checkpoints.checkpoint_file import decoded_listing, encoded_listing
+from poprep.checkpoints.extras import Extras
 from poprep.checkpoints.metadata import from_inline, inline
-from poprep.checkpoints.source import Listed, Source, role_by_name
+from poprep.checkpoints.source import Listed, Source, role_by_name, tied_names
 from poprep.files.atomic import replacing, scratch_for
 from poprep.files.container import PIECE_BYTES, Stored, changed, damaged, stamp_of
 from poprep.files.container.layout import bytes_of
@@ -31,6 +32,7 @@ INDEX_SUFFIX = ".safetensors.index.json"
 SHARD_BYTES = 1 << 30
 
 _OWN_KEY = "poprep"  # In the header's table of texts: JSON of what the format itself has no place for.
+_EXTRAS_BYTES = 1 << 24  # A header may have 100 MB, and holds arrays as text.
 _DTYPES = {
     "BOOL": np.bool_,
     "BF16": ml_dtypes.bfloat16,
@@ -65,8 +67,11 @@ class SafetensorsFile(Source):
                 shapes = self._own["shapes"]
                 known = {name: x for name, x in stored.items() if name in shapes}
                 for name, listed in decoded_listing(self._own, known).items():
-                    is_resized = shapes[name] != list(listed.stored.shape)
-                    self.listed[name] = replace(listed, grouping=None) if is_resized else listed
+                    if name in known or name not in stored:
+                        is_resized = shapes[listed.tie or name] != list(listed.stored.shape)
+                        self.listed[name] = replace(listed, grouping=None) if is_resized else listed
+                        self._file_of[name] = self._file_of[listed.tie or name]
+                self.only = self._own.get("only")
 
     @property
     def metadata(self) -> Any:
@@ -75,6 +80,12 @@ class SafetensorsFile(Source):
             return self._texts or None
         with _parsing(self._path):
             return from_inline(self._own)
+
+    @property
+    def extras(self) -> Extras:
+        """Those of the checkpoint that it was converted from."""
+        with _parsing(self._path):
+            return Extras.from_inline(self._own["extras"]) if self._own and "extras" in self._own else Extras()
 
     def read(self, name: str) -> np.ndarray:
         """Return a new array."""
@@ -147,7 +158,8 @@ def _shards_of(path: Path, source: Source, shard_bytes: int) -> dict[Path, list[
     """Return the files of the index `path`, each with the names of its tensors."""
     shards: list[list[str]] = []
     room = 0
-    for name, listed in source.listed.items():
+    for name in tied_names(source.listed):
+        listed = source.listed[name]
         if not shards or listed.stored.nbytes > room:
             shards.append([])
             room = shard_bytes
@@ -160,7 +172,8 @@ def _shards_of(path: Path, source: Source, shard_bytes: int) -> dict[Path, list[
 def write_as_safetensors(path: Path, source: Source, shard_bytes: int = SHARD_BYTES, force: bool = False) -> None:
     """Write one file or, if `path` names an index, shards of about `shard_bytes`. One file at a time is in memory.
 
-    A single file that loaders would prefer to the index is refused, or with `force` removed.
+    A single file that loaders would prefer to the index is refused, or with `force` removed. A tied weight is written
+    under its first name only, as safetensors' own `load_model` demands.
     """
     types = set(map(np.dtype, _DTYPES.values()))
     if unfit := [name for name, x in source.listed.items() if x.stored.dtype not in types or name == "__metadata__"]:
@@ -171,7 +184,7 @@ def write_as_safetensors(path: Path, source: Source, shard_bytes: int = SHARD_BY
     texts = _header_texts(source)
     if not _is_index(path):
         with replacing(path, make_folders=True) as temporary:
-            _write_file(temporary, source, list(source.listed), texts)
+            _write_file(temporary, source, list(tied_names(source.listed)), texts)
         return
     single, shards = path.with_name(path.name[: -len(".index.json")]), _shards_of(path, source, shard_bytes)
     if single.exists() and not force:
@@ -179,7 +192,7 @@ def write_as_safetensors(path: Path, source: Source, shard_bytes: int = SHARD_BY
     predecessor = path if path.exists() else single
 
     def write_index(places: Mapping[Path, Path]) -> None:
-        size = sum(listed.stored.nbytes for listed in source.listed.values())
+        size = sum(source.listed[name].stored.nbytes for name in tied_names(source.listed))
         files = {name: places[file].name for file, names in shards.items() for name in names}
         with replacing(path, make_folders=True, like=predecessor) as temporary:
             temporary.write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
@@ -205,13 +218,22 @@ def _write_file(temporary: Path, source: Source, names: list[str], texts: dict[s
             raise OSError(error) from None
 
 
+def fits_in_header(extras: Extras) -> bool:
+    """Tell whether the extras are small enough to be written."""
+    return sum(read().nbytes for read in extras.arrays.values()) <= _EXTRAS_BYTES
+
+
 def _header_texts(source: Source) -> dict[str, str]:
     metadata = source.metadata
     texts = {"format": "pt"}  # transformers refuses a file that has texts, but not this one.
     if isinstance(metadata, dict):
         texts |= {key: text for key, text in metadata.items() if type(key) is type(text) is str and key != "format"}
-    shapes = {name: listed.stored.shape for name, listed in source.listed.items()}
+    shapes = {name: source.listed[name].stored.shape for name in tied_names(source.listed)}
     own = encoded_listing(source.listed, None) | {"shapes": shapes} | inline(metadata)
+    if source.only:
+        own["only"] = source.only
+    if source.extras.listing() and fits_in_header(source.extras):
+        own["extras"] = source.extras.inline()
     return texts | {_OWN_KEY: json.dumps(own, separators=(",", ":"))}
 
 
