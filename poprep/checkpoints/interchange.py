@@ -1,78 +1,39 @@
-"""Named tensors in any format: poprep's own, safetensors, NumPy's .npz and ONNX initializers."""
+"""Named tensors in any format: poprep's own, safetensors, PyTorch's, NumPy's .npz and ONNX initializers."""
 
 from __future__ import annotations
 
-import re
-import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ipusim.errors import popart_exception
 from poprep.checkpoints import background
 from poprep.checkpoints.checkpoint_file import CheckpointFile, CheckpointWriter, open_checkpoint, writing_checkpoint
-from poprep.checkpoints.formats.npz_file import NpzFile
-from poprep.checkpoints.formats.npz_file import write_as_npz as write_as_npz
+from poprep.checkpoints.formats.npz_file import NpzFile, write_as_npz
 from poprep.checkpoints.formats.safetensors_file import (
-    INDEX_SUFFIX,
     SafetensorsFile,
     fits_in_header,
     write_as_safetensors,
 )
+from poprep.checkpoints.formats.shard_index import INDEX_NAME
+from poprep.checkpoints.formats.torch_file import open_torch_file, open_torch_shards
+from poprep.checkpoints.locating import Format, format_of, located, stored_format
 from poprep.checkpoints.metadata import EncodedMetadata
 from poprep.checkpoints.source import Listed, MappingSource, Source, listing_of, role_by_name, tensor_in, tied_names
 from poprep.files.atomic import FileName, local_path, scratch_beside
 from poprep.files.container import Container, Kind, dataset_path
-from poprep.files.formats import format_in
+from poprep.files.dtypes import import_torch
 
 Tensors = Mapping[str, np.ndarray]
-Format = Literal["checkpoint", "safetensors", "npz", "onnx"]
-
-_FORMATS: dict[str, Format] = {
-    ".safetensors": "safetensors",
-    INDEX_SUFFIX: "safetensors",
-    ".npz": "npz",
-    ".onnx": "onnx",
-}
-_BY_CONTENTS: dict[str, Format] = {"HDF5": "checkpoint", "safetensors": "safetensors", "zip": "npz", "ONNX": "onnx"}
-
-
-def format_of(path: Path) -> Format:
-    """Return the format that a file's suffix stands for. Any suffix but the other formats' is a checkpoint's."""
-    return next((name for suffix, name in _FORMATS.items() if path.name.lower().endswith(suffix)), "checkpoint")
-
-
-def stored_format(path: Path) -> Format:
-    """Return the format of an existing file, by its contents or else its suffix. One that is not read here raises."""
-    try:
-        found = format_in(path)
-    except OSError as error:
-        remedy = " Name a file in it." if isinstance(error, IsADirectoryError) else ""
-        raise popart_exception(f"Cannot open '{path}': {error.strerror}.{remedy}") from None
-    if found == "Git LFS":
-        raise popart_exception(f"'{path}' is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
-    if found == "pickle" or (found == "zip" and _is_from_torch(path)):
-        raise popart_exception(
-            f"'{path}' is a PyTorch pickle, which poprep does not open. Pass torch.load(path, weights_only=True) to "
-            "poprep.load_checkpoint or poprep.write_checkpoint."
-        )
-    if found is None or (found == "JSON" and path.name.lower().endswith(INDEX_SUFFIX)):
-        return format_of(path)
-    if found not in _BY_CONTENTS:
-        raise popart_exception(
-            f"'{path}' is a {found} file, but poprep reads checkpoints, and .safetensors, {INDEX_SUFFIX}, .npz and "
-            ".onnx files. Read it with its own library, and pass a mapping from name to array."
-        )
-    return _BY_CONTENTS[found]
 
 
 def read_checkpoint(path: FileName) -> Source:
     """Return a mapping from name to array that reads each one on demand. It needs no session and no MPI.
 
-    The file is a checkpoint, or a safetensors, .npz or ONNX file. The mapping also has `.metadata` and
+    `path` is any file or folder that `load_checkpoint` takes. The mapping also has `.metadata` and
     `.per_replica(name)`. A damaged file raises `DamagedFileError`: now if its structure is affected, and otherwise
     when the affected tensor is read.
     """
@@ -81,16 +42,22 @@ def read_checkpoint(path: FileName) -> Source:
 
 
 def open_tensors(source: FileName | Mapping[str, Any], kind: Kind | None = None) -> Source:
-    """Open a file of any format, or a mapping. Unless `kind` is given, an executable's variables will do too."""
+    """Open a file of any format, a folder or a mapping. Without `kind`, an executable's variables will do too."""
     if isinstance(source, Mapping):
         return MappingSource(source)
-    format = stored_format(path := local_path(source))
+    format = stored_format(path := located(source))
+    # Importing ONNX or PyTorch takes time, which other formats do without.
     if format == "onnx":
-        from poprep.checkpoints.formats.onnx_file import (
-            OnnxFile,  # Importing ONNX takes time, which other formats do without.
-        )
+        from poprep.checkpoints.formats.onnx_file import OnnxFile
 
         return OnnxFile(path)
+    if format == "torch.distributed.checkpoint":
+        import_torch()
+        from poprep.checkpoints.formats.torch_folder import open_torch_folder
+
+        return open_torch_folder(path)
+    if format == "torch":
+        return open_torch_shards(path) if INDEX_NAME.fullmatch(path.name) else open_torch_file(path)
     if format != "checkpoint":
         return NpzFile(path) if format == "npz" else SafetensorsFile(path)
     container = Container(path, kind)
@@ -151,19 +118,16 @@ def left_behind(tensors: Source, format: Format) -> list[str]:
     """Name what a file of this format cannot hold of `tensors`."""
     if format == "checkpoint":
         return []
-    lost = []
+    lost = [f"the other replicas' values of {name!r}" for name, x in tensors.listed.items() if x.per_replica]
+    if format == "torch":  # Its writer finds out the rest.
+        return lost
     if format != "safetensors" and tensors.metadata is not None:
         lost.append("the metadata")
     if format != "safetensors" and any(listed.optimizer for listed in tensors.listed.values()):
         lost.append("the optimizer's kind and scale")
     if format != "safetensors" or not fits_in_header(tensors.extras):
         lost += [f"the extra {name!r}" for name in tensors.extras.names]
-    return lost + [f"the other replicas' values of {name!r}" for name, x in tensors.listed.items() if x.per_replica]
-
-
-def write_as_checkpoint(path: Path, tensors: Tensors) -> None:
-    """Write a checkpoint, with the metadata of the file that `tensors` come from."""
-    write_checkpoint(path, tensors, tensors.metadata if isinstance(tensors, Source) else None)
+    return lost
 
 
 def write_as_onnx(path: Path, tensors: Tensors, template: Path | None) -> None:
@@ -191,9 +155,3 @@ class ExecutableVariables(Source):
     def close(self) -> None:
         """Close the file."""
         self.container.close()
-
-
-def _is_from_torch(path: Path) -> bool:
-    with suppress(Exception), zipfile.ZipFile(path) as archive:  # The reader of .npz files words any damage.
-        return any(re.fullmatch(r"[^/]*/data\.pkl", name) for name in archive.namelist())
-    return path.suffix.lower() in (".pt", ".pth", ".bin")

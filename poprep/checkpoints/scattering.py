@@ -21,6 +21,7 @@ from ipusim.errors import popart_exception
 from ipusim.state import Variable
 from poprep.checkpoints.extras import Extras
 from poprep.checkpoints.interchange import open_tensors
+from poprep.checkpoints.locating import located
 from poprep.checkpoints.matching import Match, Request, match
 from poprep.checkpoints.metadata import from_inline, inline
 from poprep.checkpoints.source import Source
@@ -101,18 +102,22 @@ class Scattering:
     def _open(self, stack: ExitStack, given: FileName | Mapping[str, Any]) -> tuple[Source | None, bool]:
         """Return this rank's source, if it has one, and whether that is the first rank's very file."""
 
-        def opened() -> Source:
-            return stack.enter_context(open_tensors(given, "checkpoint"))
+        def opened(source: FileName | Mapping[str, Any]) -> Source:
+            return stack.enter_context(open_tensors(source, "checkpoint"))
 
-        first = jointly(self._distribution, CALL, opened, once=True)
         name = self._jointly(lambda: None if isinstance(given, Mapping) else os.fsdecode(given))
-        root_name, root_stamp = self._exchange([name, None if first is None else first.stamp])[self._root]
+        path = jointly(self._distribution, CALL, lambda: name and str(located(name)), once=True)
+        first = jointly(self._distribution, CALL, lambda: opened(path or given), once=True)
+        root_name, root_path, root_stamp = self._exchange([name, path, None if first is None else first.stamp])[
+            self._root
+        ]
 
         def follow() -> Source | None:
             if name is None or name != root_name:  # The program has chosen a source for this rank.
-                return opened()
+                return opened(given)
             with suppress(OSError, popart_exception):
-                if stamp_of(local_path(name)) == root_stamp and (file := opened()).stamp == root_stamp:
+                own = local_path(name) / os.path.basename(root_path) if os.path.isdir(local_path(name)) else name
+                if stamp_of(local_path(own)) == root_stamp and (file := opened(own)).stamp == root_stamp:
                     return file
             return None
 

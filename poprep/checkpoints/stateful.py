@@ -44,14 +44,14 @@ def collected(distribution: Distribution, call: str, given: Mapping[str, Statefu
     agree(distribution, call, {"the list of extras": repr(sorted(given))}, "Give every rank the same names.")
     extras = Extras()
     for name in sorted(objects):
-        states = _each_instance_s(distribution, call, name, objects[name])
+        states = _states_by_instance(distribution, call, name, objects[name])
         jointly(distribution, call, lambda: extras.add(name, states))  # noqa: B023
     if optimizer:
         jointly(distribution, call, lambda: extras.add_optimizer(name_of_optimizer, optimizer.settings()))
     return extras
 
 
-def _each_instance_s(distribution: Distribution, call: str, name: str, extra: Stateful) -> list[Any]:
+def _states_by_instance(distribution: Distribution, call: str, name: str, extra: Stateful) -> list[Any]:
     """Return one state if all are equal. Only states that differ are sent, since an extra may be a whole model."""
     state, own = jointly(distribution, call, extra.state_dict), Extras()
     if distribution.mode != "instances":

@@ -1,7 +1,7 @@
 """List the tensors and metadata of a file, or the checkpoints in a CheckpointManager's folder.
 
-The file is a checkpoint, an executable, or a safetensors, .npz or ONNX file. For a folder, the tensors are those of
-its latest checkpoint.
+It takes checkpoints, executables, safetensors, torch.save, .npz and ONNX files, and folders from Hugging Face and
+torch.distributed.checkpoint. For a manager's folder, the tensors are those of its latest checkpoint.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.errors import popart_exception
 from poprep.checkpoints.checkpoint_file import CheckpointFile, open_checkpoint
 from poprep.checkpoints.folder import Health, numbered_files
-from poprep.checkpoints.interchange import ExecutableVariables, open_tensors, stored_format
-from poprep.checkpoints.source import Source
+from poprep.checkpoints.interchange import ExecutableVariables, open_tensors
+from poprep.checkpoints.locating import located, stored_format
+from poprep.checkpoints.source import Source, tied_names
 from poprep.cli._text import file_name, progress, shown, table
 from poprep.files.atomic import DamagedFileError
 from poprep.files.container import piece_length
@@ -37,17 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
-    summary = (_folder if arguments.file.is_dir() else _file)(arguments.file, arguments.stats)
+    path, with_stats = arguments.file, arguments.stats
+    summary = _folder(path, with_stats) if path.is_dir() and numbered_files(path) else _file(located(path), with_stats)
     print(json.dumps(summary, indent=2) if arguments.json else _as_text(summary))
     return 0
 
 
 def _folder(folder: Path, with_stats: bool) -> dict[str, Any]:
-    if not (files := numbered_files(folder)):
-        raise popart_exception(
-            f"Cannot inspect '{folder}': Is a directory, and has no checkpoint such as step-000000001.h5. Name a "
-            "file in it, or a CheckpointManager's folder."
-        )
+    files = numbered_files(folder)
     steps, latest, health = [], None, Health(files)
     for step, path in files:
         row = {"step": step, "file": path.name, "bytes": None, "state": "damaged", "metadata": None}
@@ -66,6 +63,9 @@ def _file(path: Path, with_stats: bool) -> dict[str, Any]:
     with open_tensors(path) as source:
         summary: dict[str, Any] = {"file": str(path), "bytes": path.stat().st_size, "kind": stored_format(path)}
         summary |= {"metadata": _plain(source.metadata)}
+        optional = {"extras": source.extras.names, "only": source.only}
+        optional["tied"] = [[name, *others] for name, others in tied_names(source.listed).items() if others]
+        summary |= {key: value for key, value in optional.items() if value}
         tensors: dict[str, dict[str, Any]] = {
             name: {"dtype": dtype_name(x.stored.dtype), "shape": list(x.stored.shape), "bytes": x.stored.nbytes}
             for name, x in source.listed.items()

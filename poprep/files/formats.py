@@ -11,9 +11,11 @@ _SIGNATURES = {
     "HDF5": rb"\x89HDF\r\n\x1a\n",
     "safetensors": rb".{4}\0{4}\{\s*[\"}]",
     "zip": rb"PK\x03\x04",
+    "PyTorch": rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",  # Before it used zip files.
     "pickle": rb"\x80[\x02-\x05]",
     "NumPy": rb"\x93NUMPY",
     "GGUF": rb"GGUF",
+    "TensorFlow Lite": rb".{4}TFL3",
     "gzip": rb"\x1f\x8b\x08",
     "ONNX": rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]",  # The IR version, and the tag of the next field.
     "JSON": rb"\s*\{\s*\"",

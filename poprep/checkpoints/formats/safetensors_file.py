@@ -21,6 +21,7 @@ import safetensors.numpy
 from ipusim.errors import popart_exception
 from poprep.checkpoints.checkpoint_file import decoded_listing, encoded_listing
 from poprep.checkpoints.extras import Extras
+from poprep.checkpoints.formats.shard_index import INDEX_NAME, read_index
 from poprep.checkpoints.metadata import from_inline, inline
 from poprep.checkpoints.source import Listed, Source, role_by_name, tied_names
 from poprep.files.atomic import replacing, scratch_for
@@ -52,7 +53,7 @@ class SafetensorsFile(Source):
 
     def __init__(self, path: Path) -> None:
         self._path, self.label, self.stamp = path, f"'{path}'", stamp_of(path)
-        index = _read_index(path) if _is_index(path) else {}
+        index = read_index(path) if INDEX_NAME.fullmatch(path.name) else {}
         self._shards = {file: _Shard(file) for file in dict.fromkeys(index.values()) or [path]}
         if stamp_of(path) != self.stamp:  # Some shards may be those of another index.
             raise changed(path)
@@ -239,15 +240,6 @@ def _header_texts(source: Source) -> dict[str, str]:
 
 def _is_index(path: Path) -> bool:
     return path.name.lower().endswith(INDEX_SUFFIX)
-
-
-def _read_index(path: Path) -> dict[str, Path]:
-    with _parsing(path):
-        files = {name: Path(file) for name, file in json.loads(path.read_bytes())["weight_map"].items()}
-    for file in dict.fromkeys(files.values()):
-        if file.is_absolute() or ".." in file.parts or not (path.parent / file).is_file():
-            raise damaged(path, f"it names the shard '{file}', which is not in its folder")
-    return {name: path.parent / file for name, file in files.items()}
 
 
 @contextmanager

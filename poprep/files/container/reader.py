@@ -129,7 +129,7 @@ class Container:
 
     def _foreign(self, format: str | None) -> popart_exception:
         subject = f"'{self.path}' ({self.size:,} bytes) is not a poprep checkpoint or executable"
-        remedy = "`poprep convert` makes a checkpoint of a safetensors, .npz or ONNX file."
+        remedy = "`poprep convert` makes a checkpoint of a safetensors, PyTorch, .npz or ONNX file."
         if format:
             return ForeignFileError(f"{subject}, but another program's {format} file. {remedy}")
         return DamagedFileError(f"{subject}, or is damaged: it does not start like an HDF5 file. {remedy}")

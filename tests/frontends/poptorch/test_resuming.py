@@ -95,7 +95,7 @@ def test_values_come_back_in_their_own_types(tmp_path):
         assert box.state[4] == {2, "a"}
     with pytest.raises(popart.popart_exception, match="'box': A value of type Point could not be restored"):
         poprep.save_checkpoint(executor, tmp_path / "b.h5", extras={"box": Box(namedtuple("Point", "x")(1))})
-    with pytest.raises(popart.popart_exception, match="no place for .* the extra 'box'"):
+    with pytest.raises(popart.popart_exception, match=r"no place for .* the extra 'box'"):
         poprep.save_checkpoint(executor, tmp_path / "b.npz", extras={"box": Box(1)})
     with pytest.raises(TypeError, match="rather than its state"):
         poprep.save_checkpoint(executor, tmp_path / "b.h5", extras={"box": {"epoch": 1}})

@@ -162,9 +162,9 @@ def test_junk_of_any_format_is_a_damaged_file(tmp_path, name):
 
 
 def test_pickles_and_pointers_are_named(tmp_path):
-    (tmp_path / "a.bin").write_bytes(b"PK\3\4")
+    (tmp_path / "a.bin").write_bytes(b"\x80\x04}.")
     (tmp_path / "a.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
-    for name, message in (("a.bin", "torch.load"), ("a.safetensors", "git lfs pull"), ("b.npz", "No such file")):
+    for name, message in (("a.bin", "is a pickle file"), ("a.safetensors", "git lfs pull"), ("b.npz", "No such file")):
         with pytest.raises(popart_exception, match=message):
             open_tensors(tmp_path / name)
 

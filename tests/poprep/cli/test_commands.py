@@ -159,7 +159,7 @@ def test_bad_input_gives_a_message_and_loses_nothing(cli, tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for words, message in {
         "inspect missing.h5": "No such file",
-        "inspect .": "Is a directory",
+        "inspect .": "several models: a.h5, junk.h5",
         "inspect junk.h5": "not a poprep checkpoint",
         "diff a.h5 junk.npz": "Cannot read 'junk.npz'",
         "convert pickled.npz b.h5": "Object arrays",
@@ -209,7 +209,7 @@ def test_convert_chooses_renames_and_casts(cli):
         "c.h5 --rename tail=x": "is called 'tail'",
         "c.h5 --rename head": "takes OLD=NEW",
         "c.h5 --rename head=ids": "several tensors",
-        "c.pt": "does not write",
+        "c.bin": "does not write",
         "c.GGUF": "does not write",
     }.items():
         status, text = cli("convert", "a.npz", *flags.split())
