@@ -6,6 +6,7 @@ mpirun -n 2 python examples/finetune_gpt2.py book.txt   # your own text, with th
 """
 
 import argparse
+import itertools
 from pathlib import Path
 
 import torch
@@ -43,37 +44,36 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def batch_of(windows, replicas, step):
-    """A step's data follows from its number, so a resumed run needs no other state, and every rank has the same."""
-    return windows[torch.randint(len(windows), (replicas,), generator=torch.Generator().manual_seed(step))]
-
-
 def main():
     args, is_first = parse_arguments(), poprep.rank() == 0
     disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokens = torch.tensor(tokenizer(args.text.read_text("utf-8-sig"), verbose=False).input_ids)
-    if len(tokens) < args.length:
-        raise SystemExit(f"{args.text} has {len(tokens)} tokens, but --length is {args.length}.")
+    if len(tokens) < (needed := args.length + args.replicas - 1):
+        raise SystemExit(f"{args.text} has {len(tokens)} tokens, but this --length and --replicas need {needed}.")
     windows = tokens.unfold(0, args.length, 1)
 
     model = AutoModelForCausalLM.from_pretrained(args.model).train()
     # With Adam's state the model is too large for one IPU. The IPU model has no limit.
     options = poptorch.Options().replicationFactor(args.replicas).useIpuModel(True).randomSeed(0)
     optimizer = poptorch.optim.AdamW(model.parameters(), lr=args.rate, max_grad_norm=1.0)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.2, total_iters=4)
+    loader = poptorch.DataLoader(options, windows, batch_size=1, shuffle=True)
     executor = poptorch.trainingModel(NextTokenLoss(model), options, optimizer)
-    executor.compile(batch_of(windows, args.replicas, 0))
+    executor.compile(windows[: args.replicas])
     checkpoints = poprep.CheckpointManager(args.folder / "checkpoints", keep=1)
-    done, _ = checkpoints.restore(executor) or (0, None)
+    extras = {"loader": loader, "scheduler": scheduler, "optimizer": optimizer, "random": poprep.host_random_state}
+    done, _ = checkpoints.restore(executor, extras=extras) or (0, None)
 
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))  # One epoch after the other.
     progress = tqdm(range(done + 1, args.steps + 1), initial=done, total=args.steps, unit="step", disable=not is_first)
-    for step in progress:
-        optimizer.param_groups[0]["lr"] = args.rate * min(step / 5, 1)
+    for step, batch in zip(progress, batches):
+        loss = executor(batch).mean().item()
+        scheduler.step()
         executor.setOptimizer(optimizer)
-        loss = executor(batch_of(windows, args.replicas, step)).mean().item()
         progress.set_postfix(loss=f"{loss:.4f}")
         if step % args.save_every == 0 or step == args.steps:
-            checkpoints.save(executor, step, {"loss": loss})
+            checkpoints.save(executor, step, {"loss": loss}, extras=extras)
 
     executor.copyWeightsToHost()
     if is_first:

@@ -58,20 +58,21 @@ def say(text):
 
 def train(folder, replicas, steps, die_at):
     session, loss = make_session(replicas)
-    manager, data, done = poprep.CheckpointManager(folder), np.random.default_rng(1), 0
-    if restored := manager.restore(session):
-        done, metadata = restored
-        data.bit_generator.state = metadata["data"]  # The batches carry on where they were, too.
+    np.random.seed(1)
+    manager = poprep.CheckpointManager(folder)
+    extras = {"random": poprep.host_random_state}  # The batches carry on where they were, too.
+    done, _ = manager.restore(session, extras=extras) or (0, None)
+    if done:
         say(f"resumed from step {done} on {replicas} replicas")
     anchors = session.initAnchorArrays()
     for step in range(done + 1, steps + 1):
-        x = data.standard_normal((BATCH, FEATURES), np.float32)
+        x = np.random.standard_normal((BATCH, FEATURES)).astype(np.float32)
         session.run(popart.PyStepIO({"x": x, "labels": x[:, :4].argmax(1).astype(np.int32)}, anchors))
         if step == die_at:
             say(f"killed at step {step}")
             os.kill(os.getpid(), signal.SIGKILL)
         if step % SAVE_EVERY == 0 or step == steps:
-            manager.save(session, step, {"data": data.bit_generator.state})
+            manager.save(session, step, extras=extras)
             say(f"step {step}: loss {anchors[loss].mean():.4f}")
 
 

@@ -138,3 +138,22 @@ def test_a_load_that_fails_changes_nothing(tmp_path):
     with pytest.warns(UserWarning, match="no state of 'other'"):
         poprep.load_checkpoint(second, path, strict=False, extras={"box": box, "other": Box()})
     assert box.state == 1
+
+
+def evaluate_alone():
+    """The first instance evaluates between two steps, with options that know nothing of the job."""
+    model, options = Classifier(), popdist.poptorch.Options()
+    executor = poptorch.trainingModel(model, options)
+    executor(*batch(4))
+    if poprep.rank() == 0:
+        own, x = poptorch.Options().replicationFactor(2), batch(7)[0]
+        evaluator = poptorch.inferenceModel(model, own)
+        total = torch.cat([evaluator(part)[mask] for part, mask in poptorch.DataLoader(own, x, 2, pad_last=True)])
+        torch.testing.assert_close(total, model(x))
+    executor(*batch(4))
+    return model.state_dict()
+
+
+@pytest.mark.slow
+def test_one_instance_evaluates_alone():
+    assert_same(*on_instances(2, evaluate_alone))

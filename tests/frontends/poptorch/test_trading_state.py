@@ -18,6 +18,7 @@ import poprep
 import poptorch
 from poprep.cli import main
 from tests.frontends.poptorch.support import Classifier, assert_same, batch, replicated, step_in_pytorch
+from tests.sources import ROOT
 
 IDS = torch.arange(8)
 
@@ -78,6 +79,34 @@ def test_a_checkpoint_holds_exactly_the_state_dict():
     poprep.load_checkpoint(second := trainer(Awkward(1), IDS), "a.h5")
     assert_same(second(IDS), first(IDS))
     assert_equal_states(second, first)
+
+
+def test_a_file_that_has_only_the_program_s_variables_still_resumes(monkeypatch):
+    """Earlier releases wrote those: a 32-bit counter, buffers that are not persistent, no tied or unused tensors."""
+    first, second = trainer(Awkward(), IDS), trainer(Awkward(), IDS)
+    first(IDS)
+    with monkeypatch.context() as patch:
+        patch.delattr(type(first), "__poprep_model__")
+        poprep.save_checkpoint(first, "a.h5")
+    assert poprep.read_checkpoint("a.h5")["norm.num_batches_tracked"].dtype == np.int32
+    for target in (second, plain := Awkward()):
+        poprep.load_checkpoint(target, "a.h5")
+    assert_equal_states(plain, first)
+    assert_same(second(IDS), first(IDS))
+
+
+def test_a_kept_file_with_extras_resumes():
+    model, counts = Awkward(1), nn.Linear(1, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [9])
+    executor = trainer(model, IDS, optimizer=optimizer)
+    extras = {"optimizer": optimizer, "scheduler": scheduler, "counts": counts, "random": poprep.host_random_state}
+    with torch.random.fork_rng():
+        poprep.load_checkpoint(executor, ROOT / "tests/poprep/checkpoints/files/checkpoint-v2-extras.h5", extras=extras)
+        assert torch.equal(torch.rand(2), torch.rand(2, generator=torch.Generator().manual_seed(5)))
+    assert (scheduler.milestones, optimizer.param_groups[0]["lr"], counts.bias.item()) == ({1: 1}, 0.025, 7)
+    assert (model.seed, model.norm.num_batches_tracked.item()) == (0, 1)
+    assert executor(IDS).item() == pytest.approx(0.533656, rel=1e-5)
 
 
 def test_ties_in_other_libraries_files():
