@@ -11,9 +11,10 @@ import numpy as np
 from ipusim.errors import popart_exception
 from ipusim.graph import Graph, Node
 from ipusim.site import Site
+from ipusim.wording import first_few
 from poprep.compiler.training.editing import downstream, user_ops, walk
 from poprep.compiler.training.partition import costs, split_over_ipus
-from poprep.compiler.training.pipeline import assign_stages, check_pipeline, check_subgraphs, describe
+from poprep.compiler.training.pipeline import assign_stages, check_pipeline, describe
 from poprep.compiler.training.settings import StepSettings
 
 Ops = Sequence[Sequence[Node]]
@@ -47,8 +48,6 @@ def place(graph: Graph, settings: StepSettings) -> Extent:
         _set(walk(graph.nodes), ipu=None)
     elif placement.mode != "phases":
         _assign_ipus(graph, ops, nested, settings)
-    if placement.pipelining and placement.mode == "manual":
-        check_subgraphs(graph)
     stages = assign_stages(ops) if placement.pipelining else 0
     if not stages:
         _set(graph.nodes, stage=None)
@@ -77,7 +76,7 @@ def _assign_ipus(graph: Graph, ops: Ops, nested: list[Node], settings: StepSetti
     if 0 < len(missing) < len(ops):
         raise popart_exception(
             "Either all Ops must have their virtual graph ids set, or none must. These have none: "
-            f"{', '.join(map(describe, missing[:8]))}{' and more' if len(missing) > 8 else ''}."
+            f"{first_few(map(describe, missing))}."
         )
     if settings.placement.mode == "auto":
         for nodes, ipu in zip(ops, split_over_ipus(graph, ops, settings).tolist()):
