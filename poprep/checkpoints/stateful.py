@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ipusim.errors import popart_exception
+from poprep.checkpoints import background
 from poprep.checkpoints.extras import Extras
 from poprep.checkpoints.host_random import HostRandomState, random_state_for
 from poprep.checkpoints.source import Source
@@ -40,15 +41,33 @@ def collected(distribution: Distribution, call: str, given: Mapping[str, Statefu
     """Return the present states. Every rank calls this. The ranks of a spread job are one program: the first counts."""
     optimizer = model.optimizer if model else None
     name_of_optimizer = next((name for name, x in given.items() if optimizer and x is optimizer.owner), None)
-    objects = {name: x for name, x in given.items() if name != name_of_optimizer} | dict(model.extras if model else {})
     agree(distribution, call, {"the list of extras": repr(sorted(given))}, "Give every rank the same names.")
     extras = Extras()
-    for name in sorted(objects):
-        states = _states_by_instance(distribution, call, name, objects[name])
-        jointly(distribution, call, lambda: extras.add(name, states))  # noqa: B023
+
+    def add(name: str, extra: Stateful) -> None:
+        states = _states_by_instance(distribution, call, name, extra)
+        jointly(distribution, call, lambda: extras.add(name, states))
+
+    for name in sorted(given.keys() - {name_of_optimizer}):
+        add(name, given[name])
+    for name, extra in model.extras.items() if model else ():
+        with _warning_instead(True):
+            add(name, extra)
     if optimizer:
-        jointly(distribution, call, lambda: extras.add_optimizer(name_of_optimizer, optimizer.settings()))
+        with _warning_instead(name_of_optimizer is None):
+            jointly(distribution, call, lambda: extras.add_optimizer(name_of_optimizer, optimizer.settings()))
     return extras
+
+
+@contextmanager
+def _warning_instead(is_unasked: bool) -> Iterator[None]:
+    """A state that the program did not list, and that cannot be stored, must not cost it the weights."""
+    try:
+        yield
+    except popart_exception as error:
+        if not is_unasked:
+            raise
+        background.warn(f"The checkpoint leaves out one state. {error}")
 
 
 def _states_by_instance(distribution: Distribution, call: str, name: str, extra: Stateful) -> list[Any]:

@@ -38,7 +38,7 @@ def module_state(module: Any, variables: Mapping[int, str] | None = None) -> Mod
             extras[name] = _ExtraState(name, x, load)
         elif torch.nn.parameter.is_lazy(x) or x.is_meta:
             raise popart_exception(f"{name!r} has no memory yet. Call to_empty(device='cpu'), or run a lazy module.")
-        elif x.layout == torch.strided:
+        elif x.layout == torch.strided and not x.is_quantized:
             dtype = as_array(torch.empty(0, dtype=x.dtype), repr(name)).dtype
             read = partial(as_array, x, repr(name))
             tensors[name] = ModelTensor(holders.setdefault(id(x), name), tuple(x.shape), dtype, read)

@@ -14,7 +14,7 @@ from poprep.checkpoints.torch_layout import module_state
 from poprep.session import SessionCore
 from poprep.session.protocol import ModelState
 from poptorch import optim
-from poptorch._executing.optimizer_state import OptimizerState, _layout
+from poptorch._executing.optimizer_state import OptimizerState, state_layout
 from poptorch._executing.runner import Runner
 from poptorch._weights import Weights
 from poptorch.poptorch_core import Error
@@ -37,7 +37,7 @@ class _Optimizer:
         self.owner, self._core = optimizer, core
         trained = core.traits.optimizer.specific
         self._trained = {name: x.tensor for name, x in weights.items() if name in trained}
-        self._layout = dict(_layout(core.traits.optimizer, self._trained))
+        self._layout = dict(state_layout(core.traits.optimizer, self._trained))
         self._parameters = [x for group in optimizer.param_groups for x in group["params"]]
         index = {id(x): number for number, x in enumerate(self._parameters)}
         self.entries = {
@@ -78,6 +78,6 @@ class _Optimizer:
             _kept={"ipu_state": saved.get("ipu_state") or {}},
         )
         try:
-            return OptimizerState()._device_values(stand_in, self._layout, self._trained, self._core)
+            return OptimizerState().device_values(stand_in, self._layout, self._trained, self._core)
         except Error as error:
             raise popart_exception(str(error)) from None

@@ -81,7 +81,7 @@ class OptimizerState:
 
         A new optimizer that has no state takes over the last one's, since programs make one to change a setting.
         """
-        old, layout = self._optimizer, dict(_layout(rules, trained))
+        old, layout = self._optimizer, dict(state_layout(rules, trained))
         inherits = optimizer is not old and type(optimizer) is type(old) and not _has_state(optimizer)
         is_current = self.core and (inherits or optimizer is old) and not self._is_edited()
         if is_current and self._fits(core, layout, trained):
@@ -98,7 +98,7 @@ class OptimizerState:
         self._live.fetch = None
         if inherits:
             optimizer.state.update({x: dict(old.state[x]) for x in trained.values() if x in old.state})
-        values = dict(fresh) | self._device_values(optimizer, layout, trained, core)
+        values = dict(fresh) | self.device_values(optimizer, layout, trained, core)
         if self.core and self.core is not core:
             self.core.weights.drop(_state_names(self.core))
         core.weights.store({name: values[name] for name in _state_names(core)})
@@ -157,7 +157,7 @@ class OptimizerState:
         if optimizer is self._optimizer:
             self._known, self._steps = _fingerprint(optimizer), 0
 
-    def _device_values(self, optimizer: Any, layout: Any, trained: Tensors, core: SessionCore) -> dict[str, np.ndarray]:
+    def device_values(self, optimizer: Any, layout: Any, trained: Tensors, core: SessionCore) -> dict[str, np.ndarray]:
         """`state` decides. A device's own tensors add what that cannot express, and all if it was never filled."""
         raw, state = (getattr(optimizer, "_kept", None) or {}).get("ipu_state", {}), optimizer.state
         was_cleared = optimizer is self._optimizer and self._known[0] and self._known[1] == _fingerprint(optimizer)[1]
@@ -182,7 +182,7 @@ class OptimizerState:
         return values
 
 
-def _layout(rules: Optimizer, trained: Tensors) -> Iterator[tuple[str, tuple[str, str, float]]]:
+def state_layout(rules: Optimizer, trained: Tensors) -> Iterator[tuple[str, tuple[str, str, float]]]:
     """Yield each variable's name, with its weight, its key in PyTorch's state, and the factor that the device adds."""
     keys = {reserved.ACCL1: "square_avg", reserved.ACCL2: "grad_avg", reserved.ACCL3: "momentum_buffer"}
     if isinstance(rules, adam.Adam):

@@ -50,7 +50,8 @@ class TorchFile(MappingSource):
     def metadata(self) -> Any:
         """The entries such as an epoch's number, or None."""
         if "metadata" in self._rest and not any(map(_is_scalar, self._rest.values())):
-            return from_inline(inline(self._rest["metadata"]))
+            with suppress(popart_exception):
+                return from_inline(inline(self._rest["metadata"]))
         plain = {}
         for key, value in self._rest.items():
             with suppress(popart_exception):  # What metadata cannot hold is among the extras.

@@ -118,6 +118,16 @@ def test_the_learning_rate_comes_back_and_the_moments_are_stored_once(tmp_path, 
         assert not file.extras.arrays
 
 
+def test_a_setting_that_cannot_be_stored_stops_only_a_save_that_asks_for_it(tmp_path):
+    executor, optimizer = trainer()
+    optimizer.param_groups[0]["policy"] = Box()
+    with pytest.warns(UserWarning, match="leaves out one state. In the state of the optimizer: A value of type Box"):
+        poprep.save_checkpoint(executor, tmp_path / "a.h5")
+    assert "Accl1___head.bias" in poprep.read_checkpoint(tmp_path / "a.h5")
+    with pytest.raises(popart.popart_exception, match="type Box"):
+        poprep.save_checkpoint(executor, tmp_path / "a.h5", extras={"optimizer": optimizer})
+
+
 def test_a_load_that_fails_changes_nothing(tmp_path):
     def loader(size):
         return poptorch.DataLoader(poptorch.Options(), range(16), size)
@@ -141,12 +151,13 @@ def test_a_load_that_fails_changes_nothing(tmp_path):
 
 
 def evaluate_alone():
-    """The first instance evaluates between two steps, with options that know nothing of the job."""
+    """The first instance evaluates between two steps, with options that leave the job."""
     model, options = Classifier(), popdist.poptorch.Options()
     executor = poptorch.trainingModel(model, options)
     executor(*batch(4))
     if poprep.rank() == 0:
         own, x = poptorch.Options().replicationFactor(2), batch(7)[0]
+        own.Distributed.disable()
         evaluator = poptorch.inferenceModel(model, own)
         total = torch.cat([evaluator(part)[mask] for part, mask in poptorch.DataLoader(own, x, 2, pad_last=True)])
         torch.testing.assert_close(total, model(x))

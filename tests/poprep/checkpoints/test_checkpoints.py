@@ -171,7 +171,7 @@ def test_optimizer_state_follows_a_renamed_weight(path, rename):
     assert steps(session, 2, 2) == steps(saved, 2, 2)
 
 
-@pytest.mark.parametrize(("rename", "message"), [({"w9": "w1"}, r"rename has \['w9'\]"), ({"w1": "w2"}, "several")])
+@pytest.mark.parametrize(("rename", "message"), [({"w9": "w1"}, "rename has 'w9'"), ({"w1": "w2"}, "several")])
 def test_a_wrong_rename_is_refused(path, rename, message):
     with pytest.raises(popart.popart_exception, match=message):
         poprep.load_checkpoint(trained(path), path, rename=rename)

@@ -33,9 +33,9 @@ def write_foreign(format, name):
         if format == "hdf5":
             with h5py.File(stream, "w") as file:
                 file["w"] = W
-        elif format == "torch":
+        elif format == "torchscript":
             with zipfile.ZipFile(stream, "w") as archive:
-                archive.writestr("model/data.pkl", pickle.dumps({}))
+                archive.writestr("model/constants.pkl", pickle.dumps(()))
         else:
             {
                 "safetensors": lambda: stream.write(safetensors.numpy.save({"w": W})),
@@ -77,7 +77,7 @@ def test_a_format_that_would_lose_something_is_refused():
     assert not os.listdir()
 
 
-@pytest.mark.parametrize("format", ["safetensors", "npz", "onnx", "npy", "pickle", "torch", "hdf5"])
+@pytest.mark.parametrize("format", ["safetensors", "npz", "onnx", "npy", "pickle", "torchscript", "hdf5"])
 def test_a_sound_file_is_neither_replaced_nor_called_damaged(format):
     write_foreign(format, "model.ckpt")
     before, is_read = contents(), format in ("safetensors", "npz", "onnx")
