@@ -63,7 +63,7 @@ def _file(path: Path, with_stats: bool) -> dict[str, Any]:
     with open_tensors(path) as source:
         summary: dict[str, Any] = {"file": str(path), "bytes": path.stat().st_size, "kind": stored_format(path)}
         summary |= {"metadata": _plain(source.metadata)}
-        optional = {"extras": source.extras.names, "only": source.only}
+        optional: dict[str, Any] = {"extras": source.extras.names, "only": source.only}
         optional["tied"] = [[name, *others] for name, others in tied_names(source.listed).items() if others]
         summary |= {key: value for key, value in optional.items() if value}
         tensors: dict[str, dict[str, Any]] = {

@@ -108,7 +108,8 @@ def reading(path: Path, *allowed: Any) -> Iterator[Any]:
 
 def write_as_torch(path: Path, source: Source) -> list[str]:
     """Write a dict of "model", "optimizer", the other extras and "metadata". Return what it has no place for."""
-    torch, extras, model = import_torch(), source.extras, {}
+    torch, extras = import_torch(), source.extras
+    model: dict[str, Any] = {}
     weights = {name: x for name, x in source.listed.items() if x.role == "weight"}
     for name, others in tied_names(weights).items():
         model |= dict.fromkeys([name, *others], as_tensor(source[name]))
