@@ -17,6 +17,7 @@ import popart
 import poprep
 import poptorch
 from poprep.cli import main
+from poprep.testing import run_on_ranks
 from tests.frontends.poptorch.support import Classifier, assert_same, batch, replicated, step_in_pytorch
 from tests.sources import ROOT
 
@@ -79,6 +80,23 @@ def test_a_checkpoint_holds_exactly_the_state_dict():
     poprep.load_checkpoint(second := trainer(Awkward(1), IDS), "a.h5")
     assert_same(second(IDS), first(IDS))
     assert_equal_states(second, first)
+
+
+def save_in_the_background(path):
+    executor = trainer(Awkward(), IDS, options=replicated(2))
+    executor(IDS)
+    poprep.save_checkpoint(executor, path, wait=False).wait()
+    return executor(IDS), executor.state_dict()
+
+
+@pytest.mark.slow
+def test_ranks_write_their_own_parts_of_a_state_dict(tmp_path):
+    loss, state = run_on_ranks(save_in_the_background, 2, tmp_path / "a.h5", timeout=280)[0]
+    poprep.load_checkpoint(executor := trainer(Awkward(1), IDS, options=replicated(2)), "a.h5")
+    assert_same((executor(IDS), executor.state_dict()), (loss, state))
+    with pytest.warns(UserWarning, match=r"'norm\.running_mean'.* for each of 2 replicas"):
+        poprep.load_checkpoint(plain := Awkward(1), "a.h5")
+    assert plain.norm.num_batches_tracked == 1
 
 
 def test_a_file_that_has_only_the_program_s_variables_still_resumes(monkeypatch):
