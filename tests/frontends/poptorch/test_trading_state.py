@@ -82,8 +82,14 @@ def test_a_checkpoint_holds_exactly_the_state_dict():
     assert_equal_states(second, first)
 
 
+def two_replicas():
+    options = replicated(2)
+    options.broadcastBuffers(False)
+    return options
+
+
 def save_in_the_background(path):
-    executor = trainer(Awkward(), IDS, options=replicated(2))
+    executor = trainer(Awkward(), IDS, options=two_replicas())
     executor(IDS)
     poprep.save_checkpoint(executor, path, wait=False).wait()
     return executor(IDS), executor.state_dict()
@@ -92,7 +98,7 @@ def save_in_the_background(path):
 @pytest.mark.slow
 def test_ranks_write_their_own_parts_of_a_state_dict(tmp_path):
     loss, state = run_on_ranks(save_in_the_background, 2, tmp_path / "a.h5", timeout=280)[0]
-    poprep.load_checkpoint(executor := trainer(Awkward(1), IDS, options=replicated(2)), "a.h5")
+    poprep.load_checkpoint(executor := trainer(Awkward(1), IDS, options=two_replicas()), "a.h5")
     assert_same((executor(IDS), executor.state_dict()), (loss, state))
     with pytest.warns(UserWarning, match=r"'norm\.running_mean'.* for each of 2 replicas"):
         poprep.load_checkpoint(plain := Awkward(1), "a.h5")
