@@ -71,8 +71,9 @@ class _Tracker:
                 _matched(instruction, [self.buffers[op.buffer], inputs[-1]])
             case RemoteStore() if inputs[-1]:
                 self._hold(op.buffer, inputs[-1])
-            case Elementwise() if is_shard:
-                return [_matched(instruction, inputs)]
+            case Elementwise() if is_shard:  # A value that is broadcast, such as a replica's own scalar, is no part.
+                shape = instruction.outputs[0].type.shape
+                return [_matched(instruction, [x for x, y in zip(inputs, instruction.inputs) if y.type.shape == shape])]
             case Elementwise() | Reshape() | IpuCopy():
                 return [_agreed(inputs)]
             case Repeat():
