@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from poprep_collectives.settings import PVTI_OPTIONS
+
 _END = b"\n]\n"
 _EXAMPLE = """PVTI_OPTIONS='{"enable": "true", "directory": "reports"}'"""
 
@@ -22,7 +24,7 @@ _path: Path | None = None
 @cache
 def directory() -> Path | None:
     """Return where PVTI_OPTIONS wants the trace, or None if tracing is off."""
-    text = os.environ.get("PVTI_OPTIONS", "").strip() or "{}"
+    text = PVTI_OPTIONS.text
     try:
         options = json.loads(text)
         enabled = {"true": True, "false": False}[str(options.get("enable", False)).lower()]

@@ -16,7 +16,7 @@ from ipusim.site import MAIN, WEIGHTS_TO_HOST
 from ipusim.state import Variable
 from poprep.host import weightless
 from poprep.host.arrays import collect_dropped_sessions
-from poprep.job.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, joint_runs
+from poprep.job.agreement import SEEDING_REMEDY, agree, checksum, count_run, describe, exchange, joint_runs
 from poprep.job.distribution import Distribution, translated_errors
 from poprep.job.interrupts import interrupts_deferred
 from poprep.session.capacity import check_tensors
@@ -53,6 +53,7 @@ class SessionCore:
         self.traits = traits or Traits()
         self.checks = requested_checks()
         self.runs = 0
+        self._has_run_confined = False
         self.device = DeviceVariables(program, distribution, require_finite if self.checks.finite else None)
         self.device.is_weightless |= any(map(weightless.is_placeholder, host.values()))  # An Ir outlives the block.
         collect_dropped_sessions(sum(array.nbytes for array in host.values()))
@@ -164,13 +165,20 @@ class SessionCore:
         with self.weights.lock:
             call = f"run {joint_runs() + 1}" + (f" of '{entry}'" if entry != MAIN else "")
             written = self.weights.before_run()
-            described = {f"variable '{name}'": description for name, description in written.items()}
+            described = {f"variable '{name}'": description for name, description in written.items() if description}
             agree(self.distribution, call, described | dict(facts), SEEDING_REMEDY)
-            if written and self.distribution.mode == "instances" and not self.distribution.is_confined:
-                check_instances_start_alike(self.device, entry, written)
+            if self.distribution.mode == "instances":
+                self._check_instances(call, entry, list(written))
             with interrupts_deferred(not self.engine.store.can_undo):
                 yield call
                 self._finish_run()
+
+    def _check_instances(self, call: str, entry: str, written: list[str]) -> None:
+        """Compare the weights that any instance has sent. After a run on some instances alone, they may well differ."""
+        self._has_run_confined |= self.distribution.is_confined
+        told = exchange(self.distribution, None if self._has_run_confined else written, call).values()
+        if None not in told and (names := sorted(set().union(*told))):
+            check_instances_start_alike(self.device, entry, names)
 
     def _finish_run(self) -> None:
         self.runs += 1

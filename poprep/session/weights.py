@@ -166,7 +166,7 @@ class HostWeights:
             weightless.refuse("save")
         with self.lock:
             self._check_files()
-            unchecked = {f"variable '{name}'": self._unchecked[name] for name in names if name in self._unchecked}
+            unchecked = {f"variable '{name}'": self._unchecked[name] for name in names if self._unchecked.get(name)}
             agree(self.device.distribution, call, unchecked, SEEDING_REMEDY)
             if self.sent:
                 self.device.run_transfer(WEIGHTS_TO_HOST)
@@ -223,7 +223,7 @@ class HostWeights:
                 rows = Rows(rows.data.copy(), rows.sharing)
         self.device.write(name, rows, per_replica)
         if (mode := self.device.distribution.mode) != "local":
-            self._unchecked[name] = describe(value) if mode == "spread" else "sent by this instance"
+            self._unchecked[name] = describe(value) if mode == "spread" else ""  # Instances compare later.
         if name in self._by_replica and not per_replica:
             self._stored(name)
 

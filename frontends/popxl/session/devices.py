@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
-
 from ipusim.graph import Node
 from ipusim.ops.across_ipus import AcrossIpus
 from ipusim.ops.transfer import IpuCopy
 from popart import DeviceConnectionType, DeviceInfo, DeviceManager, DeviceType, popart_exception
+from poprep_collectives.settings import POPXL_OFFLINE_DEVICE
 from popxl.ir import Ir
 from popxl.session.source import nodes_of
 
@@ -42,7 +41,7 @@ def _create(description: str, ipus: int) -> DeviceInfo:
                 f"Incorrect device type provided: {description!r}. Use 'ipu_hw', 'ipu_model', 'cpu', a "
                 "popart.DeviceInfo, or a system to compile for offline, such as 'ipu2' or 'IPU-POD16'."
             ) from None
-    if system := os.environ.get("POPXL_OFFLINE_DEVICE", "").strip():
+    if system := POPXL_OFFLINE_DEVICE.text:
         return manager.createOfflineIpuFromSystemString(system, ipus)
     return manager.acquireAvailableDevice(ipus, connectionType=DeviceConnectionType.OnDemand)
 
