@@ -11,7 +11,7 @@ DECLARED = [x for x in vars(settings).values() if isinstance(x, settings.Setting
 
 
 def test_the_manual_s_tables_list_the_declared_variables():
-    rows = re.findall(r"^\| (`POP.*?) \|", (Path(__file__).parents[1] / "docs/api.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| (`P[OV].*?) \|", (Path(__file__).parents[1] / "docs/api.md").read_text(), re.MULTILINE)
     assert sorted(name for row in rows for name in re.findall(r"`(\w+)`", row)) == sorted(x.name for x in DECLARED)
 
 
