@@ -15,17 +15,17 @@ import poprep
 from ipusim.listing import listing
 from poprep.session import codec
 from poprep.session.executable_file import read_program
-from tests.released import snapshots
+from tests.released import stored_names
 
 KEPT = Path(__file__).parents[1] / "poprep/checkpoints/files/executable-v1.popef"
 
-each_release = pytest.mark.parametrize("release", snapshots.RELEASES, ids=lambda folder: folder.name)
+each_release = pytest.mark.parametrize("release", ["d3ec401", "e73242b"])
 
 
 @each_release
 def test_every_stored_class_can_be_made_from_its_released_fields(release):
     breaks = []
-    for entry in snapshots.read(release / "stored.txt")["classes"]:
+    for entry in stored_names.released(release)["classes"]:
         name, *keys = entry.replace("(", " ").replace(",", " ").rstrip(")").split()
         try:
             kind, keys = codec.resolve(name, keys)
@@ -38,7 +38,7 @@ def test_every_stored_class_can_be_made_from_its_released_fields(release):
 @each_release
 @pytest.mark.parametrize("section", ["operators", "roles", "entries"])
 def test_stored_texts_keep_their_spelling(release, section):
-    assert set(snapshots.read(release / "stored.txt")[section]) <= set(snapshots.stored()[section])
+    assert set(stored_names.released(release)[section]) <= set(stored_names.current()[section])
 
 
 def edited(tmp_path, dataset, replacements):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.poprep.onnx.node_cases import outcome
 
+NEWEST_OPSET = 29
 # By the case's name. docs/compatibility.md explains each of these.
 DIFFERENCES = [
     r"bernoulli|training_dropout",  # The expected values are NumPy's random numbers.
@@ -33,14 +34,18 @@ REFUSALS = [
 ]
 
 
+def applies(case):
+    """A case of a later opset tests a definition that poprep has not been written for."""
+    return all(opset.version <= NEWEST_OPSET for opset in case.model.opset_import if opset.domain in ("", "ai.onnx"))
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(onnx.defs.onnx_opset_version() != 29, reason="The lists are those for onnx 1.24's cases.")
 def test_each_case_passes_or_has_a_known_reason(record_property):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Making the expected values overflows on purpose.
         from onnx.backend.test.case.node import collect_testcases
 
-        cases = collect_testcases()
+        cases = list(filter(applies, collect_testcases()))
     counts, unexplained = Counter(), {}
     for case in cases:
         result, reason = outcome(case)
@@ -50,4 +55,6 @@ def test_each_case_passes_or_has_a_known_reason(record_property):
             unexplained[case.name] = f"{result}: {reason}"
     record_property("outcomes", dict(counts))
     assert unexplained == {}
-    assert counts["passed"] >= 2001, counts
+    # The number of cases differs between releases of onnx. For 1.24 the manual gives the count.
+    least = 2001 if onnx.__version__.startswith("1.24.") else max(0.85 * len(cases), 1000)
+    assert counts["passed"] >= least, counts
