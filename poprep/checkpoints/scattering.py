@@ -24,11 +24,11 @@ from poprep.checkpoints.matching import Match, Request, match
 from poprep.checkpoints.metadata import from_inline, inline
 from poprep.checkpoints.source import Source
 from poprep.checkpoints.target import Target
-from poprep.files.atomic import FileName, Result, local_path
+from poprep.files.atomic import FileName, local_path
 from poprep.files.container import piece_length, stamp_of
 from poprep.job.agreement import agree, exchange
 from poprep.job.distribution import Distribution, translated_errors
-from poprep.job.together import jointly
+from poprep.job.together import Result, jointly
 
 CALL = "load_checkpoint"
 
