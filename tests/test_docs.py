@@ -1,39 +1,50 @@
 """The manual's samples run, its links lead somewhere, and its API page is complete."""
 
 import ast
+import os
 import re
-import subprocess
-import sys
+import sysconfig
 from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 
+from tests import jobs
 from tests.sources import ROOT, modules, strings
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 
 
-def samples(page):
-    """Blocks marked `python` form one program for each page. Fragments are marked `py`."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
 def pages(with_torch):
-    found = [page for page in PAGES if samples(page)]
-    return [
-        page for page in found if bool(re.search(r"(import|from) (pop)?torch", "".join(samples(page)))) == with_torch
-    ]
+    code = {page: "".join(blocks(page, "python")) for page in PAGES}
+    return [x for x in PAGES if code[x] and bool(re.search(r"(import|from) (pop)?torch", code[x])) == with_torch]
 
 
 def run_samples(page, folder):
-    code = "\n".join(samples(page))
-    (folder / "samples.py").write_text(code, encoding="utf-8")
-    runner = ["-m", "pytest", "-q"] if "\ndef test_" in code else []
-    result = subprocess.run([sys.executable, *runner, "samples.py"], cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    """Run a page's `python` blocks as one program, and then its `console` blocks as one shell script.
+
+    A `python` block that starts with `# NAME.py` is saved under that name instead, for the script to run.
+    """
+    program, script = "", "".join(blocks(page, "console"))
+    for block in blocks(page, "python"):
+        if name := re.match(r"# (\w+\.py)\n", block):
+            (folder / name[1]).write_text(block, encoding="utf-8")
+        else:
+            program += block + "\n"
+    (folder / "samples.py").write_text(program, encoding="utf-8")
+    first = "pytest -q samples.py" if "\ndef test_" in program else "python samples.py"
+    # `set -e` ignores a failure to the left of `&&`, so those commands get lines of their own.
+    commands = [x.replace(" && ", "\n") for x in (first, *re.findall(r"^\$ (.*)", script, re.MULTILINE))]
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    with jobs.started(["bash", "-exc", "\n".join(commands)], {"PATH": path}, cwd=folder) as process:
+        output, errors = process.communicate()
+    assert process.returncode == 0, output + errors
 
 
 @pytest.mark.parametrize("page", pages(with_torch=False), ids=lambda page: page.name)
@@ -45,6 +56,8 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path):
 @pytest.mark.parametrize("page", pages(with_torch=True), ids=lambda page: page.name)
 def test_the_samples_that_need_pytorch_run_in_order(page, tmp_path):
     run_samples(page, tmp_path)
+    if page.name == "tutorial.md":  # Its second job must really have stopped before the end.
+        assert 0 < int(re.findall(r"step (\d+)", (tmp_path / "second.log").read_text())[-1]) < 220
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -62,6 +75,11 @@ def anchors(page):
 def test_links_to_sections_find_their_heading(page):
     links = re.findall(r"\]\((?!https?:)([^)#\s]*)#([^)\s]+)", page.read_text(encoding="utf-8"))
     assert [f"{x}#{anchor}" for x, anchor in links if anchor not in anchors(page.parent / (x or page.name))] == []
+
+
+def test_the_changelog_starts_with_this_version():
+    (version,) = re.findall(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(encoding="utf-8"), re.MULTILINE)
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[0] == version
 
 
 def test_the_readme_lists_every_page():

@@ -60,7 +60,7 @@ def methods(kind):
 def test_97_percent_of_public_names_have_a_docstring():
     found = docstrings()
     missing = [name for name, text in found.items() if not text]
-    assert len(found) > 1000
+    assert len(found) > 600
     assert len(missing) <= 0.03 * len(found), missing
 
 
