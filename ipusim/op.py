@@ -44,7 +44,8 @@ class Op:
             or not is_dataclass(cls)
         ):
             dataclass(frozen=True)(cls)
-        if "run" in vars(cls) and "is_compiled" not in vars(cls):  # What it would inherit describes another kernel.
+        # An op with its own `run` must not inherit `is_compiled`, which describes its base's kernel.
+        if "run" in vars(cls) and "is_compiled" not in vars(cls):
             cls.is_compiled = Op.is_compiled  # type: ignore[method-assign]
         if not abstract:
             OPS[cls.__name__] = cls

@@ -39,7 +39,7 @@ _invitations: dict[object, Callable[[], None]] = {}
 """Joint work in progress, once for each further thread that it can use."""
 _idle: list[SimpleQueue[Callable[[], None]]] = []
 """The inboxes of the pool's threads that have no task."""
-os.register_at_fork(after_in_child=_idle.clear)  # A forked child has none of them.
+os.register_at_fork(after_in_child=_idle.clear)  # A forked child inherits no threads.
 
 
 def thread_count() -> int:
@@ -64,7 +64,8 @@ def map_shares(work: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
         return [work(items)]
     shares = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
     threads, tokens = _status.threads or thread_count(), [object() for _ in shares]
-    _working.update(tokens[1:] if _status.threads else tokens)  # Before any starts, or the first would see idle ones.
+    # Mark all shares as working before any starts, or the first would think that the other threads are idle.
+    _working.update(tokens[1:] if _status.threads else tokens)
     stops = (*_status.stops, stop := threading.Event())
     tasks = [partial(_as_task, work, share, token, threads, stops) for share, token in zip(shares, tokens)]
     futures: list[Future[R]] = []
@@ -122,7 +123,7 @@ def _as_task(
     _status.threads, _status.stops = threads, stops
     try:
         blas.join_limit()
-        with np.errstate(all="ignore"):  # Threads do not inherit it.
+        with np.errstate(all="ignore"):  # Threads do not inherit NumPy's error state.
             result = work(share)
         with suppress(KeyError):
             while not outer[0]:
@@ -151,7 +152,8 @@ def _start(task: Callable[[], R]) -> Future[R]:
             finish = partial(future.set_result, task())
         except BaseException as error:
             finish = partial(future.set_exception, error)
-        _idle.append(inbox)  # Before the caller goes on, or it would start another thread, and malloc another heap.
+        # Become idle before waking the caller, or its next task would start a new thread with a new malloc heap.
+        _idle.append(inbox)
         finish()
 
     inbox.put(run)

@@ -110,7 +110,8 @@ def _add(folder: Path, size: int, contents: np.ndarray | None) -> np.ndarray:
 
 
 def _give_back(key: int) -> None:
-    with _lock, suppress(OSError):  # Without holes, the space comes back when the whole file has been dropped.
+    # If the file system cannot punch holes, the space comes back only when the whole file is dropped.
+    with _lock, suppress(OSError):
         file, start, length = _places.pop(key)
         makes_hole = file.is_shared and hasattr(mmap, "MADV_REMOVE")
         file.map.madvise(mmap.MADV_REMOVE if makes_hole else mmap.MADV_DONTNEED, start, length)

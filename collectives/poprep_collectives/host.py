@@ -27,7 +27,8 @@ class MemoryLimit:
 
     def in_use(self) -> int:
         """Return the bytes that this process has taken and cannot reuse, or 0 where that cannot be told."""
-        if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):  # Without it, freed memory looks taken.
+        # Without mallinfo2, freed memory cannot be told from memory in use.
+        if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
             return 0
         import psutil
 

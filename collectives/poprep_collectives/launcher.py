@@ -118,7 +118,7 @@ def _read_launch() -> Launch:
 def _tasks_on_slurm_node() -> int:
     """Slurm lists the tasks of all nodes: "2(x3),1" is three nodes with two each, and then a node with one."""
     node = int(os.environ.get("SLURM_NODEID", 0))
-    # The last is only what the job asked for, and a step may have fewer.
+    # SLURM_NTASKS_PER_NODE comes last: it is what the job asked for, and a step may have fewer tasks.
     lists = (LAUNCHER_VARIABLES["Slurm"].local_size, "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE")
     text = next(filter(None, map(os.environ.get, lists)), "")
     tasks = "1"

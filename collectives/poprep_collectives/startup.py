@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 1.0
 _LAUNCHER_PROCESSES = ("hydra_pmi_proxy", "mpiexec", "mpirun", "orte", "prte")
-# Its stdin closes when MPI has started. That is nearly always soon, so until then it imports nothing.
+# The watcher's stdin closes when MPI has started. That is usually quick, so it waits before it imports anything.
 _WATCH = f"""import select
 if not select.select([0], [], [], {_POLL_SECONDS})[0]:
     from poprep_collectives.startup import watch_parent
@@ -54,7 +54,7 @@ def watch_parent() -> None:
         while True:
             # Only on a single host can the ranks that are late, or gone, be seen.
             starting = _local_ranks(rank) if launch.local_size == launch.size else {}
-            # A launcher that is still starting ranks changes the picture between two looks.
+            # The launcher may still be starting ranks, so a rank counts as gone only if two polls agree.
             if starting and starting.keys() == earlier and (gone := set(range(launch.size)) - starting.keys()):
                 raise CollectiveError(
                     f"Rank {', '.join(map(str, sorted(gone)))} left the job after 0 runs, before MPI had started, "

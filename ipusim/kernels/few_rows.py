@@ -15,7 +15,7 @@ from ipusim.kernels.jit import FLOAT, SIZE, Function, compiled_once
 from ipusim.kernels.tiles import LANES, Extent, Span
 
 MOST_ROWS = 4
-_COLUMNS = 2048  # Their sums stay in the nearest cache.
+_COLUMNS = 2048  # The sums of this many columns fit in the L1 cache.
 _TERMS_AT_ONCE = 8
 _ZERO = ir.VectorType(FLOAT, LANES)(None)
 

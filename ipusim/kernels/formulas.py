@@ -67,7 +67,7 @@ def _plan(
     steps = [(0,) * (len(shape) - len(own)) + steps_of(own, strides) for own, strides in layouts]
     axes, unit = [Axis(length, strides) for length, strides in zip(shape, zip(*steps))], Axis(1, (0,) * len(layouts))
     axes = [unit, unit, *(merged(axes) if elementwise else [*merged(axes[:-1]), axes[-1]])]
-    if not set(axes[-1].strides) <= {0, 1}:  # A strided view has no contiguous lines, but those of one element.
+    if not set(axes[-1].strides) <= {0, 1}:  # If the last axis is not contiguous, treat each element as a line.
         axes.append(unit)
     kernel, calls = _kernel(formula, tuple(map(bool, axes[-1].strides))), []
     independent = [i for i in range(len(axes) - (not elementwise)) if all(axes[i].strides[:outputs])]

@@ -21,8 +21,9 @@ from ipusim.kernels.rounding import emit_rounding, emit_stochastic_rounding
 _LANES = vector_lanes()
 _UNROLLED = 4 * _LANES  # Several vectors hide the latency of a long formula.
 _LARGEST_EXPONENT = 87.0
-_LN2_PARTS = (0.693359375, -2.12194440e-4)  # The first has few bits, so its product with a whole number is exact.
-_ROUNDER = 1.5 * 2**23  # Adding it leaves a whole number, which is then the low bits of the float.
+# These add up to ln 2. The first has few bits, so its product with a whole number is exact.
+_LN2_PARTS = (0.693359375, -2.12194440e-4)
+_ROUNDER = 1.5 * 2**23  # Adding this rounds a float32 to a whole number, which can be read from its low bits.
 
 
 class LineFunction(Function):

@@ -18,7 +18,7 @@ from ipusim.kernels.tiles import BAND, LANES, Extent, Tile, kernel
 from ipusim.types import Shape
 
 _THREADED_PRODUCTS = 1 << 23
-_PRODUCTS_PER_READ = 8  # Reading a float of `b` from memory takes as long as this many.
+_PRODUCTS_PER_READ = 8  # Reading a float of `b` from memory takes as long as this many multiplications.
 _STREAMED_FLOATS = 1 << 16
 _PACKED_TILES = 4  # A transposed `a` is packed if the result is this many tiles high and wide.
 # For each width in vectors, the rows of a tile. There are 32 registers with AVX-512, and otherwise at least 16.
@@ -45,7 +45,8 @@ def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_st
     axes = [Axis(length, strides) for length, strides in zip(leading, zip(out_steps, a_steps, b_steps))]
     terms = [Axis(length, strides) for length, strides in zip(a, zip(a_steps, b_steps))][len(leading) :]
     batches, rows = [axis for axis in axes if axis.strides[2]], [axis for axis in axes if not axis.strides[2]]
-    while math.prod(axis.length for axis in rows[1:]) >= BAND:  # More rows would only lengthen their table.
+    # With enough rows already, treat outer axes as batches, so that the table of row offsets stays short.
+    while math.prod(axis.length for axis in rows[1:]) >= BAND:
         batches.append(rows.pop(0))
 
     rows = merged(rows) or [Axis(1, (0, 0, 0))]

@@ -67,7 +67,8 @@ def emit_stochastic_rounding(code: Function, x: Any, noise: Any, dtype: np.dtype
         return _upper_half(code, x, code.lshr(fraction, _like(fraction, _MANTISSA_BITS - 16)))
     format, is_short = FORMATS[dtype], code.assumes_finite and overflow == "clip"
     binade, spacing = _binade(code, x, dtype, bounded=not is_short), 2.0**-format.mantissa_bits
-    shift = code.multiply_add(noise, _like(x, spacing), _like(x, -1.5 * spacing))  # Less than half a step either way.
+    # The shift is less than half of the format's spacing, up or down.
+    shift = code.multiply_add(noise, _like(x, spacing), _like(x, -1.5 * spacing))
     result = _on_grid(code, code.multiply_add(shift, binade, x), binade, dtype)
     if not is_short:
         return _in_range(code, x, result, dtype, overflow)

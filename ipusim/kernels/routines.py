@@ -23,7 +23,8 @@ class Routine:
         Each of its results is the whole of an argument, or of an array that it allocated. Up to `threads`
         threads can work on one replay.
         """
-        arguments = [np.empty(shape, np.float32) for shape in shapes]  # Never touched, so they take no memory.
+        # These arrays are never read or written, so they take no memory.
+        arguments = [np.empty(shape, np.float32) for shape in shapes]
         with recording(threads) as calls:
             results = function(*arguments)
         written = {id(_owner(x)) for call in calls for x in call.outputs}

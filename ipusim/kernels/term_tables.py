@@ -24,8 +24,8 @@ from ipusim.kernels.terms import (
 )
 from ipusim.pool import check_cancelled, map_shares
 
-_BAND_FLOATS = 1 << 16  # Of packed left factors, which stay in the second-level cache.
-_STRIPE_FLOATS = 1 << 21  # Of packed right factors, which stay in the third.
+_BAND_FLOATS = 1 << 16  # For packed left factors, which must fit in the L2 cache.
+_STRIPE_FLOATS = 1 << 21  # For packed right factors, which must fit in the L3 cache.
 _TALLEST_BAND = 1 << 10
 _THREADED_WORK = 1 << 22
 
@@ -46,9 +46,8 @@ def write_sum(matrices: Matrices, siblings: Sequence[np.ndarray], out: np.ndarra
     """
     count = len(matrices.rows)
     numbers = np.arange(1, count + 1)
-    levels = np.log2(numbers & -numbers).astype(
-        np.intp
-    )  # Each trailing 1 of a number is a level with a sibling waiting.
+    # Each trailing 1 of a number is a level with a sibling waiting.
+    levels = np.log2(numbers & -numbers).astype(np.intp)
     waiting = {int(levels[-1]) + index: sibling for index, sibling in enumerate(siblings)}
     levels[-1] += len(siblings)
     _run(matrices, levels, np.where(numbers == count, out.ctypes.data, 0), waiting)
@@ -149,14 +148,14 @@ class _Table:
         """Given `levels`, the result joins the tree."""
         found: dict[int, tuple[Operand, Fields]] = {}
         free = slot
-        # The longest comes first, so that a running sum needs one slot.
+        # The operand with the most steps comes first, so that a running sum needs only one slot.
         for index, (term, own) in sorted(enumerate(formula.operands), key=lambda item: -item[1].term.steps):
             own, function = own[rows] if len(own) else rows, None
             has_product = any(operand.kind == "product" for operand, _ in found.values())
             if isinstance(term, Formula) and [type(x.term) for x in term.operands] == [Product] and not has_product:
                 function, (term, inner_rows) = term.function, term.operands[0]
                 own = inner_rows[own]
-            if isinstance(term, Product) and not has_product:  # The registers hold one.
+            if isinstance(term, Product) and not has_product:  # Only one product's tile fits in the registers.
                 found[index] = Operand("product", function), self._product(term, own)
             elif isinstance(term, Dense) and term.data.shape[1:] != self.shape:
                 found[index] = self._broadcast(term.data, own)
@@ -196,7 +195,7 @@ class _Table:
 
 
 def _as_formula(term: Term) -> Formula:
-    """No rows stand for the rows that the formula itself is asked for."""
+    """Wrap a term in a formula. The operand's empty `rows` means: use the caller's rows."""
     return term if isinstance(term, Formula) else Formula(unchanged, [TermRows(term, np.empty(0, np.intp))])
 
 

@@ -106,7 +106,7 @@ class ScatterSum(Addressed):
         return Scatter(**self.addressing).infer(updates.with_shape(self.shape), indices, updates)
 
     def run(self, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        import scipy.sparse  # Here, because it would be a third of every rank's start-up.
+        import scipy.sparse  # Imported late, because it would be a third of every rank's start-up.
 
         shape = (max(len(indices), len(updates)), *self.shape)
         lines, values = self.writes(shape, indices, updates)

@@ -219,7 +219,8 @@ def dropout(x: Value, seed: Value, ratio: float, mask_shape: Shape | None = None
 
 
 def _generator(seed: np.ndarray, salt: int = 0) -> np.random.Philox:
-    key = np.array([int(seed[0]) << 32 | int(seed[1]), salt], np.uint64)  # A list would lose the low bits.
+    # From a plain list, NumPy may convert the key to float64 and lose its low bits.
+    key = np.array([int(seed[0]) << 32 | int(seed[1]), salt], np.uint64)
     return np.random.Philox(key=key)
 
 

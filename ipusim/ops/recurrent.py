@@ -101,7 +101,8 @@ class _Recurrent(Op, abstract=True):
         return [(h - new.y) * update + new.y], back
 
     def _lstm(self, x: np.ndarray, weights: np.ndarray, peepholes: np.ndarray, h: np.ndarray, c: np.ndarray) -> _Step:
-        gates = (x + h @ weights).astype(np.float64)  # The terms of the cell cancel, so it is rounded once a step.
+        # The cell's terms can nearly cancel, so compute in float64 and round once in each step.
+        gates = (x + h @ weights).astype(np.float64)
         to_input, to_output, to_forget, to_new = gates.reshape(len(h), 4, h.shape[1]).swapaxes(0, 1)
         peep_input, peep_output, peep_forget = peepholes
         admit, forget = self._gate(0, to_input + peep_input * c), self._gate(0, to_forget + peep_forget * c)

@@ -39,7 +39,7 @@ class Special(Elementwise):
         check(self.function in _DERIVATIVES, f"Unknown function '{self.function}'. Use one of {list(_DERIVATIVES)}.")
 
     def compute(self, x: np.ndarray) -> np.ndarray:
-        import scipy.special  # Here, because it would slow every rank's start.
+        import scipy.special  # Imported late, because it would slow every rank's start.
 
         return getattr(scipy.special, self.function)(x.astype(np.float64)).astype(x.dtype)
 

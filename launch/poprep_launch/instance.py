@@ -80,7 +80,8 @@ def _relay(rank: int, program: subprocess.Popen, signals: list[int]) -> int:
             _send(rank, "signal", b"%d" % signals.pop(0))
         if time.monotonic() > heartbeat + _HEARTBEAT_SECONDS:
             heartbeat = time.monotonic()
-            _send(rank, "alive", b"")  # If poprun was killed, forwarding this ends the launcher.
+            # If poprun was killed, the launcher fails to forward this heartbeat, and ends the job.
+            _send(rank, "alive", b"")
     for pipe, kind in kinds.items():  # The program's workers may keep a pipe open, so take only what is there.
         for _ in range(0, _unread_bytes(pipe), _CHUNK_BYTES):
             _send(rank, kind, os.read(pipe, _CHUNK_BYTES))

@@ -73,7 +73,7 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     """Return `environment` without the traces of a job that this process may be a rank of."""
     traces: tuple[str, ...] = ("POPDIST_", SUPERVISED_VARIABLE, OWNER_VARIABLE)
     launcher = owning_launch().launcher
-    if launcher == "Open MPI":  # Otherwise its variables are the user's settings.
+    if launcher == "Open MPI":  # Outside an Open MPI job, OMPI_* variables are the user's settings, and must stay.
         traces += (*JOB_PREFIXES, "MPI4PY_MPIABI")
     elif launcher != "none":
         traces += tuple(prefix for prefix in JOB_PREFIXES if prefix != "OMPI_")

@@ -21,7 +21,7 @@ OTHER_SIGNALS = (SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT)
 # What each launcher passes on to other hosts. Most other signals would kill it.
 _FORWARDED_BY_HYDRA = {SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGTSTP, SIGCONT}
 _FORWARDED_BY_OPEN_MPI = {SIGINT, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT}
-# A terminal, `timeout` and systemd signal the launcher as well as poprun. Its copy reaches the instances within this.
+# A terminal, `timeout` and systemd signal both poprun and the launcher. The launcher forwards it within this time.
 ECHO_SECONDS = 0.5
 
 

@@ -77,7 +77,8 @@ class Supervisor:
 
     def _take(self, line: bytes, forwarder: Forwarder) -> None:
         if not (frame := FRAME.search(line)):
-            if self.deadline == math.inf and not self.signal:  # Later, it only describes an ending that we know of.
+            # Once the job is ending, the launcher's own messages add nothing, so they are dropped.
+            if self.deadline == math.inf and not self.signal:
                 self.output.announce(line)
             return
         instance, kind, data = int(frame["instance"]), frame["kind"].decode(), base64.b64decode(frame["data"])

@@ -28,7 +28,7 @@ _since_collection = 0
 def host_array(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """Return an array that is yet to be filled."""
     if _is_beyond_allowance(math.prod(shape) * dtype.itemsize):
-        with suppress(OSError):  # Memory will do if the disk is full.
+        with suppress(OSError):  # If the disk is full, use memory.
             return spilling.empty_on_disk(shape, dtype, _folder())
     return _counted(np.empty(shape, dtype))
 
