@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 TORCH_TESTS := $(wildcard tests/models tests/frontends/poptorch) tests/test_docstrings.py \
 	tests/test_docs.py::test_the_samples_that_need_pytorch_run_in_order
 
-.PHONY: demo test test-slow test-quick test-oldest test-newest test-install test-models test-models-quick bench lint
+.PHONY: demo test test-slow test-quick test-oldest test-newest test-install test-models test-models-quick test-bench bench lint
 
 demo: $(VENV)/.examples
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/train_digits.py --replicas 8
@@ -38,6 +38,9 @@ test-models: $(VENV)/.examples $(VENV)/.test $(VENV)/.models
 
 test-models-quick: $(VENV)/.examples $(VENV)/.test $(VENV)/.models
 	OMP_NUM_THREADS=1 $(PYTEST) $(TORCH_TESTS) -m "not slow"
+
+test-bench: $(VENV)/.test $(VENV)/.bench
+	$(PYTEST) tests/benchmarks
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

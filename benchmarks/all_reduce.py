@@ -1,16 +1,15 @@
 """An all-reduce of 64 MB over 2 ranks, alone and as a step of each front end, against MPI's own."""
 
 import statistics
-import subprocess
-import sys
 import time
 
 import numpy as np
 
 import popart
 import popxl
+from benchmarks.sizes import sized
 from benchmarks.targets import report
-from benchmarks.worker import launcher
+from poprep.testing import run_on_ranks
 from poprep_collectives import Grouping, Layout, Operator, distributed
 from poprep_collectives.job import connect
 from poprep_collectives.reduction import Reduction
@@ -63,11 +62,12 @@ def with_popxl(x):
 
 
 def on_each_rank():
+    """Return {name: (poprep's seconds, MPI's seconds)}."""
     connect()  # poprep starts MPI, as it does for a user's program.
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    x = np.random.default_rng(0).random((world.size, 16_000_000), np.float32)
+    x = np.random.default_rng(0).random((world.size, sized(16_000_000, 2 * TAIL)), np.float32)
 
     def theirs():
         result = np.empty_like(x[0])
@@ -80,18 +80,15 @@ def on_each_rank():
         function()
         return world.allreduce(time.perf_counter() - start, MPI.MAX)
 
+    times = {}
     for name, prepare in (("collectives", with_collectives), ("popart", with_popart), ("popxl", with_popxl)):
         ours = prepare(x)
         result = ours()
         np.testing.assert_array_equal(result, theirs()[-len(result) :])
-        own_time, mpi_time = map(statistics.median, zip(*((timed(ours), timed(theirs)) for _ in range(15))))
-        if world.rank == 0:
-            report(f"{name} ({own_time * 1e3:.0f} ms) against MPI_Allreduce", own_time / mpi_time, at_most=1.5)
+        times[name] = tuple(map(statistics.median, zip(*((timed(ours), timed(theirs)) for _ in range(15)))))
+    return times
 
 
 def main():
-    subprocess.run([*launcher(2), sys.executable, "-m", "benchmarks.all_reduce"], check=True)
-
-
-if __name__ == "__main__":
-    on_each_rank()
+    for name, (own_time, mpi_time) in run_on_ranks(on_each_rank, 2, timeout=600)[0].items():
+        report(f"{name} ({own_time * 1e3:.0f} ms) against MPI_Allreduce", own_time / mpi_time, at_most=1.5)

@@ -10,12 +10,13 @@ import numpy as np
 
 import poprep
 import popxl
+from benchmarks.sizes import sized
 from benchmarks.targets import report
 from poprep.testing import run_on_ranks
 
 TENSORS = 16
-ELEMENTS = 1 << 24
-ROUNDS = 3
+ELEMENTS = sized(1 << 24, 1 << 8)
+ROUNDS = sized(3, 1)
 
 
 def session_of_weights(groups=1):
@@ -52,7 +53,7 @@ def extra_tensors(work):
 
 
 def stall(session, path, wait):
-    """How much later two steps end because of a save before them. The first must copy what a snapshot holds."""
+    """Return the seconds in the call to save, and how much later than usual the next two steps end."""
     undisturbed = seconds(lambda: [session.run() for _ in range(2)])
     start = time.perf_counter()
     saving = poprep.save_checkpoint(session, path, wait=wait)
@@ -101,7 +102,7 @@ def main():
         for job, groups in (("2 ranks, tensor-parallel", 4), ("2 ranks, data-parallel", 1)):
             report_stalls(job, *run_on_ranks(stalls_on_a_rank, 2, ours.absolute(), groups)[0])
         tracemalloc.start()
-        works["load"]()  # Only now are the device's arrays traced, so that letting go of them counts.
+        works["load"]()  # Replace the device's arrays with traced ones, so that freeing them is counted.
         for name in ("save", "load"):
             report(f"extra memory of a {name}, in tensors", extra_tensors(works[name]), at_most=1.5, unit="")
         tracemalloc.stop()

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import popart
+from benchmarks.sizes import sized
 from benchmarks.targets import report
 
 
@@ -65,8 +66,8 @@ def seconds(count, folder):
     return times
 
 
-def main(count=1000):
-    times = []
+def main():
+    count, times = sized(1000, 3), []
     for size in (10, count, 10 * count):  # The first fills imports and caches.
         with tempfile.TemporaryDirectory() as folder:
             times.append(seconds(size, folder))

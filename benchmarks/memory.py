@@ -13,7 +13,8 @@ from pathlib import Path
 
 import poprep
 from benchmarks.memory_models import Model, train_save_restore, train_through_onnx
-from benchmarks.targets import report
+from benchmarks.sizes import cases, is_tiny
+from benchmarks.targets import missed, report
 from poprep.testing import run_on_ranks
 
 MB, GB = 2**20, 2**30
@@ -22,6 +23,8 @@ MB, GB = 2**20, 2**30
 @contextmanager
 def written(kind, layers, width, folder="."):
     """The working directory is the default, because a temporary one is often in memory."""
+    if is_tiny():
+        layers, width = 2, 32
     with tempfile.TemporaryDirectory(dir=folder) as name:
         model = Model(kind, layers, width, Path(name).resolve())
         model.write()
@@ -54,12 +57,12 @@ def limited(model, limit):
 def shares(kind, layers, width, jobs):
     with written(kind, layers, width) as model:
         digests = set()
-        for launcher, ranks in jobs:
+        for launcher, ranks in cases(jobs):
             peaks, digest = measure(model, ranks, launcher)
             digests.add(digest)
             print(f"  {kind}, {model.size / MB:,.0f} MB, {launcher} with {ranks} rank{'s' * (ranks > 1)}")
             _report_peaks(peaks, model.size / ranks)
-        report("  different results among these jobs", len(digests), at_most=1, unit="")
+        assert len(digests) == 1, "These jobs give different results."
 
 
 def through_onnx(layers):
@@ -80,7 +83,7 @@ def under_a_limit(kind, layers, ranks, limit, in_files=False):
         peaks, digest = measure(model, ranks, work=partial(limited, limit=int(limit * GB)), env=env)
         label = f"{kind}, {model.size / GB:g} GB on {ranks} x {limit:g} GB: peak of a rank"
         report(label, max(peaks.values()) / GB, at_most=limit, unit="GB")
-        report("  different results, with an unlimited run", len({digest, measure(model, 1)[1]}), at_most=1, unit="")
+        assert digest == measure(model, 1)[1], "A run without the limit gives another result."
 
 
 JOBS = [("mpirun", 1), ("mpirun", 4), ("poprun", 4)]
@@ -107,3 +110,4 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(CASES):
         sys.exit(f"No case is named {', '.join(sorted(unknown))}. Choose from {', '.join(CASES)}.")
     main(sys.argv[1:] or CASES)
+    sys.exit(bool(missed))

@@ -202,7 +202,7 @@ def _write_onnx(model, layers):
 
 @contextmanager
 def _popart_session(model, _file=None, path=None):
-    """Without `path` it starts from the initial weights, which a checkpoint's have moved away from."""
+    """Start from the model in `path`, or else from the initial weights."""
     path, options = str(path or model.folder / "model.onnx"), popart.SessionOptions()
     output, loss = (value.name for value in onnx.load(path, load_external_data=False).graph.output)
     options.enableReplicatedGraphs, options.replicatedGraphCount = True, REPLICAS

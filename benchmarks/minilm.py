@@ -8,9 +8,10 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import popart
+from benchmarks.sizes import sized
 from benchmarks.targets import report
 
-SHAPE, OUTPUT = (8, 128), "last_hidden_state"
+SHAPE, OUTPUT = sized((8, 128), (1, 8)), "last_hidden_state"
 
 
 def prepare():
@@ -50,5 +51,5 @@ def timed(function):
 def main():
     ours, theirs = prepare()
     np.testing.assert_allclose(ours(), theirs(), atol=1e-4)
-    own_time, peer_time = map(statistics.median, zip(*((timed(ours), timed(theirs)) for _ in range(7))))
+    own_time, peer_time = map(statistics.median, zip(*((timed(ours), timed(theirs)) for _ in range(sized(7, 1)))))
     report(f"poprep ({own_time * 1e3:.0f} ms) against onnxruntime", own_time / peer_time, at_most=2)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from benchmarks.sizes import cases
 from benchmarks.targets import report
 from benchmarks.worker import Contender, measure
 from benchmarks.workloads import WORKLOADS
@@ -34,7 +35,7 @@ def seconds_per_sample(workload, options, sizes):
 
 
 def main():
-    for workload, replicas in FEWER_REPLICAS.items():
+    for workload, replicas in cases(FEWER_REPLICAS.items()):
         print(WORKLOADS[workload].title)
         base = {"replicas": replicas}
         plain = seconds_per_sample(workload, {}, base)

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.sizes import cases
 from benchmarks.targets import report
 from benchmarks.worker import Contender, measure
 from benchmarks.workloads import WORKLOADS
 
 OURS = {"poprep, PopART": "popart", "poprep, PopXL": "popxl"}
 JAX = {"JAX vmap": "vmap", "JAX shard_map": "shard_map"}
-FLOOR, DDP = "PyTorch, one batch", "PyTorch DDP"
+WHOLE_BATCH, DDP = "PyTorch, one batch", "PyTorch DDP"
 SPEEDUPS = {"mlp": 7, "transformer": 1.5, "convolutions": 1.1}
 MOST_PROCESSES = 16
 PLOT = Path("build/benchmarks.svg")
@@ -22,12 +23,12 @@ def compare(workload, rounds):
         contenders |= {name: Contender("jax", workload, {"form": form}) for name, form in JAX.items()}
     if WORKLOADS[workload].replicas <= MOST_PROCESSES:
         contenders[DDP] = Contender("torch", workload, {"form": "ddp"})
-    contenders[FLOOR] = Contender("torch", workload, {"form": "flat"})
+    contenders[WHOLE_BATCH] = Contender("torch", workload, {"form": "flat"})
     results = measure(contenders, rounds)
     print(WORKLOADS[workload].title)
     for name, result in results.items():
         print(f"  {name:<24}{result.seconds * 1e3:9.1f} ms{result.megabytes:8.0f} MB   loss {result.losses[-1]:.5f}")
-        np.testing.assert_allclose(result.losses, results[FLOOR].losses, rtol=1e-3, err_msg=f"{name}'s losses differ")
+        np.testing.assert_allclose(result.losses, results[WHOLE_BATCH].losses, rtol=1e-3, err_msg=name)
     return results
 
 
@@ -52,7 +53,7 @@ def plot(results):
 
 def main():
     results = {}
-    for workload, speedup in SPEEDUPS.items():
+    for workload, speedup in cases(SPEEDUPS.items()):
         measured = results[workload] = compare(workload, rounds=10)
         fastest, leanest = (min(getattr(measured[name], figure) for name in JAX) for figure in ("seconds", "megabytes"))
         for name in OURS:
@@ -60,11 +61,11 @@ def main():
             report(f"{name}: memory against the leaner JAX", measured[name].megabytes / leanest, at_most=0.5)
     measured = results["wide"] = compare("wide", rounds=3)
     for name, engine in OURS.items():
-        report(f"{name}: time against the floor", measured[name].seconds / measured[FLOOR].seconds, at_most=6)
+        report(f"{name}: time against PyTorch", measured[name].seconds / measured[WHOLE_BATCH].seconds, at_most=6)
         report(f"{name}: memory", measured[name].megabytes / 1e3, at_most=2, unit="GB")
         for options in ({"sharded": True}, {"streamed_rate": True}):
             (result,) = measure({name: Contender(engine, "wide", options)}, rounds=1).values()
-            np.testing.assert_allclose(result.losses, measured[FLOOR].losses, rtol=1e-3)
+            np.testing.assert_allclose(result.losses, measured[WHOLE_BATCH].losses, rtol=1e-3)
             label = f"{name}, {next(iter(options))} ({result.seconds:.1f} s a step): memory"
             report(label, result.megabytes / 1e3, at_most=2, unit="GB")
     plot(results)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from benchmarks.sizes import cases
 from benchmarks.targets import report
 from benchmarks.worker import Contender, measure
 from benchmarks.workloads import WORKLOADS
@@ -13,7 +14,7 @@ TARGETS = {
     "distilgpt2": (1.3, 2.5),
     "inference": (1.3, None),
 }
-"""The time as a multiple of the floor's, and the memory in GB."""
+"""The time as a multiple of PyTorch's, and the memory in GB."""
 FORMS = {
     "PopART": ("popart", {}),
     "PopXL": ("popxl", {}),
@@ -25,18 +26,18 @@ FORMS = {
 FEW_REPLICAS = 16
 
 
-def against_the_floor(workload, most_times, most_gigabytes, forms=FORMS):
+def against_pytorch(workload, most_times, most_gigabytes, forms=FORMS):
     print(WORKLOADS[workload].title)
     forms = {name: form for name, form in forms.items() if WORKLOADS[workload].accumulation > 1 or "mean" not in name}
     contenders = {name: Contender(engine, workload, options) for name, (engine, options) in forms.items()}
-    results = measure({"floor": Contender("torch", workload, {"form": "flat"})} | contenders, rounds=3)
-    floor = results.pop("floor")
-    print(f"  PyTorch: {floor.seconds * 1e3:.1f} ms, {floor.megabytes / 1e3:.2f} GB")
+    results = measure({"PyTorch": Contender("torch", workload, {"form": "flat"})} | contenders, rounds=3)
+    pytorch = results.pop("PyTorch")
+    print(f"  PyTorch: {pytorch.seconds * 1e3:.1f} ms, {pytorch.megabytes / 1e3:.2f} GB")
     for name, result in results.items():
-        np.testing.assert_allclose(result.losses[0], floor.losses[0], rtol=1e-2, err_msg=name)
+        np.testing.assert_allclose(result.losses[0], pytorch.losses[0], rtol=1e-2, err_msg=name)
         if "16" not in name:
-            np.testing.assert_allclose(result.losses, floor.losses, rtol=2e-3, err_msg=name)
-        report(f"{name}: time against the floor", result.seconds / floor.seconds, at_most=most_times)
+            np.testing.assert_allclose(result.losses, pytorch.losses, rtol=2e-3, err_msg=name)
+        report(f"{name}: time against PyTorch", result.seconds / pytorch.seconds, at_most=most_times)
         if most_gigabytes:
             report(f"{name}: memory", result.megabytes / 1e3, at_most=most_gigabytes, unit="GB")
 
@@ -63,10 +64,10 @@ def number_formats(workload):
 
 
 def main():
-    for workload, targets in TARGETS.items():
-        against_the_floor(workload, *targets)
+    for workload, targets in cases(TARGETS.items()):
+        against_pytorch(workload, *targets)
     print("Replicas and number formats")
-    for workload in ("accumulating", "embedding"):
+    for workload in cases(["accumulating", "embedding"]):
         replicas_at_one_batch(workload)
-    for workload in ("transformer", "convolutions", "accumulating"):
+    for workload in cases(["transformer", "convolutions", "accumulating"]):
         number_formats(workload)

@@ -1,5 +1,6 @@
 """How poprep's step time follows replicas, ranks, threads and precision."""
 
+from benchmarks.sizes import cases
 from benchmarks.targets import report
 from benchmarks.worker import Contender, measure
 
@@ -7,8 +8,8 @@ ROUNDS = 6
 
 
 def main():
-    for engine in ("popart", "popxl"):
-        for workload in ("mlp", "transformer", "convolutions"):
+    for engine in cases(["popart", "popxl"]):
+        for workload in cases(["mlp", "transformer", "convolutions"]):
             contenders = {
                 "base": Contender(engine, workload, threads=2),
                 "ranks": Contender(engine, workload, ranks=2, threads=1),

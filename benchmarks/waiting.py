@@ -2,6 +2,7 @@
 
 import os
 
+from benchmarks.sizes import cases
 from benchmarks.targets import report
 from benchmarks.worker import Contender, measure
 
@@ -12,7 +13,7 @@ def main():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:2])  # The workers inherit it.
     try:
-        for workload in ("mlp", "transformer", "convolutions"):
+        for workload in cases(["mlp", "transformer", "convolutions"]):
             contenders = {
                 "one": Contender("popxl", workload, threads=2),
                 "eight": Contender("popxl", workload, ranks=8, threads=1),

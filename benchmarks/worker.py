@@ -16,9 +16,10 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.sizes import sized
 from benchmarks.workloads import WORKLOADS
 
-_ROUND_SECONDS = 0.5
+_ROUND_SECONDS = sized(0.5, 0)
 
 
 @dataclass
@@ -49,7 +50,7 @@ def measure(contenders: dict[str, Contender], rounds: int) -> dict[str, Result]:
         for name, contender in contenders.items():
             processes[name] = _start(contender)
             losses[name] = _ask(processes[name], "losses")
-        for _ in range(rounds):
+        for _ in range(sized(rounds, 1)):
             for name, process in processes.items():
                 times[name] += _ask(process, "time")
                 time.sleep(0.2)  # Thread pools spin for a while after their last task.

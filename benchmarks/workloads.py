@@ -9,7 +9,10 @@ from dataclasses import dataclass, replace
 import ml_dtypes  # noqa: F401  It lets NumPy take the name "bfloat16".
 import numpy as np
 
+from benchmarks.sizes import sized
+
 CLASSES = 10
+HEADS, WIDTH, WIDE = 12, sized(768, 24), sized(2048, 32)
 ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-6}
 
 
@@ -120,15 +123,15 @@ def embedding(rows=120_000, width=96, hidden=256):
 
 def _embedded(layers, weights, tokens, depth):
     x = layers.add(layers.gather(weights["table"], tokens), weights["position_table"])
-    return _encoder(layers, weights, x, depth, heads=12)
+    return _encoder(layers, weights, x, depth, heads=HEADS)
 
 
 def bert(depth=3, length=64):
     def forward(layers, weights, x):
         return _linear(layers, weights, "head", layers.mean(_embedded(layers, weights, x, depth), (1,)))
 
-    shapes = {"table": (30522, 768), "position_table": (length, 768)}
-    shapes |= _encoder_shapes(depth, 768) | _linear_shapes("head", 768, CLASSES)
+    shapes = {"table": (sized(30522, 50), WIDTH), "position_table": (length, WIDTH)}
+    shapes |= _encoder_shapes(depth, WIDTH) | _linear_shapes("head", WIDTH, CLASSES)
     return _on_tokens("3 layers of BERT-base", forward, shapes, length, 32, 2, 1)
 
 
@@ -138,7 +141,7 @@ def distilgpt2(depth=6, length=16):
     def forward(layers, weights, x):
         return layers.scores(_embedded(layers, weights, x, depth), weights["table"])
 
-    shapes = {"table": (50257, 768), "position_table": (length, 768)} | _encoder_shapes(depth, 768)
+    shapes = {"table": (sized(50257, 50), WIDTH), "position_table": (length, WIDTH)} | _encoder_shapes(depth, WIDTH)
     return replace(_on_tokens("distilgpt2's shapes", forward, shapes, length, 16, 2, 1), label_shape=(length,))
 
 
@@ -153,15 +156,15 @@ def convolutions(channels=(3, 32, 64, 128, 128), strides=(1, 2, 2, 1)):
 
 
 WORKLOADS = {
-    "mlp": mlp("MLP", (784, 256, 256, CLASSES), 256, 8),
-    "transformer": transformer(),
-    "convolutions": convolutions(),
-    "wide": mlp("67 MB MLP", (2048,) * 5, 256, 4),
-    "accumulating": replace(mlp("four 2048 x 2048 layers", (2048,) * 5, 128, 4), accumulation=3),
-    "accumulating_odd": replace(mlp("four 2039 x 2039 layers", (2039,) * 5, 128, 4), accumulation=3),
-    "embedding": embedding(),
-    "embedding_odd": embedding(119_993, 97, 251),
-    "bert": bert(),
-    "distilgpt2": distilgpt2(),
-    "inference": replace(mlp("one row through four layers", (2048,) * 5, 1, 1), optimizer=None),
+    "mlp": mlp("MLP", sized((784, 256, 256, CLASSES), (8, 8, CLASSES)), 256, 8),
+    "transformer": sized(transformer(), transformer(1, 8, 2, 4)),
+    "convolutions": sized(convolutions(), convolutions((3, 4), (2,))),
+    "wide": mlp("67 MB MLP", (WIDE,) * 5, 256, 4),
+    "accumulating": replace(mlp("four 2048 x 2048 layers", (WIDE,) * 5, 128, 4), accumulation=3),
+    "accumulating_odd": replace(mlp("four 2039 x 2039 layers", (WIDE - 9,) * 5, 128, 4), accumulation=3),
+    "embedding": sized(embedding(), embedding(100, 8, 8)),
+    "embedding_odd": sized(embedding(119_993, 97, 251), embedding(97, 7, 7)),
+    "bert": sized(bert(), bert(1, 4)),
+    "distilgpt2": sized(distilgpt2(), distilgpt2(1, 4)),
+    "inference": replace(mlp("one row through four layers", (WIDE,) * 5, 1, 1), optimizer=None),
 }

@@ -57,7 +57,7 @@ def _training_step(model, workload, x, labels):
         return torch.no_grad()(lambda: F.cross_entropy(model(x), labels.long()).item())
     if workload.optimizer == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), workload.learning_rate, fused=True)
-    else:  # PyTorch has no Lamb, so Adam is its floor too.
+    else:  # PyTorch has no Lamb, so Lamb is compared with Adam.
         betas = ADAM["beta1"], ADAM["beta2"]
         optimizer = torch.optim.Adam(model.parameters(), workload.learning_rate, betas, ADAM["eps"], fused=True)
 

@@ -4,13 +4,21 @@ from dataclasses import replace
 
 import torch
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import poptorch
 from benchmarks.engines import with_torch
+from benchmarks.sizes import sized
 from benchmarks.workloads import ADAM
 
-TOKENS, VOCABULARY = 32, 50257
+TOKENS, VOCABULARY = 32, sized(50257, 50)
+
+
+def distilgpt2():
+    """Build it from its configuration, with the same random weights in every process."""
+    torch.manual_seed(0)
+    sizes = sized({"n_layer": 6}, {"n_layer": 1, "n_embd": 24})
+    return GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **sizes))
 
 
 class Model(torch.nn.Module):
@@ -18,7 +26,7 @@ class Model(torch.nn.Module):
 
     def __init__(self, workload):
         super().__init__()
-        self.model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+        self.model = distilgpt2().eval()
 
     def forward(self, tokens, labels=None):
         logits = self.model(tokens, use_cache=False).logits.flatten(0, 1)
