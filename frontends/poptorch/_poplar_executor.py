@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from typing_extensions import Self
 
-from poprep.onnx.marks import Sharing
+from poprep.compiler.groups import GroupRule
 from poprep.session import SessionCore
 from poptorch import optim
 from poptorch._arguments import Arguments
@@ -46,7 +46,7 @@ class PoplarExecutor:
         require(isinstance(options, Options), f"Expected poptorch.Options, but got {options!r}.")
         self._model, self._options, self._optimizer = model, options.clone(), optimizer
         self._executable: Runner | None = None
-        self._sharings: dict[str, Sharing] = {}
+        self._sharings: dict[str, GroupRule] = {}
         self._timestamps: dict[str, float] = {}
         if options.defaultOutputMode():
             self._options.outputMode(OutputMode.All if optimizer is None else OutputMode.Final)
@@ -165,8 +165,8 @@ class PoplarExecutor:
             runner.detach()
 
     def copyWeightsToHost(self) -> None:
-        """Note that the model's weights have been read. Every call leaves them up to date, so nothing is copied."""
-        self._runner().mirror.expose()
+        """Note that the model's weights have been read. Calls leave them up to date by themselves."""
+        self._runner().fetch_all()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Call `copyWeightsToHost` if a call has changed the weights since they were last read. Tell whether it had."""
@@ -189,6 +189,7 @@ class PoplarExecutor:
         """Send the buffers that `Options.updatableNamedBuffers` names. A call does this by itself."""
         runner = self._runner()
         if not self._options._updatable_buffers:
+            runner.names_its_buffers = True
             raise Error("No buffers marked as updatable. Name them with Options.updatableNamedBuffers.")
         if runner.compiled.is_attached:
             with _as_errors():
