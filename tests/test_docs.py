@@ -52,6 +52,7 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path):
     run_samples(page, tmp_path)
 
 
+@pytest.mark.timeout(900)  # The tutorial starts PyTorch a dozen times.
 @pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
 @pytest.mark.parametrize("page", pages(with_torch=True), ids=lambda page: page.name)
 def test_the_samples_that_need_pytorch_run_in_order(page, tmp_path):
