@@ -40,7 +40,7 @@ class Chip:
     link_rates: Mapping[Link, float]
     streaming_bytes: int
     sources: tuple[str, ...]
-    """Keys of `SOURCES`."""
+    """Keys of `SOURCES`. A chip that a user described has none."""
     hop_seconds: float = 0.13e-6
     """The latency between two tiles of a Mk1, which stands in for that of one step of a ring."""
 

@@ -15,7 +15,10 @@ import shutil
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `poprep report`."""
     parser.usage = "%(prog)s FILE [options]\n       %(prog)s [options] -- COMMAND ..."
-    parser.add_argument("--system", help="such as bow-pod64, ipu-pod16 or c600; by default one that the job fits in")
+    parser.add_argument(
+        "--system",
+        help="bow-pod64, ipu-pod16, c600 or the like, or a JSON file of your own; by default one that the job fits in",
+    )
     parser.add_argument("--replicas", "--num-replicas", type=_count, metavar="N", help="as poprun's --num-replicas")
     parser.add_argument("--ipus-per-replica", type=_count, metavar="N", help="as poprun's option of that name")
     shown = parser.add_mutually_exclusive_group()
@@ -34,16 +37,18 @@ def run(arguments: argparse.Namespace) -> int:
     from poprep.reports.command import figures_of_command, popdist_variables
     from poprep.reports.comparison import comparison_table
     from poprep.reports.saved import figures_of_file, output_paths
+    from poprep.reports.systems import chosen_system
     from poprep.reports.text import as_text, table_as_text
 
     file, command = _file_or_command(arguments)
+    system = chosen_system(arguments.system) if arguments.system else None
     outputs = output_paths({form: getattr(arguments, form) for form in ("html", "svg", "trace")})
-    other = None if arguments.against is None else figures_of_file(arguments.against, arguments.system, {})
+    other = None if arguments.against is None else figures_of_file(arguments.against, system, {})
     if command:
-        variables = popdist_variables(arguments.replicas, arguments.ipus_per_replica)
-        figures = figures_of_command(command, arguments.system, outputs, variables)
+        variables = popdist_variables(arguments.replicas, arguments.ipus_per_replica, system)
+        figures = figures_of_command(command, system, outputs, variables)
     else:
-        figures = figures_of_file(file, arguments.system, outputs)
+        figures = figures_of_file(file, system, outputs)
     if other:
         names = [figures["name"] if command else file, arguments.against]
         print(table_as_text(comparison_table(figures, other, names)))

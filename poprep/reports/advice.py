@@ -8,7 +8,9 @@ from ipusim.cost import Estimate
 from ipusim.cost.savings import MEMORY, Action, Saving, find_savings
 from ipusim.devices import Link
 from ipusim.program import Program
+from poprep.reports.remedies import spelling
 from poprep.reports.wording import duration, size
+from poprep.session.protocol import FrontEnd
 
 _ACTIONS: dict[Action, str] = {
     "shard": "Sharding the optimizer's state",
@@ -21,9 +23,9 @@ _ACTIONS: dict[Action, str] = {
 }
 
 
-def advice_for(program: Program, estimate: Estimate) -> list[dict[str, Any]]:
+def advice_for(program: Program, estimate: Estimate, front_end: FrontEnd | None) -> list[dict[str, Any]]:
     """Return an entry for each change that would help, if the program does not fit or one link bounds it."""
-    return [_entry(saving) for saving in find_savings(program, estimate)]
+    return [_entry(saving, front_end) for saving in find_savings(program, estimate)]
 
 
 def advice_lines(figures: dict[str, Any]) -> list[str]:
@@ -38,7 +40,7 @@ def advice_lines(figures: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _entry(saving: Saving) -> dict[str, Any]:
+def _entry(saving: Saving, front_end: FrontEnd | None) -> dict[str, Any]:
     what = "the highest peak" if saving.resource == MEMORY else f"{saving.resource} traffic for a run's samples"
     text = f"{_ACTIONS[saving.action]} would take {size(saving.saved_bytes)} off {what}."
     entry: dict[str, Any] = {"action": saving.action, "resource": saving.resource, "saved_bytes": saving.saved_bytes}
@@ -50,4 +52,5 @@ def _entry(saving: Saving) -> dict[str, Any]:
             f" The peak would be {size(max(peaks))}, which {'fits' if fits else 'does not fit'}, and the expected "
             f"step {duration(after.expected.seconds)}."
         )
-    return entry | {"text": text}
+    option = spelling(saving.action, front_end)
+    return entry | {"option": option, "text": f"{text} Use {option}." if option else text}

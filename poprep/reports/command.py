@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ipusim.devices import default_system, find_system
+from ipusim.devices import System, default_system, describe_system
 from ipusim.errors import popart_exception
 from poprep.host.weightless import REQUEST_VARIABLE
 from poprep.reports.figures import Figures
@@ -19,12 +19,12 @@ from poprep.reports.request import ERROR_FILE, FIGURES_FILE, REQUEST_FILE, Outpu
 _LAUNCHERS = ("poprun", "mpirun", "mpiexec", "srun")
 
 
-def popdist_variables(replicas: int | None, ipus_per_replica: int | None) -> dict[str, str]:
+def popdist_variables(replicas: int | None, ipus_per_replica: int | None, system: System | None) -> dict[str, str]:
     """Return the variables that poprun would give a single instance with all the replicas."""
     variables = {"POPDIST_NUM_IPUS_PER_REPLICA": str(ipus_per_replica)} if ipus_per_replica else {}
     if replicas:
         ipus = replicas * (ipus_per_replica or 1)
-        target = json.dumps({"ipuLinkDomainSize": str(min(ipus, default_system(ipus).domain_ipus))})
+        target = json.dumps({"ipuLinkDomainSize": str(min(ipus, (system or default_system(ipus)).domain_ipus))})
         variables |= {
             "POPDIST_NUM_TOTAL_REPLICAS": str(replicas),
             "POPDIST_NUM_LOCAL_REPLICAS": str(replicas),
@@ -37,7 +37,7 @@ def popdist_variables(replicas: int | None, ipus_per_replica: int | None) -> dic
 
 
 def figures_of_command(
-    command: Sequence[str], system: str | None, outputs: Outputs, variables: Mapping[str, str]
+    command: Sequence[str], system: System | None, outputs: Outputs, variables: Mapping[str, str]
 ) -> Figures:
     """Run `command` until it makes a session, and return that session's figures. What it prints goes to stderr."""
     if Path(command[0]).name in _LAUNCHERS:
@@ -45,7 +45,9 @@ def figures_of_command(
             f"A report needs one process, however large the job. Leave out {command[0]} and its options, and give "
             "poprep report --replicas N (and --ipus-per-replica N) if the program reads them from popdist."
         )
-    request = {"name": shlex.join(command), "system": system and find_system(system).name, "outputs": outputs}
+    # A built-in system goes by name, so that the page can still cite its sources.
+    choice = system and (system.name if system.chip.sources else describe_system(system))
+    request = {"name": shlex.join(command), "system": choice, "outputs": outputs}
     with tempfile.TemporaryDirectory(prefix="poprep-report-") as name:
         folder = Path(name)
         (folder / REQUEST_FILE).write_text(json.dumps(request))

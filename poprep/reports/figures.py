@@ -11,16 +11,18 @@ from ipusim.cost import Estimate
 from ipusim.cost.memory import KINDS
 from ipusim.cost.steps import Buffer
 from ipusim.cost.traffic import Transfer
+from ipusim.devices import describe_system
 from ipusim.program import Branch, Program, Repeat
 from ipusim.site import MAIN
 from poprep.reports.advice import advice_for
 from poprep.reports.wording import size
+from poprep.session.protocol import FrontEnd
 
 Figures = dict[str, Any]
 LARGEST_TENSORS = 10
 
 
-def figures_of(estimate: Estimate, program: Program, name: str) -> Figures:
+def figures_of(estimate: Estimate, program: Program, name: str, front_end: FrontEnd | None) -> Figures:
     """Return all that a report shows, as data that `json` can write."""
     placement, memory, timing, execution = estimate.placement, estimate.memory, estimate.timing, program.execution
     chip, stages = placement.system.chip, execution.pipeline_stages
@@ -28,6 +30,7 @@ def figures_of(estimate: Estimate, program: Program, name: str) -> Figures:
         "name": name,
         "system": placement.system.name,
         "chip": chip.name,
+        "system_description": describe_system(placement.system),
         "replicas": placement.replicas,
         "ipus_per_replica": placement.ipus_per_replica,
         "ranks": placement.ranks,
@@ -56,7 +59,7 @@ def figures_of(estimate: Estimate, program: Program, name: str) -> Figures:
         "stashes": [_tensor(x) | {"ipu": x.ipu, "stage": x.stage, "entries": x.entries} for x in memory.stashes],
         "traffic": [_transfer(transfer) for transfer in estimate.traffic],
         "notes": list(_notes(estimate, program)),
-        "advice": advice_for(program, estimate),
+        "advice": advice_for(program, estimate, front_end),
     }
     if estimate.micro_batches:
         cycles = estimate.micro_batches + stages - 1

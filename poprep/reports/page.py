@@ -137,7 +137,8 @@ def _model(estimate: Estimate) -> Iterator[Element]:
         f"{operations(chip.float16_flops)}/s in float16 and {operations(chip.float32_flops)}/s in float32. "
         f"For each IPU, one way: {links}."
     )
-    yield _remark(f"Sources: {'; '.join(SOURCES[key] for key in chip.sources)}.")
+    sources = "; ".join(SOURCES[key] for key in chip.sources)
+    yield _remark(f"Sources: {sources}." if sources else "These figures come from your description of the system.")
 
 
 def _section(title: str, content: Iterator[Element]) -> Element:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
@@ -20,16 +21,17 @@ def pod_picture(placement: Placement, grouping: Grouping) -> Element:
     """Draw a row for each link domain, and a cell for each IPU with its replica's number in its group's colour."""
     system = placement.system
     per_domain = min(system.ipus, system.domain_ipus)
-    domains = min(system.ipus // per_domain, _SHOWN_DOMAINS)
+    all_domains = math.ceil(system.ipus / per_domain)
+    domains = min(all_domains, _SHOWN_DOMAINS)
     shapes = []
     for domain in range(domains):
         top = domain * _DOMAIN_HEIGHT
-        ipus = range(domain * per_domain, (domain + 1) * per_domain)
+        ipus = range(domain * per_domain, min((domain + 1) * per_domain, system.ipus))
         shapes.append(label(0, top + _PITCH + 3, f"domain {domain}"))
         shapes += (shape for ipu in ipus for shape in _ipu(placement, grouping, ipu, _x(ipu - ipus.start), top))
         shapes += _ranks(placement, ipus, top + _ROWS * _PITCH + 2)
     height = domains * _DOMAIN_HEIGHT - 6
-    if hidden := system.ipus // per_domain - domains:
+    if hidden := all_domains - domains:
         shapes.append(label(_LEFT, (height := height + 18) - 6, f"and {hidden:,} more link domains"))
     return picture(_x(per_domain - 1) + _PITCH, height, f"Replicas on {system.name}", shapes)
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ipusim.cost import Calibration, estimate
-from ipusim.devices import find_system
 from ipusim.program import Program
 from poprep.files.atomic import replacing
 from poprep.reports.comparison import comparison_table
 from poprep.reports.figures import figures_of
 from poprep.reports.page import page
 from poprep.reports.poster import poster
+from poprep.reports.systems import SystemChoice, chosen_system
 from poprep.reports.text import as_text, table_as_text
 from poprep.reports.trace import chrome_trace
-from poprep.session.protocol import Session, core_of
+from poprep.session.protocol import FrontEnd, Session, core_of
 
 if TYPE_CHECKING:
     from poprep.session import SessionCore
@@ -40,10 +40,17 @@ class Report:
     expected_step_seconds: float
 
     def __init__(
-        self, program: Program, system: str | None = None, *, name: str = "", ranks: int = 1, architecture: str = "ipu2"
+        self,
+        program: Program,
+        system: SystemChoice | None = None,
+        *,
+        name: str = "",
+        ranks: int = 1,
+        architecture: str = "ipu2",
+        front_end: FrontEnd | None = None,
     ) -> None:
-        self._estimate = estimate(program, None if system is None else find_system(system), ranks, architecture)
-        self._figures = figures_of(self._estimate, program, name)
+        self._estimate = estimate(program, None if system is None else chosen_system(system), ranks, architecture)
+        self._figures = figures_of(self._estimate, program, name, front_end)
         vars(self).update(self.to_dict())
 
     def to_dict(self) -> dict[str, Any]:
@@ -80,20 +87,24 @@ class Report:
     __repr__ = __str__
 
 
-def report(session: Session, system: str | None = None) -> Report:
+def report(session: Session, system: SystemChoice | None = None) -> Report:
     """Report on a PopART or PopXL session or a compiled PopTorch model, without running it or calling other ranks.
 
-    `system` is a name such as "bow-pod64" or "ipu-pod16". By default it is a Bow Pod64, or the larger Pod or other
-    chip that the session's replicas and device call for.
+    `system` is a name such as "bow-pod64" or "ipu-pod16", or your own description of chips and links, as a dict or a
+    JSON file: for example {"like": "bow-pod64", "links": {"ipu-link": 128e9}}. By default it is a Bow Pod64, or the
+    larger Pod or other chip that the session's replicas and device call for. A system that is unknown, wrongly
+    described or too small raises ValueError.
     """
     core = core_of(session)
     return report_on_core(core, system, core.traits.name)
 
 
-def report_on_core(core: SessionCore, system: str | None, name: str) -> Report:
+def report_on_core(core: SessionCore, system: SystemChoice | None, name: str) -> Report:
     """Report on the session that `core` belongs to, under the title `name`."""
-    ranks = core.distribution.layout.ranks
-    return Report(core.program, system, name=name, ranks=ranks, architecture=core.traits.architecture)
+    ranks, traits = core.distribution.layout.ranks, core.traits
+    return Report(
+        core.program, system, name=name, ranks=ranks, architecture=traits.architecture, front_end=traits.front_end
+    )
 
 
 def _write(path: FileName, text: str) -> Path:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from ipusim.devices import find_system
+from ipusim.devices import System, describe_system
 from ipusim.errors import popart_exception
 from poprep.files.atomic import local_path, writable_path
 from poprep.reports.comparison import comparison_table
@@ -25,7 +25,7 @@ def output_paths(wanted: Mapping[str, str | None]) -> Outputs:
     return {form: str(path) for form, path in paths.items()}
 
 
-def figures_of_file(file: str, system: str | None, outputs: Outputs) -> Figures:
+def figures_of_file(file: str, system: System | None, outputs: Outputs) -> Figures:
     """Return the figures of a saved executable or report, or of the one that a folder holds."""
     from poprep.files.container import Container
     from poprep.session.executable_file import EXECUTABLE_NAME, located, read_program
@@ -52,7 +52,7 @@ def _is_json(path: Path) -> bool:
         return False
 
 
-def _read_figures(path: Path, system: str | None, outputs: Outputs) -> Figures:
+def _read_figures(path: Path, system: System | None, outputs: Outputs) -> Figures:
     try:
         figures: Figures = json.loads(path.read_bytes())
         as_text(figures), comparison_table(figures, figures)  # They read every field that the command will show.
@@ -64,6 +64,8 @@ def _read_figures(path: Path, system: str | None, outputs: Outputs) -> Figures:
     remedy = "Report on the program or its executable again."
     if outputs:
         raise popart_exception(f"'{path}' holds figures alone, and --{min(outputs)} needs the whole schedule. {remedy}")
-    if system and find_system(system).name != figures["system"]:
-        raise popart_exception(f"'{path}' is a report for {figures['system']}, not for {system}. {remedy}")
+    if system and system.name != figures["system"]:
+        raise popart_exception(f"'{path}' is a report for {figures['system']}, not for {system.name}. {remedy}")
+    if system and figures.get("system_description") not in (None, describe_system(system)):
+        raise popart_exception(f"'{path}' is a report for a {system.name} with other figures. {remedy}")
     return figures

@@ -28,7 +28,10 @@ def as_text(figures: Figures) -> str:
         f"{name} on {figures['system']}: {tables.job(figures)}",
         _aligned([list(line) for line in tables.headlines(figures)], [False, True, False]),
         *(table_as_text(table) for table in sections if table.rows),
-        *(textwrap.fill(note, 120) for note in (*figures["notes"], *advice_lines(figures), LEFT_OUT)),
+        *(
+            textwrap.fill(note, 120, break_long_words=False)
+            for note in (*figures["notes"], *advice_lines(figures), LEFT_OUT)
+        ),
     ]
     return "\n\n".join(paragraphs)
 

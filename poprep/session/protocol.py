@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from poprep.compiler.optimizers.base import Optimizer
     from poprep.session.core import SessionCore
     from poprep.session.executable import ExecutableSource
+
+FrontEnd = Literal["popart", "popxl", "poptorch"]
 
 
 @runtime_checkable
@@ -38,6 +40,8 @@ class Traits:
     """Constants of the Program that are weights of the model, and that a checkpoint may replace."""
     model_value: Callable[[str], np.ndarray | None] = lambda name: None
     """Gives the value with which the model came, for a tensor that is not among the Program's constants."""
+    front_end: FrontEnd = "popart"
+    """Whose option names advice and remedies use."""
 
 
 def core_of(session: Session, loading: bool = False) -> SessionCore:
