@@ -12,6 +12,7 @@ SECTIONS = [
     "all_reduce",
     "minilm",
     "poptorch_gpt2",
+    "llama_plan",
     "waiting",
     "checkpoints",
     "memory",

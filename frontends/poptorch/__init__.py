@@ -9,6 +9,7 @@ It needs PyTorch 2.13 or newer: `pip install torch`.
 """
 
 import poprep
+from poprep.host.weightless import is_requested as _is_report_requested
 from poptorch import _impl, enums, ops, optim, options, poptorch_core, profiling, testing
 from poptorch._blocks import module_repr
 from poptorch._data.background import AsynchronousDataAccessor
@@ -75,6 +76,11 @@ from poptorch.options import Options, TensorLocationSettings
 from poptorch.poptorch_core import Error, RecoverableError, UnrecoverableError, createPoptorchError
 
 __version__ = f"3.4.0+poprep.{poprep.__version__}"
+
+if _is_report_requested():
+    from poptorch._weightless import leave_parameters_out
+
+    leave_parameters_out()
 
 __all__ = [
     "CPU",

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from typing_extensions import Self
 
+from poprep.host import weightless
 from poprep.onnx.marks import Sharing
 from poprep.session import SessionCore
 from poptorch import optim
@@ -249,6 +250,8 @@ class PoplarExecutor:
         runner = self._runner()
         with _as_errors(), self._modes.applied():
             runner.return_to_training()
+            if runner.compiled.is_weightless:
+                weightless.refuse("save")
             files.write(filename, runner, export_model, save_rng_state)
 
     def compileAndExport(self, filename: FileName, *args: Any, export_model: bool = True, **kwargs: Any) -> None:
@@ -293,7 +296,8 @@ class PoplarExecutor:
             raise Error("The model has not been compiled. Call executor.compile(*example_inputs) first.")
         with _as_errors():
             runner.return_to_training()
-            if not runner.compiled.is_attached and (loading or self._options.connection_type != ConnectionType.Never):
+            can_attach = self._options.connection_type != ConnectionType.Never and not runner.compiled.is_weightless
+            if not runner.compiled.is_attached and (loading or can_attach):
                 self.attachToDevice()
             elif runner.compiled.is_attached:
                 runner.refresh(everything=True)
@@ -358,7 +362,7 @@ class PoplarExecutor:
         if self.isAttachedToDevice():
             with _as_errors():
                 self._runner().refresh()
-        elif self._options.connection_type == ConnectionType.Always:
+        elif self._options.connection_type == ConnectionType.Always and not self._runner().compiled.is_weightless:
             self.attachToDevice()
 
     def _runner(self) -> Runner:

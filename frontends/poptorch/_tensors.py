@@ -52,6 +52,8 @@ def type_of(tensor: torch.Tensor) -> TensorType:
 def to_array(tensor: torch.Tensor, name: str) -> np.ndarray:
     """Return a contiguous array of the device's type. It shares the tensor's memory if it can."""
     dtype, tensor = device_dtype(tensor.dtype), tensor.detach()
+    if tensor.is_meta:
+        raise Error(f"The values of {name} are needed, but it is on the meta device. Make it with device='cpu'.")
     if tensor.dtype == torch.int64 and tensor.numel():
         low, high = (int(bound) for bound in tensor.aminmax())
         if low < _INT32.min or high > _INT32.max:

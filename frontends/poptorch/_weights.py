@@ -12,6 +12,7 @@ import torch
 
 from ipusim.state import Variable
 from ipusim.types import TensorType
+from poprep.host.weightless import is_weightless
 from poprep.onnx.marks import Sharing
 from poptorch._guards.reads import Place
 from poptorch._tensors import device_dtype, is_supported, to_array
@@ -25,7 +26,7 @@ class Weight:
 
     tensor: torch.Tensor
     kind: Literal["Parameter", "Buffer", "Tensor"]
-    """A "Tensor" is no part of the `state_dict`: the optimizer was given it, or it has been seen to change."""
+    """A "Tensor" is no part of the `state_dict`: the optimizer was given it, it has changed, or it is on meta."""
     place: Place | None = None
     """Where the model keeps it, unless that is inside a container."""
     is_statistic: bool = False
@@ -52,6 +53,10 @@ def find_weights(module: torch.nn.Module, optimizer: Any, changing: Iterable[Pla
         for key, x in part._buffers.items():
             is_statistic = isinstance(part, torch.nn.modules.batchnorm._NormBase)
             add(prefix + key, x, "Buffer", Place(part._buffers, key), is_statistic)
+    for prefix, part in parts if is_weightless() else ():  # A constant would need its values.
+        for key, x in vars(part).items():
+            if isinstance(x, torch.Tensor) and x.is_meta:
+                add(prefix + key, x, "Tensor", Place(vars(part), key))
     given = [x for group in optimizer.param_groups for x in group["params"]] if optimizer else []
     for index, x in enumerate(given):
         add(f"optimizer.params[{index}]", x, "Tensor")
@@ -70,8 +75,13 @@ def variables_of(weights: Weights, replicas: int, sharings: Mapping[str, Sharing
     """Describe each weight on the device. `sharings` says which differ between groups of replicas."""
     variables = {}
     for name, tensor in ((name, weight.tensor) for name, weight in weights.items()):
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise Error(f"'{name}' has no values yet. Load the model's weights, or run a lazy module once on the CPU.")
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Error(f"'{name}' has no values yet. Run a lazy module once on the CPU.")
+        if tensor.is_meta and not is_weightless():
+            raise Error(
+                f"'{name}' has no values yet: it is on the meta device. Load the model's weights, or, for a report "
+                "alone, compile inside `with poprep.without_weights():`."
+            )
         sharing = sharings.get(name, Sharing())
         grouping, shape = sharing.grouping(replicas), tuple(tensor.shape)
         if sharing.all_replicas and grouping.count > 1 and shape[:1] == (replicas,):  # As an earlier read left it.

@@ -21,6 +21,9 @@ REQUEST_VARIABLE = "POPREP_REPORT_REQUEST"
 LEFT_OUT_FILE = "(left out of a model that was built for a report)"
 """Where an ONNX model says that the data of its weights is."""
 
+FEWEST_LEFT_OUT = 4096
+"""Tensors with fewer elements keep their values, which may decide shapes."""
+
 _ZEROS = bytes(16)
 _open_blocks = 0
 
@@ -29,8 +32,9 @@ _open_blocks = 0
 def without_weights() -> Iterator[None]:
     """Build models and sessions in this block without holding their weights, to pass them to `poprep.report`.
 
-    An ONNX model's external data may be absent, and variables keep only their shape and dtype. A session that was made
-    in the block refuses to run or to be saved. The setting applies to all threads.
+    An ONNX model's external data may be absent, a PyTorch model may be on the meta device, and variables keep only their
+    shape and dtype. A session that was made in the block refuses to run or to be saved. The setting applies to all
+    threads.
     """
     global _open_blocks
     _open_blocks += 1
@@ -42,7 +46,12 @@ def without_weights() -> Iterator[None]:
 
 def is_weightless() -> bool:
     """Tell whether weights are being left out."""
-    return _open_blocks > 0 or REQUEST_VARIABLE in os.environ
+    return _open_blocks > 0 or is_requested()
+
+
+def is_requested() -> bool:
+    """Tell whether `poprep report` started this process."""
+    return REQUEST_VARIABLE in os.environ
 
 
 def placeholder(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from popart.translation import check_options, prepare, session_settings, step_se
 from poprep.compiler import reserved
 from poprep.compiler.optimizers.base import Optimizer
 from poprep.compiler.training.anchors import anchor_stream
+from poprep.host import weightless
 from poprep.reports.review import answer_request
 from poprep.session.compilation import Compilation
 from poprep.session.seeds import current_seed, restart_seeds
@@ -54,9 +56,10 @@ class Compiled:
             )
         else:
             self.compilation.load(*source.saved)
-        self.core = self.compilation.start()
+        self.core = self.compilation.start(front_end="poptorch")
         answer_request(self.core)
-        prepare(self.core, settings, given, self.device)
+        # A model without weights is there to be reported on, above all if it does not fit.
+        prepare(self.core, replace(settings, is_hardware=False) if self.is_weightless else settings, given, self.device)
         if not source.saved:
             self.compilation.fill_cache(self.core.program)
         variables, self._rules = self.core.program.variables, rules
@@ -69,11 +72,17 @@ class Compiled:
         self.is_attached = False
 
     @property
+    def is_weightless(self) -> bool:
+        return self.core.device.is_weightless
+
+    @property
     def has_seed(self) -> bool:
         return reserved.SEED in self.core.program.variables
 
     def attach(self) -> None:
         """Take the IPUs, and load the program."""
+        if self.is_weightless:
+            weightless.refuse("run")
         self.device = devices.attach(self.device, self.options)
         self.compilation.load_engine(self.core)
         self.is_attached = True

@@ -6,6 +6,7 @@ import gc
 import os
 
 import popart
+from poprep.host.weightless import is_weightless
 from poptorch.enums import ConnectionType
 from poptorch.options import Options
 from poptorch.poptorch_core import Error
@@ -34,7 +35,7 @@ def device_for(options: Options, used: int) -> popart.DeviceInfo:
         version = os.environ.get("POPTORCH_IPU_MODEL_VERSION", "").strip() or "ipu2"
         return manager.createIpuModelDevice({"numIPUs": ipus, "ipuVersion": version})
     ipus = _reserved(ipus, options)
-    if is_offline:
+    if is_offline or is_weightless():
         return manager.createOfflineIPUDevice({"numIPUs": ipus, "ipuVersion": f"ipu{given.get('ipu_version', 2)}"})
     on_demand = popart.DeviceConnectionType.OnDemand
     if "ipu_id" in given:
@@ -62,7 +63,7 @@ def _try_attach(device: popart.DeviceInfo, options: Options) -> popart.DeviceInf
 
 
 def _reserved(ipus: int, options: Options) -> int:
-    if ipus > _MOST_IPUS:
+    if ipus > _MOST_IPUS and not is_weightless():  # One process reports on the whole job.
         raise Error(
             f"Too many IPUs requested ({ipus}). Experiments that need more than {_MOST_IPUS} IPUs require distributed "
             "execution: start several instances with poprun, or call useIpuModel(True), which has no limit."

@@ -16,6 +16,7 @@ from ipusim.state import Variable
 from poprep.compiler.optimizers.base import Optimizer
 from poprep.compiler.training.settings import StepSettings
 from poprep.files.digests import array_digest, digest
+from poprep.host.weightless import is_weightless, placeholder
 from poprep.session.compilation import CUSTOM_OPS_FACT
 from poprep.session.settings import Settings
 from poprep.session.sources import Built, Source, compile_step, ir_digest, uses_custom_ops
@@ -87,4 +88,4 @@ class TorchSource(Source):
 
 
 def _zeros(variable: Variable) -> np.ndarray:
-    return zeros(variable.host_shape, variable.type.dtype)
+    return (placeholder if is_weightless() else zeros)(variable.host_shape, variable.type.dtype)

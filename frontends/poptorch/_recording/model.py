@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -61,7 +62,7 @@ def record(
     recorder = Recorder(options, training)
     recorder.gradients = CustomGradients(recorder)
     state = ModelState(recorder, weights, variables)
-    with torch.inference_mode(False), torch.enable_grad(), state.standing_in():
+    with torch.inference_mode(False), torch.enable_grad(), _off_meta(), state.standing_in():
         with _as_errors():
             inputs = {path: _add_input(recorder, *type) for path, type in arguments.micro_batch(options).items()}
         loaded = {path: cast(Tensor, recorder.value(x)) for path, x in inputs.items()}
@@ -94,6 +95,11 @@ def record(
     )
     model = Model(recorder.ir, graph, named, recorder.seeds)
     return Recording(model, loss, interface, list(state.reads.guards.values()), state.written)
+
+
+def _off_meta() -> AbstractContextManager[Any]:
+    """Inside `with torch.device("meta")`, the constants that `forward` makes would have no values."""
+    return torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
 
 
 def _kept(

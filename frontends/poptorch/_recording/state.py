@@ -12,6 +12,7 @@ from ipusim.graph import Tensor
 from ipusim.ops.shape import Assign, Detach, Identity
 from ipusim.site import Site
 from ipusim.state import Variable
+from poprep.host.weightless import is_weightless, placeholder
 from poptorch._guards.reads import MISSING, Place, Reads, Write
 from poptorch._recording.memory import Memory
 from poptorch._recording.recorder import Recorder
@@ -78,9 +79,14 @@ class ModelState:
     def _add(self, name: str, weight: Weight) -> None:
         """A frozen weight is a variable too, so that the host can replace it. No gradient reaches it, so it stays."""
         recorder, declared = self._recorder, self._variables[name]
-        variable = recorder.ir.main.add_variable(declared, host_view(weight.tensor, declared))
-        weight.tensor.data = torch.empty(declared.type.shape, dtype=weight.tensor.dtype)
-        if not weight.tensor.requires_grad and weight.kind != "Parameter" and declared.grouping.count == 1:
+        is_readable = not (weight.tensor.requires_grad or weight.tensor.is_meta or weight.kind == "Parameter")
+        if is_weightless() and not is_readable:
+            data = placeholder(declared.host_shape, declared.type.dtype)
+        else:
+            data = host_view(weight.tensor, declared)
+        variable = recorder.ir.main.add_variable(declared, data)
+        weight.tensor.data = torch.empty(declared.type.shape, dtype=weight.tensor.dtype, device=weight.tensor.device)
+        if is_readable and declared.grouping.count == 1:
             recorder.buffers.add(variable)
         with recorder.graph.building(Site()):
             value = variable if weight.is_trained or not recorder.training else Detach()(variable)
