@@ -32,9 +32,9 @@ _open_blocks = 0
 def without_weights() -> Iterator[None]:
     """Build models and sessions in this block without holding their weights, to pass them to `poprep.report`.
 
-    An ONNX model's external data may be absent, a PyTorch model may be on the meta device, and variables keep only their
-    shape and dtype. A session that was made in the block refuses to run or to be saved. The setting applies to all
-    threads.
+    An ONNX model's external data may be absent, a PyTorch model may be on the meta device, and variables keep only
+    their shape and dtype. A session that was made in the block refuses to run or to be saved. The setting applies to
+    all threads.
     """
     global _open_blocks
     _open_blocks += 1

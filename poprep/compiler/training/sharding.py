@@ -18,6 +18,7 @@ from ipusim.value import Value
 from poprep.compiler.training.editing import is_written
 from poprep.compiler.training.model import Model
 from poprep.compiler.training.settings import Location, Locations
+from poprep.host.weightless import FEWEST_LEFT_OUT, is_weightless, placeholder
 from poprep_collectives import Grouping, Operator
 from poprep_collectives.shards import shard_length
 
@@ -79,6 +80,8 @@ def add_state(model: Model, variable: Variable, initial: np.ndarray | float) -> 
 def filled(variable: Variable, value: np.ndarray | float) -> np.ndarray:
     """Return a new host array for the variable."""
     shape, dtype = variable.host_shape, variable.type.dtype
+    if is_weightless() and variable.type.size >= FEWEST_LEFT_OUT:
+        return placeholder(shape, dtype)
     return np.full(shape, value, dtype) if np.ndim(value) or value else zeros(shape, dtype)
 
 

@@ -24,6 +24,7 @@ from poprep.compiler.training.model import Model
 from poprep.compiler.training.run import Run
 from poprep.compiler.training.settings import StepSettings
 from poprep.compiler.training.sharding import add_state, located, own_shard, shard_count, shard_grouping, variable_of
+from poprep.host.weightless import is_weightless
 from poprep_collectives import Grouping, Operator
 
 
@@ -145,7 +146,9 @@ class WeightUpdate:
         type = TensorType(() if state.scalar else self.shape, state.dtype or self.weight.dtype)
         variable = replace(self.whole, name=name, type=type, role="optimizer_state")
         location = self.settings.locations.of(name, "optimizer_state")
-        initial = state.initial(cast(np.ndarray, self.weight.data)) if callable(state.initial) else state.initial
+        initial = state.initial
+        if callable(initial):
+            initial = 0 if is_weightless() else initial(cast(np.ndarray, self.weight.data))
         return add_state(self.model, located(variable, location, shard_count(variable, location)), initial)
 
     def _add_accumulator(self) -> Tensor:

@@ -79,6 +79,22 @@ def test_a_plain_tensor_on_the_meta_device_is_counted():
     assert poprep.report(executor).variable_bytes == 2**32
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda weights: torch.optim.Adagrad(weights, initial_accumulator_value=0.1),
+        lambda weights: poptorch.optim.SGD(weights, 0.1, momentum=0.9, weight_decay=0.1, use_combined_accum=True),
+    ],
+    ids=["from a number", "from the weight"],
+)
+def test_an_optimizer_s_state_is_not_held_either(optimizer):
+    with poprep.without_weights(), torch.device("meta"):
+        model = Deep(2**20, 1, 0)
+        (step := poptorch.trainingModel(model, optimizer=optimizer(model.parameters()))).compile(torch.ones(1, 2**20))
+    report = poprep.report(step)
+    assert report.variable_bytes + report.remote_bytes >= 2 * 2**42
+
+
 def test_a_value_that_the_meta_device_has_lost_is_never_taken_for_zero():
     class Counted(nn.Module):
         def __init__(self):
