@@ -35,7 +35,7 @@ def plan():
     with poprep.without_weights():
         with torch.device("meta"):
             model = transformers.LlamaForCausalLM(config).half()
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
         step = poptorch.trainingModel(model, options, poptorch.optim.AdamW(model.parameters()))
         step.compile(input_ids=tokens, labels=tokens)
     figures = poprep.report(step, "bow-pod64")
