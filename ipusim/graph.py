@@ -16,6 +16,7 @@ from ipusim.site import Site
 from ipusim.state import Numerics, RemoteBuffer, Stream, Variable
 from ipusim.types import TensorType
 from ipusim.value import Value
+from ipusim.wording import first_few
 
 MAX_AXES = 30
 """NumPy broadcasts up to 32 axes, and kernels add two for the replicas and their groups."""
@@ -84,6 +85,10 @@ class Node:
             self.inputs[index].consumers.remove(self)
         self.inputs[index : index + 1] = [tensor]
         tensor.consumers.append(self)
+
+    def writes_to(self, tensor: Tensor) -> bool:
+        """Tell whether the node, or a subgraph of it, writes to this input in place."""
+        return any(index is not None and self.inputs[index] is tensor for index in (self.writes, *self.modified))
 
     def add_output(self, type: TensorType, name: str | None = None) -> Tensor:
         tensor = self.graph.add_tensor(name or f"{self.site.name or self.op.name}:{len(self.outputs)}", type)
@@ -231,7 +236,7 @@ class Graph:
                     heapq.heappush(ready, (node.serial, node))
         if stuck := [str(node) for node, count in waiting.items() if count]:
             raise popart_exception(
-                f"Graph '{self.name}' has a cycle, so these ops cannot be scheduled: {'; '.join(stuck[:8])}."
+                f"Graph '{self.name}' has a cycle, so these ops cannot be scheduled: {first_few(stuck, 8, '; '.join)}."
             )
         return order
 

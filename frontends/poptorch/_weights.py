@@ -12,8 +12,8 @@ import torch
 
 from ipusim.state import Variable
 from ipusim.types import TensorType
+from poprep.compiler.groups import GroupRule
 from poprep.host.weightless import is_weightless
-from poprep.onnx.marks import Sharing
 from poptorch._guards.reads import Place
 from poptorch._tensors import device_dtype, is_supported, to_array
 from poptorch._trees import leaves
@@ -71,7 +71,7 @@ def find_weights(module: torch.nn.Module, optimizer: Any, changing: Iterable[Pla
     return dict(first.values())
 
 
-def variables_of(weights: Weights, replicas: int, sharings: Mapping[str, Sharing]) -> dict[str, Variable]:
+def variables_of(weights: Weights, replicas: int, sharings: Mapping[str, GroupRule]) -> dict[str, Variable]:
     """Describe each weight on the device. `sharings` says which differ between groups of replicas."""
     variables = {}
     for name, tensor in ((name, weight.tensor) for name, weight in weights.items()):
@@ -82,7 +82,7 @@ def variables_of(weights: Weights, replicas: int, sharings: Mapping[str, Sharing
                 f"'{name}' has no values yet: it is on the meta device. Load the model's weights, or, for a report "
                 "alone, compile inside `with poprep.without_weights():`."
             )
-        sharing = sharings.get(name, Sharing())
+        sharing = sharings.get(name, GroupRule())
         grouping, shape = sharing.grouping(replicas), tuple(tensor.shape)
         if sharing.all_replicas and grouping.count > 1 and shape[:1] == (replicas,):  # As an earlier read left it.
             shape = (grouping.count, *shape[1:])

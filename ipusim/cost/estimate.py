@@ -13,7 +13,7 @@ from ipusim.cost.rates import CALIBRATION, Calibration, Rates
 from ipusim.cost.recomputing import recompute
 from ipusim.cost.residence import gather_in_each_phase, scatter_into_accumulators, stream_off_chip
 from ipusim.cost.roles import infer_roles
-from ipusim.cost.steps import Schedule, Step
+from ipusim.cost.steps import DeviceStep, Schedule
 from ipusim.cost.timing import Timing, expect_time, measure_time
 from ipusim.cost.traffic import Transfer, measure_traffic, transfer_of
 from ipusim.devices import Placement, System, default_system, replica_stride
@@ -30,14 +30,21 @@ class Estimate:
 
     placement: Placement
     memory: Memory
-    traffic: list[Transfer]
-    timing: Timing
-    """The lower bound."""
     micro_batches: int
     """How many pass through the pipeline between filling and draining, or 0 without one."""
     schedule: Schedule
-    transfers: Mapping[Step, Transfer]
+    transfers: Mapping[DeviceStep, Transfer]
     rates: Rates
+
+    @cached_property
+    def traffic(self) -> list[Transfer]:
+        """The transfers of a run, largest first."""
+        return measure_traffic(self.schedule, self.transfers)
+
+    @cached_property
+    def timing(self) -> Timing:
+        """The lower bound."""
+        return measure_time(self.schedule, self.transfers, self.rates.chip, self.rates.io_tiles)
 
     @cached_property
     def expected(self) -> Timing:
@@ -67,8 +74,6 @@ def estimate(
     return Estimate(
         placement,
         measure_memory(schedule),
-        measure_traffic(schedule, transfers),
-        measure_time(schedule, transfers, rates.chip, rates.io_tiles),
         next((block.count for block in schedule.main.nested() if block.pipelined), 0),
         schedule,
         transfers,

@@ -10,11 +10,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ipusim.cost.steps import Buffer, Schedule, Step, works_in_place
+from ipusim.cost.steps import Buffer, DeviceStep, Schedule, works_in_place
 from ipusim.ops.collective import AllGather, ReduceScatter
 from ipusim.ops.shape import Assign
 from ipusim.ops.transfer import HostStore, IpuCopy, RemoteLoad, RemoteOp, RemoteStore
 from ipusim.program import Program
+from ipusim.wording import first_few
 
 _COPIES = (AllGather, Assign, IpuCopy, RemoteLoad)
 Edges = Mapping[Buffer, list[Buffer]]
@@ -24,7 +25,7 @@ Edges = Mapping[Buffer, list[Buffer]]
 class _Use:
     """A step's buffers, remote ones included, and how often it runs."""
 
-    step: Step
+    step: DeviceStep
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
     times: int
@@ -90,7 +91,7 @@ def _pattern(names: list[str]) -> str:
         pattern = "".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*words))
         if any(map(str.isalpha, pattern)) or len(names) == 1:
             return pattern
-    return f"{names[0]} and {len(names) - 1} more"
+    return first_few(names, 1)
 
 
 def _accumulators(

@@ -12,6 +12,7 @@ from ipusim.cost.memory import KINDS
 from ipusim.cost.steps import Buffer
 from ipusim.cost.traffic import Transfer
 from ipusim.devices import describe_system
+from ipusim.garbage import collector_paused
 from ipusim.program import Branch, Program, Repeat
 from ipusim.site import MAIN
 from poprep.reports.advice import advice_for
@@ -22,6 +23,7 @@ Figures = dict[str, Any]
 LARGEST_TENSORS = 10
 
 
+@collector_paused()
 def figures_of(estimate: Estimate, program: Program, name: str, front_end: FrontEnd | None) -> Figures:
     """Return all that a report shows, as data that `json` can write."""
     placement, memory, timing, execution = estimate.placement, estimate.memory, estimate.timing, program.execution

@@ -174,7 +174,7 @@ def _get_item(recorder: Recorder, func: Any, x: Tensor, key: Any) -> Tensor:
 @_replaces(torch.narrow, Tensor.narrow)
 def _narrow(recorder: Recorder, func: Any, input: Tensor, dim: int, start: Any, length: int) -> Tensor:
     if isinstance(start, Tensor) and not recorder.is_constant(start):
-        return input.index_select(dim, positions(start, length, 1, input.shape[dim]))
+        return input.index_select(dim, positions(start, length, 1, input.shape[dim], may_end_at_0=True))
     return func(input, dim, start, length)
 
 
@@ -234,7 +234,9 @@ def _attention(
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
     if is_causal:
-        causal = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        if (shape := scores.shape[-2:]) not in recorder.causal_masks:
+            recorder.causal_masks[shape] = torch.ones(shape, dtype=torch.bool).tril()
+        causal = recorder.causal_masks[shape]
         scores = torch.where(causal, scores, -math.inf)
     attends = None
     if attn_mask is not None:

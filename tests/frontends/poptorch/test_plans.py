@@ -137,6 +137,17 @@ def test_torch_s_checkpoints_count_as_recomputation(reentrant):
     assert 1 <= (again.flops[0] - plain.flops[0]) / (layers * 2 * rows * width * inner) < 2
 
 
+def test_layers_share_their_causal_mask():
+    class Attending(nn.Module):
+        def forward(self, x):
+            for _ in range(3):
+                x = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+            return x
+
+    (executor := poptorch.inferenceModel(Attending())).compile(torch.ones(1, 64, 2))
+    assert poprep.report(executor).ipus[0]["peak_by_kind"]["constant"] == 64 * 64
+
+
 def test_advice_is_code_that_makes_a_job_of_128_ipus_fit():
     def report(code=""):
         options = poptorch.Options().replicationFactor(128)
