@@ -11,12 +11,8 @@ from typing import Any, NoReturn
 import torch
 from typing_extensions import Self
 
-<<<<<<< HEAD
-from poprep.host import weightless
-from poprep.onnx.marks import Sharing
-=======
 from poprep.compiler.groups import GroupRule
->>>>>>> main
+from poprep.host import weightless
 from poprep.session import SessionCore
 from poptorch import optim
 from poptorch._arguments import Arguments

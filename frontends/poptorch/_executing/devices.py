@@ -5,11 +5,8 @@ from __future__ import annotations
 import gc
 
 import popart
-<<<<<<< HEAD
 from poprep.host.weightless import is_weightless
-=======
 from poprep_collectives.settings import POPTORCH_IPU_MODEL, POPTORCH_IPU_MODEL_VERSION, POPTORCH_SMALL_IPU_MODEL
->>>>>>> main
 from poptorch.enums import ConnectionType
 from poptorch.options import Options
 from poptorch.poptorch_core import Error

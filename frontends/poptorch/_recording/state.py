@@ -12,11 +12,8 @@ from ipusim.graph import Tensor
 from ipusim.ops.shape import Assign, Detach, Identity
 from ipusim.site import Site
 from ipusim.state import Variable
-<<<<<<< HEAD
-from poprep.host.weightless import is_weightless, placeholder
-=======
 from poprep.compiler.training.editing import redirect
->>>>>>> main
+from poprep.host.weightless import is_weightless, placeholder
 from poptorch._guards.reads import MISSING, Place, Reads, Write
 from poptorch._recording.memory import Memory
 from poptorch._recording.recorder import Recorder
