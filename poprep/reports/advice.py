@@ -23,7 +23,7 @@ _ACTIONS: dict[Action, str] = {
 }
 
 
-def advice_for(program: Program, estimate: Estimate, front_end: FrontEnd | None) -> list[dict[str, Any]]:
+def advice_for(program: Program, estimate: Estimate, front_end: FrontEnd) -> list[dict[str, Any]]:
     """Return an entry for each change that would help, if the program does not fit or one link bounds it."""
     return [_entry(saving, front_end) for saving in find_savings(program, estimate)]
 
@@ -40,7 +40,7 @@ def advice_lines(figures: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _entry(saving: Saving, front_end: FrontEnd | None) -> dict[str, Any]:
+def _entry(saving: Saving, front_end: FrontEnd) -> dict[str, Any]:
     what = "the highest peak" if saving.resource == MEMORY else f"{saving.resource} traffic for a run's samples"
     text = f"{_ACTIONS[saving.action]} would take {size(saving.saved_bytes)} off {what}."
     entry: dict[str, Any] = {"action": saving.action, "resource": saving.resource, "saved_bytes": saving.saved_bytes}

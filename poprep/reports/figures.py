@@ -24,7 +24,7 @@ LARGEST_TENSORS = 10
 
 
 @collector_paused()
-def figures_of(estimate: Estimate, program: Program, name: str, front_end: FrontEnd | None) -> Figures:
+def figures_of(estimate: Estimate, program: Program, name: str, front_end: FrontEnd) -> Figures:
     """Return all that a report shows, as data that `json` can write."""
     placement, memory, timing, execution = estimate.placement, estimate.memory, estimate.timing, program.execution
     chip, stages = placement.system.chip, execution.pipeline_stages

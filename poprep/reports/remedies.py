@@ -48,6 +48,6 @@ _SPELLINGS: dict[FrontEnd, dict[str, str]] = {
 }
 
 
-def spelling(change: str, front_end: FrontEnd | None) -> str:
-    """Return the option or call that makes the change, or "" if there is no single one or the front end is unknown."""
-    return _SPELLINGS[front_end].get(change, "") if front_end else ""
+def spelling(change: str, front_end: FrontEnd) -> str:
+    """Return the option or call that makes the change, or "" if there is no single one."""
+    return _SPELLINGS[front_end].get(change, "")

@@ -47,7 +47,7 @@ class Report:
         name: str = "",
         ranks: int = 1,
         architecture: str = "ipu2",
-        front_end: FrontEnd | None = None,
+        front_end: FrontEnd = "popart",
     ) -> None:
         self._estimate = estimate(program, None if system is None else chosen_system(system), ranks, architecture)
         self._figures = figures_of(self._estimate, program, name, front_end)

@@ -37,8 +37,9 @@ def figures_of_file(file: str, system: System | None, outputs: Outputs) -> Figur
         return _read_figures(path, system, outputs)
     program = read_program(file)
     with Container(located(file, EXECUTABLE_NAME), "executable") as container:
-        version = (container.manifest["metadata"] or {}).get("ipu_version", 2)
-    report = Report(program, system, name=file, architecture=f"ipu{version}")
+        metadata = container.manifest["metadata"] or {}
+    version, front_end = metadata.get("ipu_version", 2), metadata.get("front_end", "popart")
+    report = Report(program, system, name=file, architecture=f"ipu{version}", front_end=front_end)
     write_outputs(report, outputs)
     return report.to_dict()
 

@@ -44,6 +44,7 @@ class Compiled:
         given = session_options(options, interface.layout, self.trains)
         check_options(given)
         settings = session_settings(given, self.device, name)
+        settings = replace(settings, metadata={**settings.metadata, "front_end": "poptorch"})
         loss = source.recording.loss if source.recording else None
         source.step = step_settings(data_flow(interface, options), given, loss, rules, settings.ipus)
         self.compilation = Compilation(source, settings)

@@ -82,10 +82,10 @@ def test_a_plain_tensor_on_the_meta_device_is_counted():
 @pytest.mark.parametrize(
     "optimizer",
     [
-        lambda weights: torch.optim.Adagrad(weights, initial_accumulator_value=0.1),
+        torch.optim.Adam,
         lambda weights: poptorch.optim.SGD(weights, 0.1, momentum=0.9, weight_decay=0.1, use_combined_accum=True),
     ],
-    ids=["from a number", "from the weight"],
+    ids=["from zero", "from the weight"],
 )
 def test_an_optimizer_s_state_is_not_held_either(optimizer):
     with poprep.without_weights(), torch.device("meta"):
@@ -160,6 +160,13 @@ def test_advice_is_code_that_makes_a_job_of_128_ipus_fit():
     assert not before.fits and advice["shard"]["option"] in str(before)
     assert report(advice["shard"]["option"]).variable_bytes < before.variable_bytes / 2
     assert report(advice["off_chip"]["option"]).fits
+
+
+def test_a_saved_executable_keeps_its_front_end_s_names(tmp_path, capsys):
+    step = compiled(Deep(4, 4, 0), torch.ones(2**16, 4))
+    step.save(tmp_path / "a.popef")
+    assert main(["report", "--json", str(tmp_path / "a.popef")]) == 0
+    assert [entry["option"] for entry in json.loads(capsys.readouterr().out)["advice"]] == ["model.half()"]
 
 
 PROGRAM = """

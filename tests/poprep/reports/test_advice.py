@@ -6,6 +6,9 @@ import pytest
 import popart
 import poprep
 import popxl
+from ipusim.devices import BOW
+from poprep.reports.fitting import find_excess
+from poprep.session import core_of
 from popxl import ops
 from tests.poprep.compiler.training.sessions import options, pipelined, sharded
 from tests.poprep.reports.sessions import WEIGHT, load, mlp, store, xl
@@ -108,3 +111,15 @@ def test_popxl_s_optimizer_state_is_found_by_its_use():
     with poprep.without_weights():
         report = poprep.report(xl(build, replicas=4))
     assert advice(report)["shard"]["saved_bytes"] == 12_000**2 * 4 * 3 // 4
+
+
+@pytest.mark.parametrize(
+    ("front_end", "option"),
+    [("popart", "weightTensorLocationSettings"), ("popxl", "popxl.remote_variable"), ("poptorch", "setWeightLocation")],
+)
+def test_running_out_of_memory_names_one_front_end_s_options(front_end, option):
+    with poprep.without_weights():
+        program = core_of(mlp(1, width=2**15)).program
+    message = find_excess(program, BOW, front_end).message
+    assert option in message
+    assert ("virtualGraphMode" in message) == (front_end == "popart")
