@@ -8,7 +8,13 @@ from functools import cached_property
 
 from ipusim.cost.buffers import assign_buffers
 from ipusim.cost.memory import Memory, measure_memory
-from ipusim.cost.ordering import accumulate_early, add_stashes, find_pipeline, sort_by_stage_and_phase
+from ipusim.cost.ordering import (
+    accumulate_early,
+    accumulate_terms_apart,
+    add_stashes,
+    find_pipeline,
+    sort_by_stage_and_phase,
+)
 from ipusim.cost.rates import CALIBRATION, Calibration, Rates
 from ipusim.cost.recomputing import recompute
 from ipusim.cost.residence import gather_in_each_phase, scatter_into_accumulators, stream_off_chip
@@ -104,6 +110,7 @@ def device_schedule(program: Program, change: Change | None = None) -> Schedule:
             sort_by_stage_and_phase(block)
         recompute(block)
     if pipeline:
+        accumulate_terms_apart(pipeline)
         add_stashes(pipeline)
     if execution.accumulator_shards:
         scatter_into_accumulators(schedule.main)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ipusim.cost.steps import Buffer, DeviceStep, Repetition
+from ipusim.ops.elementwise import Add
 from ipusim.ops.transfer import IpuCopy
 
 
@@ -38,6 +39,22 @@ def find_pipeline(main: Repetition) -> Repetition | None:
     """Return the loop whose steps have pipeline stages, if there is one."""
     loops = (block for block in main.nested() if block is not main)
     return next((block for block in loops if any(step.site.stage is not None for step in block.steps)), None)
+
+
+def accumulate_terms_apart(pipeline: Repetition) -> None:
+    """A weight that several stages use gets a term of its gradient from each, which goes straight to the accumulator.
+
+    The Program adds the terms up first, for the sake of its bits. Then a term would wait in a stash for the last one.
+    """
+    made = {y: step.site.stage or 0 for step in pipeline.steps for y in step.writes if y.kind == "gradient"}
+    needed: set[Buffer] = set()  # For anything but an accumulation.
+    for step in reversed(pipeline.steps):
+        is_sum = isinstance(step.op, Add) and not any(y in needed or y.carried or y.resident for y in step.writes)
+        if is_sum or step.site.part == "update":
+            stage = step.site.stage or 0
+            step.reads = tuple(x for x in step.reads if made.get(x, stage) >= stage)
+        else:
+            needed.update(x for inner in step.walk() for x in inner.reads)
 
 
 def add_stashes(pipeline: Repetition) -> None:

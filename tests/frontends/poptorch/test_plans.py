@@ -137,6 +137,18 @@ def test_torch_s_checkpoints_count_as_recomputation(reentrant):
     assert 1 <= (again.flops[0] - plain.flops[0]) / (layers * 2 * rows * width * inner) < 2
 
 
+def test_a_pipeline_stashes_no_gradient_of_a_tied_weight():
+    """The head's part of it exists two stages before the embedding's."""
+    model, options = Tied(), poptorch.Options().broadcastBuffers(False)
+    options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+    options.Training.gradientAccumulation(5)
+    for name, ipu in (("embed", 0), ("norm", 1), ("head", 0)):
+        poptorch.BeginBlock(getattr(model, name), name, ipu_id=ipu)
+    model.convolve.requires_grad_(False)
+    report = poprep.report(compiled(model, torch.zeros(5, 4, dtype=torch.int64), options))
+    assert report.stashes and "float32[32, 16]" not in [stash["type"] for stash in report.stashes]
+
+
 def test_layers_share_their_causal_mask():
     class Attending(nn.Module):
         def forward(self, x):
