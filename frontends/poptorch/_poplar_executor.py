@@ -14,6 +14,7 @@ from typing_extensions import Self
 from poprep.compiler.groups import GroupRule
 from poprep.host import weightless
 from poprep.session import SessionCore
+from poprep.session.protocol import ModelState
 from poptorch import optim
 from poptorch._arguments import Arguments
 from poptorch._blocks import module_repr
@@ -75,6 +76,17 @@ class PoplarExecutor:
     def options(self) -> Options:
         """The executor's own frozen copy of its options."""
         return self._options
+
+    @property
+    def per_replica_params(self) -> grouping.PerReplicaParams:
+        """The grouped weights by name, each with the arguments of `replicaGrouping`. Fill it in before compiling."""
+        return grouping.PerReplicaParams(self)
+
+    @per_replica_params.setter
+    def per_replica_params(self, table: Mapping[str, grouping.Settings]) -> None:
+        table = dict(table)
+        self.per_replica_params.clear()
+        self.per_replica_params.update(table)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run `deviceIterations` batches. Compile first, unless an earlier program does what `forward` would do now.
@@ -303,6 +315,11 @@ class PoplarExecutor:
             elif runner.compiled.is_attached:
                 runner.refresh(everything=True)
         return runner.compiled.core
+
+    def __poprep_model__(self) -> ModelState:
+        from poptorch._executing.model_state import model_state  # It loads h5py, which only checkpoints need.
+
+        return model_state(self._runner())
 
     def __getattr__(self, attr: str, /) -> Any:
         if "_model" not in vars(self):
