@@ -147,9 +147,8 @@ class WeightUpdate:
         type = TensorType(() if state.scalar else self.shape, state.dtype or self.weight.dtype)
         variable = replace(self.whole, name=name, type=type, role="optimizer_state")
         location = self.settings.locations.of(name, "optimizer_state")
-        initial = state.initial
-        if callable(initial):
-            initial = 0 if is_weightless() else initial(cast(np.ndarray, self.weight.data))
+        start = 0 if callable(state.initial) and is_weightless() else state.initial
+        initial = start(cast(np.ndarray, self.weight.data)) if callable(start) else start
         return add_state(self.model, located(variable, location, shard_count(variable, location)), initial)
 
     def _add_accumulator(self) -> Tensor:

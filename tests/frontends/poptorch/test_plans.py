@@ -117,7 +117,7 @@ def test_a_plan_neither_runs_nor_saves(device, tmp_path):
             step(x)
     with pytest.raises(poptorch.Error, match="Cannot save"):
         step.save(tmp_path / "a.popef")
-    with pytest.raises(Exception, match="Cannot save"):
+    with pytest.raises(Exception, match="no memory yet" if device == "meta" else "Cannot save"):
         poprep.save_checkpoint(step, tmp_path / "checkpoint")
     assert not list(tmp_path.iterdir())
 
