@@ -17,6 +17,7 @@ SECTIONS = [
     "minilm",
     "poptorch_gpt2",
     "poptorch_guards",
+    "llama_plan",
     "waiting",
     "checkpoints",
     "memory",

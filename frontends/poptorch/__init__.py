@@ -9,6 +9,7 @@ It needs PyTorch 2.13 or newer: `pip install torch`.
 """
 
 import poprep
+import poprep.host.weightless
 from poptorch import _impl as _impl
 from poptorch import collectives as collectives
 from poptorch import enums as enums
@@ -87,3 +88,8 @@ from poptorch.poptorch_core import UnrecoverableError as UnrecoverableError
 from poptorch.poptorch_core import createPoptorchError as createPoptorchError
 
 __version__ = f"3.4.0+poprep.{poprep.__version__}"
+
+if poprep.host.weightless.is_requested():
+    from poptorch import _weightless
+
+    _weightless.leave_parameters_out()

@@ -8,7 +8,13 @@ from functools import cached_property
 
 from ipusim.cost.buffers import assign_buffers
 from ipusim.cost.memory import Memory, measure_memory
-from ipusim.cost.ordering import accumulate_early, add_stashes, find_pipeline, sort_by_stage_and_phase
+from ipusim.cost.ordering import (
+    accumulate_early,
+    accumulate_terms_apart,
+    add_stashes,
+    find_pipeline,
+    sort_by_stage_and_phase,
+)
 from ipusim.cost.rates import CALIBRATION, Calibration, Rates
 from ipusim.cost.recomputing import recompute
 from ipusim.cost.residence import gather_in_each_phase, scatter_into_accumulators, stream_off_chip
@@ -30,14 +36,21 @@ class Estimate:
 
     placement: Placement
     memory: Memory
-    traffic: list[Transfer]
-    timing: Timing
-    """The lower bound."""
     micro_batches: int
     """How many pass through the pipeline between filling and draining, or 0 without one."""
     schedule: Schedule
     transfers: Mapping[DeviceStep, Transfer]
     rates: Rates
+
+    @cached_property
+    def traffic(self) -> list[Transfer]:
+        """The transfers of a run, largest first."""
+        return measure_traffic(self.schedule, self.transfers)
+
+    @cached_property
+    def timing(self) -> Timing:
+        """The lower bound."""
+        return measure_time(self.schedule, self.transfers, self.rates.chip, self.rates.io_tiles)
 
     @cached_property
     def expected(self) -> Timing:
@@ -67,8 +80,6 @@ def estimate(
     return Estimate(
         placement,
         measure_memory(schedule),
-        measure_traffic(schedule, transfers),
-        measure_time(schedule, transfers, rates.chip, rates.io_tiles),
         next((block.count for block in schedule.main.nested() if block.pipelined), 0),
         schedule,
         transfers,
@@ -99,6 +110,7 @@ def device_schedule(program: Program, change: Change | None = None) -> Schedule:
             sort_by_stage_and_phase(block)
         recompute(block)
     if pipeline:
+        accumulate_terms_apart(pipeline)
         add_stashes(pipeline)
     if execution.accumulator_shards:
         scatter_into_accumulators(schedule.main)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from poprep.compiler.optimizers.base import Optimizer
     from poprep.session.compilation import Compilation
     from poprep.session.core import SessionCore
+
+FrontEnd = Literal["popart", "popxl", "poptorch"]
 
 
 @runtime_checkable
@@ -38,6 +40,8 @@ class Traits:
     """Constants of the Program that are weights of the model, and that a checkpoint may replace."""
     model_value: Callable[[str], np.ndarray | None] = lambda name: None
     """Gives the value with which the model came, for a tensor that is not among the Program's constants."""
+    front_end: FrontEnd = "popart"
+    """Whose option names advice and remedies use."""
 
 
 class Stateful(Protocol):

@@ -77,6 +77,8 @@ class Recorder(ModelBuilder):
         self.identity_losses: list[Value] = []
         self.checkpoints: list[range] = []
         """The serial numbers of the nodes in each call of `torch.utils.checkpoint`."""
+        self.causal_masks: dict[torch.Size, torch.Tensor] = {}
+        """All layers share these, or the host and the report would count one for each."""
         self.unsupported: dict[str, None] = {}
         self.write_sites: dict[Memory, Site] = {}
         self.own_statistics: set[Memory] = set()
