@@ -6,9 +6,10 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.sizes import sized
 from benchmarks.targets import report
 
-TOKENS, REPLICAS, ACCUMULATION = 4096, 64, 16
+TOKENS, REPLICAS, ACCUMULATION = sized(4096, 8), 64, 16
 
 
 def plan():
@@ -19,11 +20,12 @@ def plan():
     import poptorch
 
     config = transformers.LlamaConfig(
-        hidden_size=8192,
-        intermediate_size=28672,
-        num_hidden_layers=80,
-        num_attention_heads=64,
+        hidden_size=sized(8192, 64),
+        intermediate_size=sized(28672, 64),
+        num_hidden_layers=sized(80, 1),
+        num_attention_heads=sized(64, 8),
         num_key_value_heads=8,
+        vocab_size=sized(32000, 64),
         max_position_embeddings=TOKENS,
         use_cache=False,
     )
@@ -41,7 +43,7 @@ def plan():
     figures = poprep.report(step, "bow-pod64")
     parameters = sum(weight.numel() for weight in model.parameters())
     # A weight takes part in one multiply-add for each token forwards, and in two backwards.
-    assert figures.flops[0] > 6 * parameters * TOKENS * ACCUMULATION
+    assert figures.flops[0] > sized(6, 4) * parameters * TOKENS * ACCUMULATION
     print(f"{parameters:,} parameters, a peak of {figures.peak_bytes[0] / 2**30:.0f} GiB on an IPU")
     kilobytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]  # ru_maxrss is inherited.
     report("peak memory", int(kilobytes) * 1024 / 1e9, at_most=3, unit="GB")

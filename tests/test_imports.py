@@ -62,7 +62,7 @@ def attributes_defined(tree):
 def test_the_packages_below_the_front_ends_read_no_private_field_of_theirs():
     front_ends = tuple(path.name for path in FRONT_ENDS)
     theirs = {x for name, tree in modules().items() if name.startswith(front_ends) for x in attributes_defined(tree)}
-    theirs.discard("_replace")  # Every named tuple has one.
+    theirs -= {"_replace", "_metadata"}  # Every named tuple has the first, and PyTorch's `state_dict` the second.
     found = {
         f"{name}: {attribute}"
         for name, tree in modules().items()

@@ -34,7 +34,9 @@ def review(core: SessionCore, name: str, is_hardware: bool, folder: str | None =
     roots = filter(None, [REPORT.text, folder if folder != "" else "."])
     own = re.sub(r"[/\\\0]|^\.+$", "_", name) or "session"  # A session's name is one folder, whatever it holds.
     pages = _write_reports(core, list(dict.fromkeys(Path(root).expanduser().absolute() / own for root in roots)))
-    if is_hardware and (excess := find_excess(core.program, ARCHITECTURES[core.traits.architecture])):
+    if not is_hardware or core.device.is_weightless:  # One without weights is for a report, above all if it is too big.
+        return
+    if excess := find_excess(core.program, ARCHITECTURES[core.traits.architecture], core.traits.front_end):
         if excess.is_certain:
             raise OutOfMemoryException(OutOfMemoryError(excess.message, str(usual_report(core)), "".join(pages[:1])))
         _log.warning(excess.message)

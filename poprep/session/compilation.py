@@ -89,6 +89,7 @@ class Compilation:
         """Return a core for the Program. `traits` are fields of `Traits`. For `stale`, see `HostWeights`."""
         settings, optimizer = self.settings, self.optimizer
         known = Traits(settings.name, settings.architecture, self, optimizer is not None, optimizer)
+        known = replace(known, front_end=settings.front_end)
         shared = {**settings.shared, "the batches of a run": self.source.step.batches}
         host, self.host = self.host, {}
         core = SessionCore(self.program, host, settings.distribution, shared, replace(known, **traits), stale)
@@ -122,7 +123,8 @@ class Compilation:
         """Return what a file holds. `program` is the core's, whose constants a checkpoint may have replaced."""
         from poprep.session.executable_file import Executable
 
-        identity, metadata = self.identity, {**self.settings.metadata, **_described(program, self.source)}
+        identity, described = self.identity, _described(program, self.source)
+        metadata = {**self.settings.metadata, **described, "front_end": self.settings.front_end}
         stored = program if self.settings.saves_program else replace(program, entries={}, constants={})
         executable = Executable(identity.hash, stored if self.source.is_storable else None, metadata, identity)
         return replace(executable, defaults=self._defaults, variables=dict(variables or {}))

@@ -9,6 +9,7 @@ from typing import Any
 
 from ipusim.state import Numerics
 from poprep.job.distribution import Distribution
+from poprep.session.protocol import FrontEnd
 from poprep.session.synthetic import Synthetic
 
 
@@ -18,6 +19,8 @@ class Settings:
 
     distribution: Distribution
     name: str = ""
+    front_end: FrontEnd = "popart"
+    """Whose option names advice and remedies use."""
     architecture: str = "ipu2"
     is_hardware: bool = False
     """The device stands for real IPUs, so a Program must fit in their memory."""

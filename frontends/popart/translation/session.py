@@ -52,8 +52,8 @@ def session_settings(options: SessionOptions, device: DeviceInfo, name: str = ""
     return Settings(
         _distribution(options),
         name,
-        device.ipuVersion,
-        is_hardware,
+        architecture=device.ipuVersion,
+        is_hardware=is_hardware,
         ipus=max(device.numIpus // options._local_replicas, 1),
         numerics=Numerics("nan" if trap or _is_on(engine, "debug.nanOverflowMode") else "clip", trap),
         stochastic_rounding=options.enableStochasticRounding,

@@ -43,8 +43,7 @@ class Compiled:
         name = options.toDict().get("model_name", "training" if self.trains else "inference")
         given = session_options(options, interface.layout, self.trains)
         check_options(given)
-        settings = session_settings(given, self.device, name)
-        settings = replace(settings, metadata={**settings.metadata, "front_end": "poptorch"})
+        settings = replace(session_settings(given, self.device, name), front_end="poptorch")
         loss = source.recording.loss if source.recording else None
         source.step = step_settings(data_flow(interface, options), given, loss, rules, settings.ipus)
         self.compilation = Compilation(source, settings)
@@ -57,10 +56,9 @@ class Compiled:
             )
         else:
             self.compilation.load(*source.saved)
-        self.core = self.compilation.start(front_end="poptorch")
+        self.core = self.compilation.start()
         answer_request(self.core)
-        # A model without weights is there to be reported on, above all if it does not fit.
-        prepare(self.core, replace(settings, is_hardware=False) if self.is_weightless else settings, given, self.device)
+        prepare(self.core, settings, given, self.device)
         if not source.saved:
             self.compilation.fill_cache(self.core.program)
         variables, self._rules = self.core.program.variables, rules

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class Session:
         self.ir_ = ir
         self.weights_to_host_on_exit = weights_to_host_on_exit
         self._device = device_for(ir, device_desc)
-        settings = session_settings(ir._options, self._device)
+        settings = replace(session_settings(ir._options, self._device), front_end="popxl")
         compilation = Compilation(IrSource(ir, settings), settings)
         compilation.build()
         program = compilation.program
