@@ -126,7 +126,7 @@ class _Collector:
         if isinstance(value, Deferred) and self.sharing.count > 1:
             self._parts.append((positions, value))
             return
-        with self._lock:  # Only now, since formulas stand for more than would fit.
+        with self._lock:  # Allocate on first use: if every part is deferred, the dense array is never needed.
             if self._data is None:
                 self._data = np.empty((self.sharing.count, *self._slot.shape), carrier(self._slot.dtype))
         part, rows = self.sharing.restrict(positions)

@@ -87,7 +87,7 @@ def _chain(instruction: Instruction, arguments: list[Rows], sharing: Sharing, ov
     forgotten = {old for old, factor in op.decayed if not arguments[factor].data.any()}
     for index, (slot, x) in enumerate(zip(instruction.inputs, arguments)):
         own = _as_matrix(slot.shape, op.shape, shape)
-        if index in forgotten:  # Or a running mean that starts again would keep all of its earlier terms.
+        if index in forgotten:  # Its factor is 0, so drop this operand and free its terms.
             x, own = Rows.of(np.zeros(1, FLOAT32), sharing.replicas), (1, 1)
         if own is None:
             return None
