@@ -7,6 +7,7 @@ optimizers, ONNX import, the session core, checkpoints and reports.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from poprep.addons.cpp_modules import watch_cppimport
 from poprep.version import POPREP_VERSION
 from poprep_collectives.job import guard_job
 from poprep_collectives.launcher import owning_launch
@@ -60,6 +61,7 @@ _EXPORTS = {
 
 # At import, because a rank may fail long before it makes a session, and its peers would then wait for ever.
 guard_job()
+watch_cppimport()
 
 
 def rank() -> int:

@@ -1,6 +1,5 @@
 """PopART's Python API, on poprep's simulator."""
 
-from popart._internal import addons as _addons
 from popart.builder import *
 from popart.commgroup import CommGroup as CommGroup
 from popart.dataflow import AnchorReturnType as AnchorReturnType
@@ -38,6 +37,3 @@ from popart.version import versionNumber as versionNumber
 from popart.version import versionString as versionString
 from popart.weights import IWeightsIO as IWeightsIO
 from popart.weights import PyWeightsIO as PyWeightsIO
-
-# popxl-addons imports this package before it asks for any of its C++ modules.
-_addons.install_stand_ins()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ipusim import graph as core
 from ipusim.ops.control import subgraphs
 from popart import bindings as _ir
-from popxl.addons_initialisers import wrap_addons_initialisers
+from poprep.addons.initialisers import wrap_addons_initialisers
 from popxl.context import Hook, Hooks, get_current_context
 from popxl.tensor import Constant, Tensor, Variable
 

@@ -1,13 +1,5 @@
-"""Python definitions of the ops that popxl-addons, Llama and Dolly build from C++."""
+"""What public programs build from C++, which needs the Poplar SDK.
 
-from poprep.addons.collectives import AllGatherStrided, AllReduceStrided, AllReduceTP, ReduceScatterStrided
-from poprep.addons.layers import (
-    GradReduceSquareAdd,
-    LayerNormDistributed,
-    LinearLayout,
-    RotaryHalves,
-    RotaryPosEmbed,
-    SparseMatmul,
-)
-from poprep.addons.losses import CrossEntropyAcrossIpus, CrossEntropySharded
-from poprep.addons.quantisation import Fp8Scale, GroupQuantizeDecompress
+`ops` defines their ops in Python. `cpp_modules` keeps cppimport from compiling them, and `bindings` fills the modules
+that it gives instead. Every program imports this package, so it loads none of those by itself.
+"""

@@ -21,7 +21,6 @@ from ipusim.formats import carrier
 from ipusim.op import OPS, Composite, Op, as_tuple
 from ipusim.types import TensorType, check, is_float
 from ipusim.value import Value, zeros_like
-from poprep.compiler import cpp_modules
 from poprep_collectives import Grouping, Operator
 
 DOCS = "help(poprep.CustomOp)"
@@ -33,8 +32,6 @@ _KINDS = {"b": "b", "i": "biu", "u": "biu"}
 _REPLACED: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 """A number for each class whose name a later class has taken, as when a function makes several."""
 _NUMBERS = itertools.count(1)
-
-cpp_modules.install()
 
 
 class CustomOp(Composite, abstract=True):
@@ -89,7 +86,7 @@ class CustomOp(Composite, abstract=True):
         `createOpInGraph` or `create_op_in_graph` adds this op. The attributes given there fill the fields, in order
         or by name. Call this before the application builds its graphs.
         """
-        cpp_modules.bind(cls, target)
+        importlib.import_module("poprep.addons.cpp_modules").bind(cls, target)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -245,7 +242,7 @@ def find_op(name: str) -> type[Op]:
     """The class of any op, built in or custom, by the name that a file holds."""
     namespace, _, label = name.rpartition(".")
     if namespace == "addons":
-        importlib.import_module("poprep.addons")
+        importlib.import_module("poprep.addons.ops")
     if name not in OPS:
         own = namespace == CustomOp.namespace
         remedy = f"Import the module that defines it first: see {DOCS}." if own else "It is from another poprep."

@@ -1,6 +1,7 @@
 """Applications that import their own C++ ops, as Graphcore's examples do."""
 
 import importlib
+import subprocess
 import sys
 
 import numpy as np
@@ -9,8 +10,8 @@ import pytest
 import poprep
 import popxl
 from ipusim.errors import popart_exception
-from poprep.addons import AllGatherStrided
-from poprep.compiler import cpp_modules
+from poprep.addons import bindings, cpp_modules
+from poprep.addons.ops import AllGatherStrided
 from popxl.context import get_current_context
 from tests.frontends.popxl.programs import per_replica, values
 
@@ -28,7 +29,7 @@ def application(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
     monkeypatch.setattr(cpp_modules, "_bound", {})
-    monkeypatch.setattr(cpp_modules, "_sources", {})
+    monkeypatch.setattr(cpp_modules, "sources", {})
     importlib.reload(importlib.import_module("cppimport.import_hook"))
     with popxl.Ir(2).main_graph:
         yield tmp_path / "app"
@@ -122,9 +123,9 @@ def test_other_cpp_is_left_to_cppimport(application, monkeypatch):
 def test_the_shipped_rotation_replaces_only_the_kernel_that_it_equals(application, monkeypatch):
     from app import binding
 
-    file, _, name = cpp_modules._SHIPPED["RotaryPosEmbedOp"]
+    file, _, name = bindings._KERNELS["RotaryPosEmbedOp"]
     (kernel := application / file).write_bytes(b"rotate\nhalves\n")
-    monkeypatch.setitem(cpp_modules._SHIPPED, "RotaryPosEmbedOp", (file, cpp_modules.kernel_digest(kernel), name))
+    monkeypatch.setitem(bindings._KERNELS, "RotaryPosEmbedOp", (file, bindings.kernel_digest(kernel), name))
     x, sin, cos = (popxl.constant(np.float32(a)) for a in ([[[[1, 2, 3, 4, 5]]]], [[[1, 0]]], [[[0, 1]]]))
 
     kernel.write_bytes(b"rotate\r\nhalves\r\n")
@@ -134,3 +135,25 @@ def test_the_shipped_rotation_replaces_only_the_kernel_that_it_equals(applicatio
     kernel.write_bytes(b"rotate\nneighbours\n")
     with pytest.raises(popart_exception, match=r"written in C\+\+"):
         add(binding.RotaryPosEmbedOp.createOpInGraph, [x, sin, cos], 4)
+
+
+@pytest.mark.parametrize("imports", ["popxl, cppimport.import_hook", "cppimport.import_hook, popxl"])
+def test_cppimport_may_be_imported_before_or_after_and_the_ops_load_on_first_use(application, imports):
+    program = (
+        f"import sys, {imports}; from app import binding; loaded = lambda: 'poprep.addons.ops' in sys.modules;"
+        "print(loaded(), binding.AffineParams(slope=2).slope, loaded())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=application.parent, text=True)
+    assert output.split() == ["False", "2", "True"]
+
+
+def test_a_program_without_cpp_gets_no_stand_ins_and_without_cppimport_no_hook():
+    program = """
+import importlib.util, sys
+found = importlib.util.find_spec
+importlib.util.find_spec = lambda name, *rest: None if name == "cppimport" else found(name, *rest)
+import popart, popxl
+print([x for x in sys.meta_path if "poprep" in type(x).__module__])
+print([name for name in sys.modules if name.startswith(("popxl_addons", "cppimport"))])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["[]", "[]"]

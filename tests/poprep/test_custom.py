@@ -315,7 +315,7 @@ def test_nodes_that_do_not_fit(arguments, message):
 
 def test_ops_are_found_by_their_stored_names():
     assert find_op(LeakyRelu().name) is LeakyRelu is not find_op("LeakyRelu")
-    assert find_op("addons.RotaryPosEmbed").__module__ == "poprep.addons.layers"
+    assert find_op("addons.RotaryPosEmbed").__module__ == "poprep.addons.ops.layers"
     with pytest.raises(popart_exception, match=r"custom op Missing is not defined.*help\(poprep.CustomOp\)"):
         find_op("custom.Missing")
 

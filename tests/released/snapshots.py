@@ -154,7 +154,7 @@ def stored():
     from poprep import CustomOp
     from poprep.session import codec
 
-    import_module("poprep.addons")
+    import_module("poprep.addons.ops")
     classes = {name: kind for name, kind in codec._CLASSES.items() if name[0] != "_"}
     for name, op in OPS.items():
         is_expanded = issubclass(op, Composite) and not issubclass(op, CustomOp)

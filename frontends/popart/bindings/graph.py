@@ -12,7 +12,6 @@ from ipusim import graph as core
 from ipusim.errors import popart_exception
 from ipusim.ops.control import subgraphs
 from ipusim.site import MAIN, Site
-from popart.bindings.collectives import CollectiveOperator, ReplicaGrouping
 from popart.bindings.node import Op
 from popart.bindings.tensor import Tensor
 from popart.options import SessionOptions
@@ -59,7 +58,7 @@ class Ir(core.Ir):
 
     def applyPreAliasPatterns(self, graph: Graph) -> None:
         """Only popxl-addons has ops that wait for a pattern. All others run as they are."""
-        from poprep.addons.collectives import replace_identities  # Other programs need not load these ops.
+        from poprep.addons.ops.collectives import replace_identities  # Other programs need not load these ops.
 
         if self._patterns.OpToIdentity:
             replace_identities(graph._core)
@@ -88,20 +87,6 @@ class Graph:
 
     def getCalledGraphs(self) -> list[Graph]:
         return list(dict.fromkeys(Graph(graph) for node in self._core.nodes for graph in subgraphs(node.op)))
-
-    def addCustomOp(
-        self,
-        kind: Any,
-        attributes: Mapping[str, Any],
-        inputs: Mapping[int, str],
-        outputs: Mapping[int, str],
-        site: Site,
-    ) -> Op:
-        """Add `kind(**attributes)`, given its inputs' and outputs' ids by index. This does what C++ bindings do."""
-        plain = {
-            key: x._core if isinstance(x, ReplicaGrouping | CollectiveOperator) else x for key, x in attributes.items()
-        }
-        return self._add(kind(**plain), inputs, outputs, site)
 
     def eraseOp(self, id: int) -> None:
         node = self.getIr()._nodes_by_id.get(id)

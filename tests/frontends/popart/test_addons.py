@@ -1,9 +1,5 @@
 """The stand-ins for popxl-addons' C++ ops, called as popxl-addons calls them, against plain formulas."""
 
-import importlib
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -13,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import popart._internal.ir as _ir
 import popxl
 from ipusim.errors import popart_exception
-from popart._internal.addons import MODULES
-from poprep.addons import RotaryHalves
+from poprep.addons.bindings import stand_in
+from poprep.addons.ops import RotaryHalves
 from popxl import ops
 from popxl.context import get_current_context
 from popxl.fp8_utils import host_fp8_mse_scale_pb
@@ -42,14 +38,12 @@ def pairs():
 
 
 def binding(module, name):
-    (path,) = (path for path in MODULES if path.endswith(f".{module}"))
-    return getattr(sys.modules[f"popxl_addons.ops.{path}"], name)
+    return stand_in(f"popxl_addons.ops.{module}", name)
 
 
 def function(module, name, *arguments, outputs=1):
     """The binding as a function of tensors, which returns the first output."""
-    op_class = binding(module, name)
-    create = getattr(op_class, "createOpInGraph", None) or op_class.create_op_in_graph
+    create = binding(module, name).createOpInGraph
 
     def call(*tensors):
         context, graph = get_current_context(), popxl.gcg()
@@ -88,26 +82,6 @@ def check_against(formula, call, inputs, differentiated):
 
 def group_sum(x):
     return np.tile(x[:2] + x[2:], (2,) + (1,) * (x.ndim - 1))
-
-
-def test_a_package_finds_its_stand_in_and_other_programs_load_no_ops(tmp_path):
-    package = tmp_path / "popxl_addons" / "ops" / "linear_layout"
-    package.mkdir(parents=True)
-    (package / "__init__.py").write_text("from . import linear_layout_impl")
-    program = (
-        "import sys, popxl; from popxl_addons.ops.linear_layout import linear_layout_impl as impl;"
-        "print('poprep.addons' in sys.modules, impl.LinearLayoutParams(2).bs, 'poprep.addons' in sys.modules)"
-    )
-    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert output.split() == ["False", "2", "True"]
-
-
-def test_all_13_modules_have_their_classes_and_no_others():
-    assert len(MODULES) == 13
-    for path, names in MODULES.items():
-        module = importlib.import_module(f"popxl_addons.ops.{path}")
-        assert all(isinstance(getattr(module, name), type) for name in names)
-        assert not hasattr(module, "Other")
 
 
 def all_reduce(strided, operator, *flags):
@@ -254,7 +228,8 @@ def test_sparse_matmul():
     check_against(lambda x: x @ dense, call, [normal(4, 1, 2, 3)], [0])
     half = call(popxl.constant([[1, 2, 3]], popxl.float16))
     assert (half.dtype, values(half)[0][0]) == (popxl.float16, [[9, 2, -3, 0]])
-    params.output_cols = 2
+    params = binding("dense_sparse_matmul_impl", "DenseSparseMatMulParams")(csr.data, csr.indices, csr.indptr, 2)
+    call = function("dense_sparse_matmul_impl", "DenseSparseMatMulOp", params)
     with pytest.raises(popart_exception, match="has a column 2"):
         call(popxl.constant(normal(2, 3)))
 

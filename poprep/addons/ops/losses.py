@@ -17,7 +17,7 @@ from ipusim.ops.reduction import ReduceMax
 from ipusim.ops.shape import reduce_sum
 from ipusim.types import check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
-from poprep.addons.base import AddonsComposite
+from poprep.addons.ops.base import AddonsComposite
 from poprep_collectives import Grouping, Operator
 
 Combine = Callable[[Operator, Sequence[Value]], Value]

@@ -10,7 +10,7 @@ from ipusim.ops.collective import AllGather, AllReduce, ReduceScatter, gather_sh
 from ipusim.ops.shape import Identity
 from ipusim.types import TensorType, check
 from ipusim.value import Value
-from poprep.addons.base import AddonsComposite
+from poprep.addons.ops.base import AddonsComposite
 from poprep_collectives import Grouping, Operator
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from ipusim.ops.shape import reduce_sum
 from ipusim.types import FLOAT32, INT32, TensorType, check, check_float, check_same_dtype
 from ipusim.value import Value
-from poprep.addons.base import AddonsComposite, AddonsOp
 from poprep.addons.float8_scale import best_scale
+from poprep.addons.ops.base import AddonsComposite, AddonsOp
 
 _SHIFTS = np.array([12, 8, 4, 0], np.uint16)
 

@@ -13,7 +13,7 @@ from ipusim.ops.elementwise import Sqrt, widened
 from ipusim.ops.shape import reduce_sum
 from ipusim.types import TensorType, check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
-from poprep.addons.base import AddonsComposite, AddonsOp
+from poprep.addons.ops.base import AddonsComposite, AddonsOp
 from poprep_collectives import Grouping
 
 

@@ -1,0 +1,13 @@
+"""Python definitions of the ops that popxl-addons, Llama and Dolly build from C++."""
+
+from poprep.addons.ops.collectives import AllGatherStrided, AllReduceStrided, AllReduceTP, ReduceScatterStrided
+from poprep.addons.ops.layers import (
+    GradReduceSquareAdd,
+    LayerNormDistributed,
+    LinearLayout,
+    RotaryHalves,
+    RotaryPosEmbed,
+    SparseMatmul,
+)
+from poprep.addons.ops.losses import CrossEntropyAcrossIpus, CrossEntropySharded
+from poprep.addons.ops.quantisation import Fp8Scale, GroupQuantizeDecompress
