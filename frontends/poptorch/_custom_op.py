@@ -38,7 +38,8 @@ def custom_op(
         from poptorch._recording.onnx_op import record_onnx_op  # Loading ONNX takes time, and few models need it.
 
         if (outputs := record_onnx_op(recorder, name, domain, domain_version, attributes, inputs, wanted)) is None:
-            recorder.unsupported[f"The custom op {domain}.{name} {recorder.describe_caller()}"] = None
+            cause = "It has no Python definition, and `poprep stub-library` stands in only for its library."
+            recorder.unsupported[f"The custom op {domain}.{name} {recorder.describe_caller()}. {cause}"] = None
     if outputs is None:
         return list(example_outputs)
     if len(outputs) < wanted:

@@ -16,6 +16,7 @@ from ipusim.graph import Tensor
 from ipusim.op import OPS, as_tuple
 from ipusim.types import check
 from poprep.addons import cpp_modules, ops
+from poprep.version import POPREP_VERSION
 from poprep_collectives import Grouping, GroupingError
 
 _KERNELS = {"RotaryPosEmbedOp": ("rotary_pos_embedx.cpp", "0882eb7da1128379", ops.RotaryHalves)}
@@ -27,6 +28,8 @@ Other programs give the same names to another rotation, so only this very kernel
 
 def stand_in(module: str, name: str) -> Any:
     """Return a stand-in for a name of the module. An op is looked up when it is added, so may be defined later."""
+    if name == "sdk_version_hash":  # Programs keep their compiled ops for as long as this stays the same.
+        return lambda: f"poprep-{POPREP_VERSION}"
     return _Params if name.endswith("Params") else _Binding(module, name)
 
 

@@ -86,6 +86,23 @@ def _spare_imports(cppimport: Any) -> None:
     cppimport.imp_from_filepath = imp_from_filepath
 
 
+def _spare_builds(importer: Any) -> None:
+    """A program that calls `build_safely` goes on to load the result by its path, so there must be a file.
+
+    It may have imported that function already, so the one that it calls is replaced.
+    """
+    build = importer.template_and_build
+
+    @wraps(build)
+    def template_and_build(filepath: str, module_data: dict[str, Any]) -> None:
+        if not _is_spared(module_data["fullname"], filepath):
+            return build(filepath, module_data)
+        importlib.import_module("poprep.addons.library").write_empty_library(Path(module_data["ext_path"]))
+        importer.checksum_save({"cfg": {}, "extra_source_filepaths": [], **module_data})
+
+    importer.template_and_build = template_and_build
+
+
 def _is_spared(name: str, filepath: str) -> bool:
     """Tell whether the module gets a stand-in, and if so note its source."""
     if is_spared := bool(bound_in(name)) or _needs_sdk(Path(filepath)):
@@ -107,4 +124,4 @@ def _attribute(module: str, name: str) -> Any:
 
 
 _FINDER: Any = _Finder()
-_PATCHES: dict[str, Callable[[Any], None]] = {"cppimport": _spare_imports}
+_PATCHES: dict[str, Callable[[Any], None]] = {"cppimport": _spare_imports, "cppimport.importer": _spare_builds}

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in (found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")):
         module = importlib.import_module(f"{__name__}.{name}")
         text = module.__doc__ or ""
-        command = commands.add_parser(name, help=text.partition("\n")[0], description=text)
+        command = commands.add_parser(name.replace("_", "-"), help=text.partition("\n")[0], description=text)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)

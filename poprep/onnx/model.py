@@ -103,6 +103,7 @@ def _check_supported(proto: onnx.ModelProto) -> None:
     remedy = "popart.getSupportedOperations(False) lists the supported ops."
     if any(node.domain not in ("", ONNX, GRAPHCORE) for node in unknown):
         remedy += " A custom op needs a Python definition: see help(poprep.CustomOp)."
+        remedy += " `poprep stub-library PATH` takes the place of its C++ library."
     raise popart_exception("\n".join(["Unsupported ops in the model:", *lines, remedy]))
 
 

@@ -157,3 +157,24 @@ print([x for x in sys.meta_path if "poprep" in type(x).__module__])
 print([name for name in sys.modules if name.startswith(("popxl_addons", "cppimport"))])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["[]", "[]"]
+
+
+def test_a_library_that_needs_the_sdk_is_built_empty_and_only_once(application):
+    program = """
+import ctypes
+from cppimport.importer import build_safely, is_build_needed, setup_module_data
+import popart
+module = setup_module_data("binding", "app/binding.cpp")
+print(is_build_needed(module))
+build_safely("app/binding.cpp", module)
+ctypes.CDLL(module["ext_path"])
+print(is_build_needed(module))
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=application.parent, text=True)
+    assert output.split() == ["True", "False"]
+
+
+def test_the_sdk_s_version_is_poprep_s():
+    from app import binding
+
+    assert poprep.__version__ in binding.sdk_version_hash()
