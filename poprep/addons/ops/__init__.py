@@ -1,6 +1,7 @@
-"""Python definitions of the ops that popxl-addons, Llama and Dolly build from C++."""
+"""Python definitions of the ops that public programs build from C++."""
 
 from poprep.addons.ops.collectives import AllGatherStrided, AllReduceStrided, AllReduceTP, ReduceScatterStrided
+from poprep.addons.ops.detection import SuppressOverlaps
 from poprep.addons.ops.layers import (
     GradReduceSquareAdd,
     LayerNormDistributed,
@@ -10,4 +11,5 @@ from poprep.addons.ops.layers import (
     SparseMatmul,
 )
 from poprep.addons.ops.losses import CrossEntropyAcrossIpus, CrossEntropySharded
-from poprep.addons.ops.quantisation import Fp8Scale, GroupQuantizeDecompress
+from poprep.addons.ops.quantisation import Fp8Scale, GroupQuantizeDecompress, InterleavedDecompress
+from poprep.addons.ops.research import AllReduceOneWay, AllToAll, AutogradProxy, DistanceMatrix, SimulatedQuant

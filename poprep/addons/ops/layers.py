@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import scipy.sparse
+import scipy  # It loads its subpackages on first use.
 
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Sqrt, widened

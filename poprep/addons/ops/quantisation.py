@@ -38,12 +38,34 @@ class GroupQuantizeDecompress(AddonsComposite):
             "Expected packed weights of shape [rows, groups, words], and a scale and bias of shape [rows, groups, 1].",
         )
         rows, groups, words = packed.shape
-        return (UnpackNibbles(scale.dtype)(packed) * scale + bias).reshape((rows, groups * words * 4))
+        return (self._codes(packed, scale.dtype) * scale + bias).reshape((rows, groups * words * 4))
 
     def grad(self, dy: Value, packed: Value, scale: Value, bias: Value, y: Value) -> tuple[Value | None, ...]:
-        codes = UnpackNibbles(scale.dtype)(packed)
+        codes = self._codes(packed, scale.dtype)
         dy = dy.reshape(codes.shape)
         return None, reduce_sum(dy * codes, (2,), keepdims=True), reduce_sum(dy, (2,), keepdims=True)
+
+    def _codes(self, packed: Value, dtype: np.dtype) -> Value:
+        return UnpackNibbles(dtype)(packed)
+
+
+class UnpackInterleaved(UnpackNibbles):
+    """Every four int16 become 16 numbers: first each one's lowest four bits, then each one's next four, and so on."""
+
+    def infer(self, packed: TensorType) -> list[TensorType]:
+        check(packed.dtype == np.int16 and packed.size % 4 == 0, f"Expected int16 in blocks of four, but got {packed}.")
+        return super().infer(packed.with_dtype(np.dtype(np.uint16)))
+
+    def forward(self, packed: np.ndarray) -> np.ndarray:
+        codes = packed.reshape(-1, 1, 4) >> _SHIFTS[::-1, None] & 15
+        return codes.reshape(*packed.shape[:-1], 4 * packed.shape[-1])
+
+
+class InterleavedDecompress(GroupQuantizeDecompress):
+    """The same for optimum-graphcore, which packs the codes in another order."""
+
+    def _codes(self, packed: Value, dtype: np.dtype) -> Value:
+        return UnpackInterleaved(dtype)(packed)
 
 
 class Fp8Scale(AddonsOp):

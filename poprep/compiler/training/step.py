@@ -12,6 +12,7 @@ from ipusim.ops.shape import Identity
 from ipusim.program import Execution, Program
 from poprep.compiler import reserved
 from poprep.compiler.training.anchors import close_with_anchors
+from poprep.compiler.training.averaging import find_averages, update_averages
 from poprep.compiler.training.copies import insert_copies
 from poprep.compiler.training.editing import prune
 from poprep.compiler.training.learning import add_training, find_loss, fuse_softmax_losses
@@ -52,6 +53,7 @@ def build_program(model: Model, settings: StepSettings) -> Program:
         fuse_softmax_losses(model.graph, loss)
     prune(model.graph, needed)
     forward_only = _forward_only_run(model, tensors, settings) if settings.forward_only else None
+    averages = find_averages(model)
     locate_weights(model, settings.locations)
     if forward_only:
         forward_only.gather_weights()
@@ -60,6 +62,7 @@ def build_program(model: Model, settings: StepSettings) -> Program:
     run = Run(model.graph, tensors, settings.batches, settings.batching.accumulation)
     run.gather_weights()
     execution = add_training(model, run, settings, extent) if settings.optimizer else Execution()
+    update_averages(run, averages)
     mark_off_chip_activations(model.graph, settings.locations)
     keep_aliased_outputs(model.graph)
     close_with_anchors(run, settings.anchors)

@@ -1,4 +1,4 @@
-"""Finding a node's converter: a built-in one, ONNX's body for the op, or the `poprep.CustomOp` of the op's name."""
+"""Finding a node's converter: a built-in one, ONNX's body, the `poprep.CustomOp` of its name, or an application's."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ def converter_for(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Converter 
         return converter
     if has_body(schema_of(node, opsets.get(domain, 1))):
         return expand
-    return _custom if node.op_type in user_ops() else None
+    if node.op_type in user_ops():
+        return _custom
+    from poprep.onnx.application_ops import APPLICATION_OPS  # Other models need not load these ops.
+
+    return APPLICATION_OPS.get((domain, node.op_type))
 
 
 def _custom(node: OnnxNode, *inputs: Value) -> tuple[Value, ...]:
