@@ -9,7 +9,7 @@ It needs PyTorch 2.13 or newer: `pip install torch`.
 """
 
 import poprep
-from poptorch import _impl, collectives, enums, ops, optim, options, poptorch_core, profiling, testing
+from poptorch import _impl, _library, collectives, enums, ops, optim, options, poptorch_core, profiling, testing
 from poptorch._blocks import module_repr
 from poptorch._data.background import AsynchronousDataAccessor
 from poptorch._data.loader import DataLoader

@@ -6,6 +6,7 @@ import datetime
 import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -22,11 +23,15 @@ from poptorch._executing.runner import Runner
 from poptorch._guards.modes import Modes
 from poptorch._logging import warn_once
 from poptorch._options.store import require
+from poptorch._substitutions import _OverwriteContextManager as _OverwriteContextManager
+from poptorch._substitutions import keep_loaded
 from poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
 from poptorch.options import Options
 from poptorch.poptorch_core import Error, _as_errors
 
 Latency = tuple[float, float, float]
+
+keep_loaded(__name__)
 
 
 class PoplarExecutor:
@@ -298,6 +303,18 @@ class PoplarExecutor:
     def cycleCount(self) -> NoReturn:
         """Raise Error: no cycles are counted."""
         raise Error("poprep counts no cycles. poprep.report(executor) estimates the time of a step on IPUs.")
+
+    @property
+    def _user_model(self) -> torch.nn.Module:
+        """optimum-graphcore's pipelines read this and `_executable_inputs`."""
+        return self._model
+
+    @property
+    def _executable_inputs(self) -> SimpleNamespace | None:
+        """Arguments like those that the present program was compiled for."""
+        if self._executable is None:
+            return None
+        return SimpleNamespace(args=list(self._executable.variant.example.values.values()))
 
     def __poprep_session__(self, loading: bool = False) -> SessionCore:
         if (runner := self._executable) is None:

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ipusim.ops.ranges import in_range
-from poptorch._aten import counting, losses, products, recurrent
+from poptorch._aten import counting, extensions, losses, products, recurrent
 from poptorch._recording.recorder import Recorder
 from poptorch._recording.slicing import positions, without_dynamic_slices
 from poptorch._torch_internals import is_transformed, transform_besides_vmap
@@ -67,7 +67,7 @@ class FunctionCatcher(TorchFunctionMode):
             if func in _REPLACEMENTS:
                 result = _REPLACEMENTS[func](self.recorder, func, *args, **kwargs)
             else:
-                result = func(*args, **kwargs)
+                result = (extensions.replacement_for(func) or func)(*args, **kwargs)
         if name in _LOSSES and not is_transformed(result):
             self.recorder.losses.append(self.recorder.value(result, "Loss"))
         return result

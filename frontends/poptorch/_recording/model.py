@@ -27,6 +27,7 @@ from poptorch._recording.loss import add_loss
 from poptorch._recording.recomputation import mark_checkpointed
 from poptorch._recording.recorder import Recorder
 from poptorch._recording.state import ModelState
+from poptorch._substitutions import substituted
 from poptorch._tensors import device_dtype
 from poptorch._trees import rebuild, tensors_of
 from poptorch._weights import Weights
@@ -49,6 +50,7 @@ class Recording:
 
 @one_at_a_time()
 @collector_paused()
+@substituted()
 def record(
     module: torch.nn.Module,
     weights: Weights,
