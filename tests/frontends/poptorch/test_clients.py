@@ -35,7 +35,7 @@ def test_a_cast_passes_gradients_and_refuses_an_unknown_type():
     )
     poptorch.trainingModel(model, optimizer=torch.optim.SGD([weight], 1))()
     assert weight.item() == -1
-    with pytest.raises(poptorch.Error, match=r"FLOAT16.*not 'half'"):
+    with pytest.raises(AssertionError, match=r"FLOAT16.*not 'half'"):
         torch.ops.poptorch.internal_cast(weight, "half")
 
 
