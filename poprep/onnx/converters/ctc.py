@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import onnx
+
 from ipusim.ops.ctc import CtcBeamSearch, CtcLoss
 from ipusim.ops.elementwise import Maximum, widened
 from ipusim.ops.loss import reduce_loss
@@ -17,6 +19,8 @@ def ctc_loss(node: OnnxNode, x: Value, targets: Value, lengths: Value, target_le
     """A mean first divides each loss by the length of its target, as in PyTorch."""
     dtypes = {"UNDEFINED": x.dtype} | {type_name(dtype): dtype for dtype in (FLOAT32, *HALVES)}
     name = node.get("outDataType", "UNDEFINED")
+    if name.upper() not in onnx.TensorProto.DataType.keys():  # noqa: SIM118
+        name = "UNDEFINED"  # PopART takes a word that names no type, and Graphcore's Conformer misspells this one.
     check(name in dtypes, f"The outDataType of a CTC loss is {name}. Use one of {', '.join(dtypes)}.")
     op, reduction = CtcLoss(node.get("blank", 0), bool(node.get("zeroInfinity"))), reduction_of(node)
     losses = op(widened(x), targets, lengths, target_lengths)

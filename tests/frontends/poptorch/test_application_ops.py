@@ -179,6 +179,13 @@ def test_a_moving_average_needs_weights():
         on_device(lambda x: op("ExpMovAvg", "com.acme")(x, x, x), torch.ones(1))
 
 
+def test_a_ctc_loss_takes_an_output_type_that_names_none():
+    inputs = normal(6, 2, 4).log_softmax(-1), torch.tensor([[1, 2], [3, 1]]), torch.tensor([6, 6]), torch.tensor([2, 2])
+    attributes = {"reduction": "Sum", "outDataType": "UNDIFINED", "enableReducedClassesInLabel": True}
+    loss = on_device(lambda *x: poptorch.custom_op(x, "Ctc", "ai.graphcore", 1, x[:2], attributes)[0], *inputs)
+    assert_close(loss, nn.functional.ctc_loss(*inputs, reduction="sum"))
+
+
 def test_a_user_s_class_goes_before_an_application_s_op(monkeypatch):
     class Doubling(poprep.CustomOp):
         def forward(self, x):
