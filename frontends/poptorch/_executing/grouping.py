@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from poprep.onnx.marks import Sharing
+from poprep.compiler.groups import GroupRule
 from poptorch._options.store import count, member, require
 from poptorch.enums import CommGroupType, VariableRetrievalMode
 from poptorch.poptorch_core import Error
@@ -41,7 +41,7 @@ class PerReplicaParams(MutableMapping[str, Settings]):
             raise Error(f"per_replica_params names '{name}', but the model has no such parameter or buffer.")
         kind: Any = member(settings[0], CommGroupType).name.replace("NoGrouping", "Ungrouped")
         all_replicas = member(settings[2], VariableRetrievalMode) is VariableRetrievalMode.AllReplicas
-        sharing = Sharing(kind, count(settings[1], "shards", 0), all_replicas=all_replicas)
+        sharing = GroupRule(kind, count(settings[1], "shards", 0), all_replicas=all_replicas)
         self._editable(name)[first] = sharing
 
     def __delitem__(self, name: str) -> None:
@@ -56,7 +56,7 @@ class PerReplicaParams(MutableMapping[str, Settings]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def _editable(self, name: str) -> dict[str, Sharing]:
+    def _editable(self, name: str) -> dict[str, GroupRule]:
         if self._executor.isCompiled():
             raise Error(f"The replicaGrouping of '{name}' must be set before the model is compiled.")
         return self._executor._sharings

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from poprep.compiler.groups import GroupRule
 from poprep.compiler.optimizers.base import Optimizer
 from poprep.job.agreement import exchange
 from poprep.job.interrupts import interrupts_deferred
-from poprep.onnx.marks import Sharing
 from poptorch._arguments import Arguments
 from poptorch._executing import hooks, optimizers
 from poptorch._executing.compiled import Compiled
@@ -20,7 +20,7 @@ from poptorch._executing.host_steps import HostSteps
 from poptorch._executing.mirror import Mirror
 from poptorch._executing.optimizer_state import OptimizerState
 from poptorch._executing.source import TorchSource, optimizer_digest
-from poptorch._executing.variants import Call, Variant, Variants
+from poptorch._executing.variants import Invocation, Variant, Variants
 from poptorch._guards.reads import Place, Write
 from poptorch._logging import warn_once
 from poptorch._recording.interface import Kept
@@ -42,7 +42,7 @@ class Runner:
         module: torch.nn.Module,
         options: Options,
         optimizer: Any,
-        sharings: Mapping[str, Sharing],
+        sharings: Mapping[str, GroupRule],
         on_first_read: Callable[[], Any],
     ) -> None:
         self.module, self.options, self.optimizer, self.sharings = module, options, optimizer, sharings
@@ -59,6 +59,9 @@ class Runner:
         """The random state, while no attached program has it."""
         self._follows_torch = not self._random
         self._shown: list[Write] = []
+        self.names_its_buffers = bool(options._updatable_buffers)
+        """The program expects that only `updatableNamedBuffers` reach the device by themselves."""
+        self._unfetched: list[str] = []
 
     @property
     def compiled(self) -> Compiled:
@@ -69,16 +72,16 @@ class Runner:
         with without_overrides():
             return find_weights(self.module, self.optimizer, self._changing.values())
 
-    def describe(self, arguments: Arguments, learns: bool) -> tuple[Call, Optimizer | None]:
+    def describe(self, arguments: Arguments, learns: bool) -> tuple[Invocation, Optimizer | None]:
         """Return what a call would be compiled for, and the optimizer's present values if it `learns`."""
         weights = self.weights()
         if not learns:
-            return Call(arguments, weights, None), None
+            return Invocation(arguments, weights, None), None
         optimizers.check_steps_as_its_base(self.optimizer, self.options.device_iterations)
         rules = self._translator.translate(self.optimizer, _trained(weights))
         if rules is not self._digests[0]:
             self._digests = rules, optimizer_digest(rules)
-        return Call(arguments, weights, self._digests[1]), rules
+        return Invocation(arguments, weights, self._digests[1]), rules
 
     def select(self, arguments: Arguments, learns: bool) -> Weights:
         """Make a program current that does what `forward` would do now. Return the weights that it needs."""
@@ -93,7 +96,7 @@ class Runner:
         self.switch_to(variant)
         return call.weights
 
-    def record(self, arguments: Arguments, learns: bool) -> tuple[Call, Optimizer | None, Recording]:
+    def record(self, arguments: Arguments, learns: bool) -> tuple[Invocation, Optimizer | None, Recording]:
         """Run `forward` without data."""
         if unknown := sorted(
             set(self.options._updatable_buffers) - dict(self.module.named_buffers("", True, False)).keys()
@@ -199,7 +202,7 @@ class Runner:
         finally:
             if compiled.core.runs != runs:
                 with interrupts_deferred():
-                    self.mirror.write_back(weights, compiled.changing, interface.rebound)
+                    self.mirror.write_back(weights, self._fetched(arguments, weights), interface.rebound)
                     if compiled.trains:
                         self.state.note_steps(self.options.device_iterations)
         if compiled.trains:
@@ -207,6 +210,14 @@ class Runner:
             for hook in list(self.optimizer._optimizer_step_post_hooks.values()):
                 hook(self.optimizer, (self.optimizer,), {})
         return result
+
+    def fetch_all(self) -> None:
+        """Do `copyWeightsToHost`."""
+        weights = self.weights() if self._unfetched else {}
+        if names := [name for name in self._unfetched if name in weights and name in self.compiled.changing]:
+            self.mirror.write_back(weights, names)
+        self._unfetched = []
+        self.mirror.expose()
 
     def send_all(self) -> None:
         """Do `copyWeightsToDevice`."""
@@ -225,11 +236,11 @@ class Runner:
 
     def close(self) -> None:
         """Leave the model and the optimizer with all their state, and free the device."""
-        self.mirror.expose()
+        self.fetch_all()
         self.state.forget_device()
         self.compiled.detach()
 
-    def _compile(self, arguments: Arguments, learns: bool) -> tuple[Call, Variant]:
+    def _compile(self, arguments: Arguments, learns: bool) -> tuple[Invocation, Variant]:
         with self.compiling():
             call, rules, recording = self.record(arguments, learns)
             options = self._options_for(learns)
@@ -289,7 +300,8 @@ class Runner:
         weight, updatable = weights[name], self.options._updatable_buffers
         if not self.mirror.is_sent(name, weight.tensor):
             return False
-        if updatable and weight.kind == "Buffer" and self.optimizer is None and name not in self.compiled.changing:
+        is_fixed = weight.kind == "Buffer" and self.optimizer is None and name not in self.compiled.changing
+        if self.names_its_buffers and is_fixed:
             if not weight.is_statistic and all(weight.tensor is not self.module.get_buffer(x) for x in updatable):
                 warn_once(
                     f"As on an IPU, '{name}' is not in updatableNamedBuffers, so it waits for copyWeightsToDevice()."
@@ -299,6 +311,17 @@ class Runner:
             warn_once("As on an IPU, the steps of an optimizer on the CPU wait for copyWeightsToDevice().")
             return True
         return False
+
+    def _fetched(self, arguments: Arguments, weights: Weights) -> list[str]:
+        """Return the weights that the host gets after a run. Upstream's user guide relies on the one exception."""
+        changing, rebound = self.compiled.changing, self.variant.interface.rebound
+        if arguments.tensors or self.optimizer is not None or self.compiled.core.runs == 1:
+            return changing
+        self._unfetched = [name for name in changing if weights[name].kind == "Tensor" and name not in rebound]
+        if self._unfetched:
+            self.mirror.has_unread_steps = False  # Or the next read would fetch them.
+            warn_once(f"As on an IPU, '{self._unfetched[0]}' changes on the host only at copyWeightsToHost().")
+        return [name for name in changing if name not in self._unfetched]
 
     def _follow_loaded(self) -> None:
         weights = self._fitting(self.weights())
