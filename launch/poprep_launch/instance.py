@@ -20,8 +20,6 @@ import time
 import zlib
 from typing import Any
 
-from poprep_collectives import settings
-
 PLAN_VARIABLE = "POPREP_PLAN"
 COMMAND = [sys.executable, "-I", "-S", __file__]
 FRAME = re.compile(rb"\x1e(?P<instance>\d+) (?P<kind>stdout|stderr|status|signal|alive) (?P<data>[\w+/=]*)\n")
@@ -48,8 +46,8 @@ def main() -> int:
     plan = json.loads(zlib.decompress(base64.b64decode("".join(parts))))
     rank, local_rank = (int(os.environ.get(name, 0)) for name in plan["rank_variables"])
     os.environ.update(plan["variables"] | plan["instance_variables"].get(str(rank), {}))
-    os.environ[settings.REPLICA_OFFSET.name] = str(rank * plan["local_replicas"])
-    os.environ[settings.LOCAL_INSTANCE.name] = str(local_rank)
+    os.environ["POPDIST_REPLICA_INDEX_OFFSET"] = str(rank * plan["local_replicas"])
+    os.environ["POPDIST_LOCAL_INSTANCE_INDEX"] = str(local_rank)
     # Launchers signal the whole process group. The program decides what follows, and this process reports it.
     signals: list[int] = []
     for number in _CAUGHT:
