@@ -14,6 +14,7 @@ from poprep_collectives.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipusim.types import TensorType as TensorType
+    from poprep.checkpoints.host_random import host_random_state as host_random_state
     from poprep.checkpoints.interchange import read_checkpoint as read_checkpoint
     from poprep.checkpoints.interchange import write_checkpoint as write_checkpoint
     from poprep.checkpoints.loading import load_checkpoint as load_checkpoint
@@ -30,6 +31,7 @@ else:  # So that a program which saves nothing never loads h5py.
         __name__,
         {
             "ipusim.types": "TensorType",
+            ".checkpoints.host_random": "host_random_state",
             ".checkpoints.interchange": "read_checkpoint write_checkpoint",
             ".checkpoints.loading": "load_checkpoint",
             ".checkpoints.manager": "CheckpointManager",

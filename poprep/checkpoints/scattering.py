@@ -19,7 +19,9 @@ import numpy as np
 from ipusim.engine.rows import Rows, Sharing
 from ipusim.errors import popart_exception
 from ipusim.state import Variable
+from poprep.checkpoints.extras import Extras
 from poprep.checkpoints.interchange import open_tensors
+from poprep.checkpoints.locating import located
 from poprep.checkpoints.matching import Match, Request, match
 from poprep.checkpoints.metadata import from_inline, inline
 from poprep.checkpoints.source import Source
@@ -51,6 +53,7 @@ class Scattering:
         self._distribution, self._target = distribution, target
         self._rank, self._root = distribution.layout.rank, distribution.ranks[0]
         source, is_same = self._open(stack, given)
+        self._source = source
         access = self._exchange("same" if is_same else "own" if source is not None else "none")
         self._sharers = [rank for rank, kind in access.items() if kind == "same"]
         self._receivers = [rank for rank, kind in access.items() if kind == "none"]
@@ -86,21 +89,35 @@ class Scattering:
         self._jointly(fill)
         return Rows(data.reshape(sharing.count, *variable.type.shape), sharing)
 
+    def extras(self, read: Callable[[Source], Extras]) -> tuple[Extras, str]:
+        """Return what `read` gives for this rank's source, or else for the first rank's, and that source's label."""
+        source = self._source
+        found = self._jointly(lambda: None if source is None else (read(source), source.label))
+        if self._receivers:
+            told = self._exchange([found[0].inline(), found[1]] if found and self._rank == self._root else None)
+            found = found or (Extras.from_inline(told[self._root][0]), told[self._root][1])
+        assert found
+        return found
+
     def _open(self, stack: ExitStack, given: FileName | Mapping[str, Any]) -> tuple[Source | None, bool]:
         """Return this rank's source, if it has one, and whether that is the first rank's very file."""
 
-        def opened() -> Source:
-            return stack.enter_context(open_tensors(given, "checkpoint"))
+        def opened(source: FileName | Mapping[str, Any]) -> Source:
+            return stack.enter_context(open_tensors(source, "checkpoint"))
 
-        first = jointly(self._distribution, CALL, opened, once=True)
         name = self._jointly(lambda: None if isinstance(given, Mapping) else os.fsdecode(given))
-        root_name, root_stamp = self._exchange([name, None if first is None else first.stamp])[self._root]
+        path = jointly(self._distribution, CALL, lambda: name and str(located(name)), once=True)
+        first = jointly(self._distribution, CALL, lambda: opened(path or given), once=True)
+        root_name, root_path, root_stamp = self._exchange([name, path, None if first is None else first.stamp])[
+            self._root
+        ]
 
         def follow() -> Source | None:
             if name is None or name != root_name:  # The program has chosen a source for this rank.
-                return opened()
+                return opened(given)
             with suppress(OSError, popart_exception):
-                if stamp_of(local_path(name)) == root_stamp and (file := opened()).stamp == root_stamp:
+                own = local_path(name) / os.path.basename(root_path) if os.path.isdir(local_path(name)) else name
+                if stamp_of(local_path(own)) == root_stamp and (file := opened(own)).stamp == root_stamp:
                     return file
             return None
 
@@ -128,7 +145,7 @@ class Scattering:
 
         def describe() -> dict[str, str]:
             how = [(name, x.name, type(x).__name__, getattr(x, "axis", None)) for name, x in recipes.items()]
-            needed = [recipe.name for recipe in recipes.values()]
+            needed = [recipe.name for recipe in recipes.values() if recipe.source is source]
             contents = source.fingerprint(needed) if source is not None and compare_contents else {}
             return {"what to load": repr(how)} | contents
 

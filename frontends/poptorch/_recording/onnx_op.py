@@ -33,7 +33,7 @@ class _OneNode(Importer):
         """What each of its tensors is in the recorder's Graph."""
         self.written: dict[Value, Value] = {}
 
-    def new_seed(self) -> Value:
+    def seed(self) -> Value:
         seed = self.graph.add_input("seed", SEED)
         self.recorded[seed] = self.recorder.seed()
         return seed

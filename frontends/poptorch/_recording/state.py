@@ -178,7 +178,7 @@ class ModelState:
                 "Keep the value in tensors. For a batch norm, set a momentum.",
                 location=recorder.write_sites[memory].source,
             )
-        graph, readers = recorder.graph, list(variable.consumers)
+        graph, readers = recorder.graph, list(dict.fromkeys(variable.consumers))
         copy = graph.add(Identity(), [variable], Site())
         redirect(readers, variable, copy.outputs[0])
         new = copy.outputs[0] if memory.value is variable else cast(Tensor, memory.value)
