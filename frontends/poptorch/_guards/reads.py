@@ -26,6 +26,7 @@ MISSING: Any = Ellipsis
 """The value of an attribute that is not there."""
 
 _TABLES = ("_parameters", "_buffers", "_modules")
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +71,13 @@ class Guard:
     value: Any = MISSING
     tensors: list[torch.Tensor] = field(default_factory=list)
     """Those in the value that were compiled in as constants."""
+    registers: list[Any] = field(default_factory=list)
+    """In a module's table of hooks, the code of those that `forward` adds. Earlier calls' copies do not count."""
 
     def holds(self, names: Names) -> bool:
         value = self.place.get()
+        if self.registers:
+            return value is self.value and _other_hooks(value, self.registers) == self.expected
         if value is self.value and (value is MISSING or isinstance(value, PLAIN)):
             return True
         return bool(fingerprint(value, names, identity_of_container) == self.expected)
@@ -244,11 +249,30 @@ class Reads:
             for container, label, before in self._containers.values()
             if not _are_same(_items(container), before)
         ]
+        for guard in self.guards.values():
+            if guard.place.name in _HOOK_TABLES and id(guard.value) in self._containers:
+                _allow_own_hooks(guard, self._containers[id(guard.value)][2])
         for write in self.writes:
             write.take_back()
         for tensor, data, version in self._constants.values():
             if tensor._version != version:
                 tensor.detach().copy_(data)
+
+
+def _allow_own_hooks(guard: Guard, before: dict[int, Any]) -> None:
+    """On an IPU `forward` runs once, so some models register a hook in it. No two calls would find the same table."""
+    if before.keys() < guard.value.keys():
+        guard.registers = [_code_of(hook) for key, hook in guard.value.items() if key not in before]
+        guard.expected = _other_hooks(before, guard.registers)
+
+
+def _other_hooks(table: dict[int, Any], codes: list[Any]) -> list[Same]:
+    return [Same(hook) for hook in table.values() if _code_of(hook) not in codes]
+
+
+def _code_of(hook: Any) -> Any:
+    """What stays the same when a closure, a partial or a callable object is made anew."""
+    return getattr(hook.func if isinstance(hook, functools.partial) else hook, "__code__", type(hook))
 
 
 def identity_of_container(value: Any) -> Any:

@@ -187,3 +187,20 @@ def test_eval_right_after_making_an_inference_executor_is_meant_for_that_one():
     model.eval()
     with pytest.raises(poptorch.Error, match="switched to eval mode"):
         training(*batch())
+
+
+def test_a_hook_that_forward_registers_is_recorded_once():
+    class Hooking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Identity()
+
+        def forward(self, x):
+            self.layer.register_forward_hook(lambda module, args, y: 2 * y)
+            return self.layer(x)
+
+    executor = poptorch.inferenceModel(model := Hooking())
+    assert [executor(torch.ones(1)).item() for _ in range(3)] == [2, 2, 2]
+    assert len(model.layer._forward_hooks) == 1
+    model.layer.register_forward_hook(lambda module, args, y: y * 0)
+    assert executor(torch.ones(1)).item() == 0
