@@ -361,10 +361,9 @@ class PoplarExecutor:
             warn_once("A training executor makes no update under no_grad() or after its eval(). On an IPU it would.")
             return False
         if self._modes.was_switched_to_eval:
-            raise Error(
-                "The model was switched to eval mode after trainingModel(model), so this call may be meant to validate "
-                "or to train. To validate, call it under torch.no_grad(). To train, call model.train() first, or wrap "
-                "the model while it is in eval mode."
+            warn_once(
+                "The model was switched to eval mode after trainingModel(model), but as on an IPU this call still "
+                "updates its weights. To validate, call it under torch.no_grad()."
             )
         return True
 

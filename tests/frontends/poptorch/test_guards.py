@@ -185,8 +185,9 @@ def test_eval_right_after_making_an_inference_executor_is_meant_for_that_one():
     model.train()
     training(*batch())
     model.eval()
-    with pytest.raises(poptorch.Error, match="switched to eval mode"):
-        training(*batch())
+    before = model.head.weight.clone()
+    training(*batch())
+    assert not torch.equal(model.head.weight, before)
 
 
 def test_a_hook_that_forward_registers_is_recorded_once():
