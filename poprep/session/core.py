@@ -53,6 +53,8 @@ class SessionCore:
         self.traits = traits or Traits()
         self.checks = requested_checks()
         self.runs = 0
+        self.statistics: set[str] = set()
+        """The variables that each instance gathers for itself, so that instances may start with different values."""
         self.device = DeviceVariables(program, distribution, require_finite if self.checks.finite else None)
         self.device.is_weightless |= any(map(weightless.is_placeholder, host.values()))  # An Ir outlives the block.
         collect_dropped_sessions(sum(array.nbytes for array in host.values()))
@@ -167,7 +169,7 @@ class SessionCore:
             described = {f"variable '{name}'": description for name, description in written.items()}
             agree(self.distribution, call, described | dict(facts), SEEDING_REMEDY)
             if written and self.distribution.mode == "instances" and not self.distribution.is_confined:
-                check_instances_start_alike(self.device, entry, written)
+                check_instances_start_alike(self.device, entry, written.keys() - self.statistics)
             with interrupts_deferred(not self.engine.store.can_undo):
                 yield call
                 self._finish_run()

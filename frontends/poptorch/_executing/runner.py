@@ -179,6 +179,7 @@ class Runner:
         self.mirror.move_to(compiled.core)
         weights = {name: weight for name, weight in weights.items() if name in variables}
         edited = self.mirror.edited(weights)
+        compiled.core.statistics.update(name for name in edited if weights[name].is_statistic)
         if self._host_steps and (everything or compiled.core.weights.sent.isdisjoint(weights)):
             self._host_steps.forget()
         self.mirror.send(weights, edited if everything else [x for x in edited if not self._waits(x, weights)])

@@ -68,3 +68,13 @@ def test_poprun_s_instances_load_different_data_and_share_their_gradients():
         step_in_pytorch(reference, torch.optim.SGD(reference.parameters(), lr=0.5), list(map(torch.cat, zip(*parts))))
     torch.testing.assert_close(weights, reference.state_dict())
     torch.testing.assert_close(weights, others, rtol=0, atol=0)
+
+
+def validate_as_instance():
+    norm = torch.nn.BatchNorm1d(1, eps=1e-9).eval()
+    norm.running_mean.fill_(popdist.getInstanceIndex())  # As training on its own data leaves it.
+    return poptorch.inferenceModel(norm, popdist.poptorch.Options())(torch.ones(1, 1)).item()
+
+
+def test_each_instance_validates_with_its_own_batch_norm_statistics():
+    assert run_on_ranks(validate_as_instance, 2, launcher="poprun", replicas=2, timeout=280) == [1, 0]
