@@ -151,7 +151,7 @@ class PoplarExecutor:
         if self._executable:
             with _as_errors():
                 self._executable.close()
-            self._executable = None
+            self._executable = self._modes.trained_with = None
         if isinstance(claim := vars(self._model).get("destroy"), _Destroy) and claim.executor is self:
             del self._model.destroy
 
@@ -363,7 +363,7 @@ class PoplarExecutor:
         if self._modes.was_switched_to_eval:
             warn_once(
                 "The model was switched to eval mode after trainingModel(model), but as on an IPU this call still "
-                "updates its weights. To validate, call it under torch.no_grad()."
+                "trains it. To validate, call it under torch.no_grad()."
             )
         return True
 

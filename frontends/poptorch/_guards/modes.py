@@ -27,6 +27,8 @@ class Modes:
         self._started_in_eval = not module.training
         self.was_told_to_evaluate = False
         """`eval()` was called on the executor itself, and the model has stayed in that mode."""
+        self.trained_with: Flags | None = None
+        """The flags of its latest call in training mode, which it keeps for updates after `model.eval()`."""
         self._is_newest = True
         """No executor of the model has been called since this one was made."""
         _everyone.add(self)
@@ -52,9 +54,14 @@ class Modes:
                 other._follow()
             other._is_newest = False
         self._is_newest, now = False, self._follow()
-        differing = [part for part, flag in self._own.items() if flag != now[part]] if self._own is not now else []
+        flags = self._own
+        if self._trains and flags[self._module]:
+            self.trained_with = flags
+        elif self.trained_with and torch.is_grad_enabled() and not self.was_told_to_evaluate:
+            flags = self.trained_with  # As on an IPU. Many models compute their loss only in training mode.
+        differing = [part for part, flag in now.items() if flags.get(part, flag) != flag] if flags is not now else []
         for part in differing:
-            part.training = self._own[part]
+            part.training = flags[part]
         try:
             yield
         finally:

@@ -45,19 +45,30 @@ def test_compiling_without_end_is_an_error_that_names_the_cause():
     assert model.negative_slope > 30
 
 
-def test_a_training_executor_never_updates_by_surprise():
+def test_a_training_executor_makes_no_update_after_its_own_eval():
     model, (x, labels) = Classifier(0.5), batch()
     executor = poptorch.trainingModel(model, replicated(2, accumulation=2))
     executor(x, labels)
     before = weights(model)
     model.eval()
-    with pytest.raises(poptorch.Error, match="may be meant to validate or to train"):
-        executor(x, labels)
     losses = executor.eval()(x, labels)
     torch.testing.assert_close(losses, torch.stack([model(*part) for part in zip(x.chunk(4), labels.chunk(4))]))
     assert_same(weights(model), before)
     executor.train()(x, labels)
     assert not torch.equal(model.head.bias, before["head.bias"])
+
+
+def test_after_the_model_s_eval_a_training_executor_trains_as_before(recordings):
+    model, (x, labels) = Classifier(0.5), batch()
+    executor = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=0))
+    executor(x, labels)
+    model.eval()
+    assert executor(x, labels) != executor(x, labels)
+    assert len(recordings) == 1 and not model.dropout.training
+    with torch.no_grad():
+        torch.testing.assert_close(executor(x, labels), model(x, labels))
+    executor.destroy()
+    torch.testing.assert_close(executor(x, labels), model(x, labels))
 
 
 def test_two_executors_of_one_model_keep_their_own_modes():
