@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch.utils.data
+
 _managers: list[type] = []
 
 
@@ -16,6 +18,8 @@ class _OverwriteContextManager:
         """Each recording makes an instance of the class, and calls its `replace` before and its `restore` after."""
         if manager not in _managers:
             _managers.append(manager)
+        # poptorch_geometric calls this when it is imported. Its samplers pass an argument that PyTorch has dropped.
+        torch.utils.data.Sampler.__init__ = lambda self, data_source=None: None
 
 
 @contextmanager

@@ -50,6 +50,7 @@ def test_an_executor_shows_its_model_and_the_arguments_that_it_was_compiled_for(
 
 def test_substitutions_hold_only_while_a_model_is_recorded(monkeypatch):
     monkeypatch.setattr(_substitutions, "_managers", [])
+    monkeypatch.setattr(torch.utils.data.Sampler, "__init__", object.__init__)
     calls, tanh = [], nn.Tanh.forward
 
     class Manager:
@@ -62,6 +63,7 @@ def test_substitutions_hold_only_while_a_model_is_recorded(monkeypatch):
 
     module = importlib.util.find_spec("poptorch._poplar_executor").loader.load_module()
     module._OverwriteContextManager.registerSubsitutionManager(Manager)
+    assert isinstance(torch.utils.data.Sampler([1, 2]), torch.utils.data.Sampler)
     executor = poptorch.inferenceModel(nn.Tanh())
     assert isinstance(executor, poptorch.PoplarExecutor)
     assert [executor(torch.tensor([x])).item() for x in (2.0, 3.0)] == [2, 3]
