@@ -6,6 +6,7 @@ optimizers, ONNX import, the session core, checkpoints and reports.
 
 from typing import TYPE_CHECKING
 
+from poprep.addons.cpp_modules import watch_cppimport
 from poprep.version import POPREP_VERSION
 from poprep_collectives.job import guard_job
 from poprep_collectives.launcher import owning_launch
@@ -49,6 +50,7 @@ __version__: str = POPREP_VERSION
 
 # At import, because a rank may fail long before it makes a session, and its peers would then wait for ever.
 guard_job()
+watch_cppimport()
 
 
 def rank() -> int:

@@ -6,6 +6,7 @@ import datetime
 import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -24,11 +25,15 @@ from poptorch._executing.runner import Runner
 from poptorch._guards.modes import Modes
 from poptorch._logging import warn_once
 from poptorch._options.store import require
+from poptorch._substitutions import _OverwriteContextManager as _OverwriteContextManager
+from poptorch._substitutions import keep_loaded
 from poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
 from poptorch.options import Options
 from poptorch.poptorch_core import Error, _as_errors
 
 Latency = tuple[float, float, float]
+
+keep_loaded(__name__)
 
 
 class PoplarExecutor:
@@ -147,7 +152,7 @@ class PoplarExecutor:
         if self._executable:
             with _as_errors():
                 self._executable.close()
-            self._executable = None
+            self._executable = self._modes.trained_with = None
         if isinstance(claim := vars(self._model).get("destroy"), _Destroy) and claim.executor is self:
             del self._model.destroy
 
@@ -304,6 +309,18 @@ class PoplarExecutor:
         """Raise Error: no cycles are counted."""
         raise Error("poprep counts no cycles. poprep.report(executor) estimates the time of a step on IPUs.")
 
+    @property
+    def _user_model(self) -> torch.nn.Module:
+        """optimum-graphcore's pipelines read this and `_executable_inputs`."""
+        return self._model
+
+    @property
+    def _executable_inputs(self) -> SimpleNamespace | None:
+        """Arguments like those that the present program was compiled for."""
+        if self._executable is None:
+            return None
+        return SimpleNamespace(args=list(self._executable.variant.example.values.values()))
+
     def __poprep_session__(self, loading: bool = False) -> SessionCore:
         if (runner := self._executable) is None:
             raise Error("The model has not been compiled. Call executor.compile(*example_inputs) first.")
@@ -348,10 +365,9 @@ class PoplarExecutor:
             warn_once("A training executor makes no update under no_grad() or after its eval(). On an IPU it would.")
             return False
         if self._modes.was_switched_to_eval:
-            raise Error(
-                "The model was switched to eval mode after trainingModel(model), so this call may be meant to validate "
-                "or to train. To validate, call it under torch.no_grad(). To train, call model.train() first, or wrap "
-                "the model while it is in eval mode."
+            warn_once(
+                "The model was switched to eval mode after trainingModel(model), but as on an IPU this call still "
+                "trains it. To validate, call it under torch.no_grad()."
             )
         return True
 

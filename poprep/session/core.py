@@ -54,6 +54,8 @@ class SessionCore:
         self.checks = requested_checks()
         self.runs = 0
         self._has_run_confined = False
+        self.statistics: set[str] = set()
+        """The variables that each instance gathers for itself, so that instances may start with different values."""
         self.device = DeviceVariables(program, distribution, require_finite if self.checks.finite else None)
         self.device.is_weightless |= any(map(weightless.is_placeholder, host.values()))  # An Ir outlives the block.
         collect_dropped_sessions(sum(array.nbytes for array in host.values()))
@@ -168,7 +170,7 @@ class SessionCore:
             described = {f"variable '{name}'": description for name, description in written.items() if description}
             agree(self.distribution, call, described | dict(facts), SEEDING_REMEDY)
             if self.distribution.mode == "instances":
-                self._check_instances(call, entry, list(written))
+                self._check_instances(call, entry, [name for name in written if name not in self.statistics])
             with interrupts_deferred(not self.engine.store.can_undo):
                 yield call
                 self._finish_run()

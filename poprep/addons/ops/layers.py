@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import scipy.sparse
+import scipy  # It loads its subpackages on first use.
 
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.elementwise import Sqrt, widened
 from ipusim.ops.shape import reduce_sum
 from ipusim.types import TensorType, check, check_float, check_same_dtype
 from ipusim.value import Value, zeros_like
-from poprep.addons.base import AddonsComposite, AddonsOp
+from poprep.addons.ops.base import AddonsComposite, AddonsOp
 from poprep_collectives import Grouping
 
 
