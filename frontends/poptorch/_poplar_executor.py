@@ -25,6 +25,7 @@ from poptorch._executing.runner import Runner
 from poptorch._guards.modes import Modes
 from poptorch._logging import warn_once
 from poptorch._options.store import require
+from poptorch._recording.loss import NoLoss
 from poptorch._substitutions import _OverwriteContextManager as _OverwriteContextManager
 from poptorch._substitutions import keep_loaded
 from poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
@@ -107,7 +108,7 @@ class PoplarExecutor:
         arguments = self._arguments(args, kwargs)
         with self._modes.applied():
             runner = self._executable or self._new_runner()
-            weights = runner.select(arguments, self._learns())
+            weights = runner.select(arguments, self._learns(arguments))
         self._executable, started = runner, time.perf_counter()
         with _as_errors():
             is_attaching = not runner.compiled.is_attached
@@ -357,19 +358,33 @@ class PoplarExecutor:
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
 
-    def _learns(self) -> bool:
+    def _learns(self, arguments: Arguments) -> bool:
         """Tell whether the present call is to update the weights."""
         if self._optimizer is None:
             return False
         if self._modes.was_told_to_evaluate or not torch.is_grad_enabled():
             warn_once("A training executor makes no update under no_grad() or after its eval(). On an IPU it would.")
             return False
-        if self._modes.was_switched_to_eval:
-            warn_once(
-                "The model was switched to eval mode after trainingModel(model), but as on an IPU this call still "
-                "trains it. To validate, call it under torch.no_grad()."
+        if not self._modes.was_switched_to_eval:
+            return True
+        if not (self._modes.trained_with and self._lacks_loss(arguments)):
+            raise Error(
+                "The model was switched to eval mode after trainingModel(model), so this call may be meant to validate "
+                "or to train. To validate, call it under torch.no_grad(). To train, call model.train() first, or wrap "
+                "the model while it is in eval mode."
             )
+        # Only an IPU's way, which keeps the mode of the first call, returns this loss. A public tutorial relies on it.
+        warn_once("The model has no loss in eval mode, so as on an IPU it goes on training. Use an inferenceModel.")
+        self._modes.impose(self._modes.trained_with)
         return True
+
+    def _lacks_loss(self, arguments: Arguments) -> bool:
+        if self._executable and not self._modes.lacks_loss_in_eval:
+            try:
+                self._executable.record(arguments, learns=True)
+            except NoLoss:
+                self._modes.lacks_loss_in_eval = True
+        return self._modes.lacks_loss_in_eval
 
     def _new_runner(self) -> Runner:
         if self._optimizer is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import inspect
 import itertools
 import warnings
@@ -20,6 +19,7 @@ from ipusim.errors import popart_exception
 from ipusim.op import OPS, Composite, Op, as_tuple
 from ipusim.types import TensorType, carrier, check, is_float
 from ipusim.value import Value, zeros_like
+from poprep.addons import cpp_modules
 from poprep_collectives import Grouping, Operator
 
 DOCS = "help(poprep.CustomOp)"
@@ -85,7 +85,7 @@ class CustomOp(Composite, abstract=True):
         `createOpInGraph` or `create_op_in_graph` adds this op. The attributes given there fill the fields, in order
         or by name. Call this before the application builds its graphs.
         """
-        importlib.import_module("poprep.addons.cpp_modules").bind(cls, target)
+        cpp_modules.bind(cls, target)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -235,18 +235,6 @@ class CustomKernel(Op):
 def user_ops() -> dict[str, type[CustomOp]]:
     """The custom ops that the program has defined, by class name."""
     return {op.__name__: op for op in OPS.values() if issubclass(op, CustomOp) and op.namespace == CustomOp.namespace}
-
-
-def find_op(name: str) -> type[Op]:
-    """The class of any op, built in or custom, by the name that a file holds."""
-    namespace, _, label = name.rpartition(".")
-    if namespace == "addons":
-        importlib.import_module("poprep.addons.ops")
-    if name not in OPS:
-        own = namespace == CustomOp.namespace
-        remedy = f"Import the module that defines it first: see {DOCS}." if own else "It is from another poprep."
-        raise popart_exception(f"The {'custom ' * own}op {label} is not defined. {remedy}")
-    return OPS[name]
 
 
 def definitions_digest() -> str:

@@ -20,7 +20,7 @@ from ipusim.program import Entry, Execution, Instruction, Program, Region, Slot
 from ipusim.site import Site
 from ipusim.state import Numerics, RemoteBuffer, Stream, Variable
 from ipusim.types import TensorType
-from poprep.compiler.custom import find_op
+from poprep.compiler.custom import DOCS, CustomOp
 from poprep.files.dtypes import dtype_name, named_dtype
 from poprep.files.values import Decoder, Encoder
 from poprep_collectives import Grouping, Operator
@@ -102,6 +102,18 @@ class _ObjectEncoder(Encoder):
         if number == count:
             self.objects.append(row)
         return number
+
+
+def find_op(name: str) -> type[Op]:
+    """The class of any op, built in or custom, by the name that a file holds."""
+    namespace, _, label = name.rpartition(".")
+    if namespace == "addons":
+        import poprep.addons.ops  # noqa: F401
+    if name not in OPS:
+        own = namespace == CustomOp.namespace
+        remedy = f"Import the module that defines it first: see {DOCS}." if own else "It is from another poprep."
+        raise popart_exception(f"The {'custom ' * own}op {label} is not defined. {remedy}")
+    return OPS[name]
 
 
 def _class_named(name: str) -> type:

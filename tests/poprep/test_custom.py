@@ -9,7 +9,8 @@ import poprep
 import popxl
 from ipusim.errors import popart_exception
 from ipusim.op import OPS
-from poprep.compiler.custom import definitions_digest, find_op
+from poprep.compiler.custom import definitions_digest
+from poprep.session.codec import find_op
 from poprep.testing import run_on_ranks
 from tests.frontends.popart.sessions import floats, on_device, prepared, run
 from tests.frontends.popxl.programs import per_replica, store, values

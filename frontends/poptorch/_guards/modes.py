@@ -28,7 +28,8 @@ class Modes:
         self.was_told_to_evaluate = False
         """`eval()` was called on the executor itself, and the model has stayed in that mode."""
         self.trained_with: Flags | None = None
-        """The flags of its latest call in training mode, which it keeps for updates after `model.eval()`."""
+        """The flags of its latest call in training mode."""
+        self.lacks_loss_in_eval = False
         self._is_newest = True
         """No executor of the model has been called since this one was made."""
         _everyone.add(self)
@@ -54,19 +55,22 @@ class Modes:
                 other._follow()
             other._is_newest = False
         self._is_newest, now = False, self._follow()
-        flags = self._own
-        if self._trains and flags[self._module]:
-            self.trained_with = flags
-        elif self.trained_with and torch.is_grad_enabled() and not self.was_told_to_evaluate:
-            flags = self.trained_with  # As on an IPU. Many models compute their loss only in training mode.
-        differing = [part for part, flag in now.items() if flags.get(part, flag) != flag] if flags is not now else []
-        for part in differing:
-            part.training = flags[part]
+        if self._trains and self._own[self._module]:
+            self.trained_with = self._own
+        self._imposed: list[torch.nn.Module] = []
         try:
+            if self._own is not now:
+                self.impose(self._own)
             yield
         finally:
-            for part in differing:
+            for part in self._imposed:
                 part.training = now[part]
+
+    def impose(self, flags: Flags) -> None:
+        """Give the model these flags for the rest of the block of `applied`."""
+        for part in [part for part in self._seen if flags.get(part, part.training) != part.training]:
+            part.training = flags[part]
+            self._imposed.append(part)
 
     def _follow(self) -> Flags:
         if (now := _flags(self._module)) != self._seen:

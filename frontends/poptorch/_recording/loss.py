@@ -22,6 +22,10 @@ from poptorch.poptorch_core import Error
 _REMEDY = "Pass the value to minimise through poptorch.identity_loss."
 
 
+class NoLoss(Error):
+    """`forward` computes nothing that could be minimised."""
+
+
 def add_loss(recorder: Recorder, result: Any) -> Tensor:
     """Return the scalar to minimise, given what `forward` returned. Raise Error unless exactly one is meant."""
     chosen = _choose(recorder, result)
@@ -75,7 +79,7 @@ def _choose(recorder: Recorder, result: Any) -> Tensor:
             f"The loss at {_lines(all_marks)} has no gradient: no trainable parameter reaches it, except through "
             "detach, no_grad or integers. Compute it from the model's own results."
         )
-    raise Error(f"Couldn't find a loss in graph! When training, `forward` must return one, as a scalar. {_REMEDY}")
+    raise NoLoss(f"Couldn't find a loss in graph! When training, `forward` must return one, as a scalar. {_REMEDY}")
 
 
 def _returned_losses(results: Sequence[Tensor], marks: set[Tensor]) -> list[Tensor]:

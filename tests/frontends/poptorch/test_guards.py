@@ -45,12 +45,14 @@ def test_compiling_without_end_is_an_error_that_names_the_cause():
     assert model.negative_slope > 30
 
 
-def test_a_training_executor_makes_no_update_after_its_own_eval():
+def test_a_training_executor_never_updates_by_surprise():
     model, (x, labels) = Classifier(0.5), batch()
     executor = poptorch.trainingModel(model, replicated(2, accumulation=2))
     executor(x, labels)
     before = weights(model)
     model.eval()
+    with pytest.raises(poptorch.Error, match="may be meant to validate or to train"):
+        executor(x, labels)
     losses = executor.eval()(x, labels)
     torch.testing.assert_close(losses, torch.stack([model(*part) for part in zip(x.chunk(4), labels.chunk(4))]))
     assert_same(weights(model), before)
@@ -58,17 +60,18 @@ def test_a_training_executor_makes_no_update_after_its_own_eval():
     assert not torch.equal(model.head.bias, before["head.bias"])
 
 
-def test_after_the_model_s_eval_a_training_executor_trains_as_before(recordings):
-    model, (x, labels) = Classifier(0.5), batch()
-    executor = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=0))
-    executor(x, labels)
+def test_a_model_without_a_loss_in_eval_mode_goes_on_as_on_an_ipu():
+    class Tutorial(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return (y, nn.functional.mse_loss(y, x)) if self.training else y
+
+    model, x = Tutorial(2, 2), torch.ones(3, 2)
+    executor = poptorch.trainingModel(model)
+    first = executor(x)[1]
     model.eval()
-    assert executor(x, labels) != executor(x, labels)
-    assert len(recordings) == 1 and not model.dropout.training
-    with torch.no_grad():
-        torch.testing.assert_close(executor(x, labels), model(x, labels))
-    executor.destroy()
-    torch.testing.assert_close(executor(x, labels), model(x, labels))
+    assert first > executor(x)[1] > executor(x)[1]
+    assert not model.training
 
 
 def test_two_executors_of_one_model_keep_their_own_modes():
@@ -196,9 +199,8 @@ def test_eval_right_after_making_an_inference_executor_is_meant_for_that_one():
     model.train()
     training(*batch())
     model.eval()
-    before = model.head.weight.clone()
-    training(*batch())
-    assert not torch.equal(model.head.weight, before)
+    with pytest.raises(poptorch.Error, match="switched to eval mode"):
+        training(*batch())
 
 
 def test_a_hook_that_forward_registers_is_recorded_once():
