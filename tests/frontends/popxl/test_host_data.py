@@ -45,7 +45,9 @@ def test_unknown_dtypes_are_refused_with_the_choices(value):
 
 def test_torch_is_used_through_the_module_that_the_program_imported(monkeypatch):
     class Tensor:
-        def detach(self):
+        dtype = "torch.float64"
+
+        def numpy(self, force):
             return np.array([1.0, 2.0])
 
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor, float16="torch's half"))
