@@ -60,12 +60,12 @@ class _Binding:
         if struct := next((x for x in (*values, *named.values()) if isinstance(x, _Params)), None):
             named = dict(vars(struct))
             values = named.pop("_positional")
-        values, named = tuple(map(_unwrapped, values)), {key: _unwrapped(x) for key, x in named.items()}
+        values, named = tuple(map(graph.unwrapped, values)), {key: graph.unwrapped(x) for key, x in named.items()}
         if self._module.startswith("popxl_addons.") and (make := _POPXL_ADDONS.get(self._module.rpartition(".")[2])):
-            op, *constants = as_tuple(make(graph.getTensor(inputs[0])._core, *values, **named))
-            return graph._add(op, inputs, outputs, settings, *constants)
+            op, *constants = as_tuple(make(graph.unwrapped(graph.getTensor(inputs[0])), *values, **named))
+            return graph.add_op(op, inputs, outputs, settings, *constants)
         kind = self._definition()
-        return graph._add(kind(**self._attributes(kind, values, named)), inputs, outputs, settings)
+        return graph.add_op(kind(**self._attributes(kind, values, named)), inputs, outputs, settings)
 
     create_op_in_graph = createOpInGraph
 
@@ -109,11 +109,6 @@ class _Binding:
 
 def _spelling(name: str) -> str:
     return name.replace("_", "").lower()
-
-
-def _unwrapped(attribute: Any) -> Any:
-    """PopART's replica groupings and collective operators wrap poprep's."""
-    return getattr(attribute, "_core", attribute)
 
 
 def _strided(x: Tensor, stride: int, size: int) -> Grouping:

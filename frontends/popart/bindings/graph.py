@@ -144,9 +144,15 @@ class Graph:
     def canBeRecursivelyAutodiffed(self) -> bool:
         return self._core not in self.getIr()._opaque_to_autodiff
 
-    def _add(
+    @staticmethod
+    def unwrapped(argument: Any) -> Any:
+        """Return poprep's own object behind a tensor, a replica grouping or an operator. Others stay as they are."""
+        return getattr(argument, "_core", argument)
+
+    def add_op(
         self, op: Any, inputs: Mapping[int, str], outputs: Mapping[int, str], site: Site, *constants: core.Tensor
     ) -> Op:
+        """Add one of poprep's ops, as the stand-ins for C++ classes do."""
         tensors = [self.getTensor(inputs[index])._core for index in sorted(inputs)]
         names = [outputs[index] for index in sorted(outputs)]
         return Op(self._core.add(op, [*tensors, *constants], site, names=names))
