@@ -19,7 +19,7 @@ ENTRIES = [*OPS, *MODULES]
 QUICK = str.split("""
 amax argmin bucketize cdist cholesky_solve clamp_max cummin cumulative_trapezoid diagflat fft.rfftn flipud floor_divide
 grid_sampler_2d index_copy index_fill index_put isin kthvalue linalg.cholesky_ex linalg.det linalg.matrix_norm
-linalg.matrix_power linalg.vander logcumsumexp logdet logical_and masked_scatter max.binary
+linalg.matrix_power linalg.vander remainder logcumsumexp logdet logical_and masked_scatter max.binary
 max_pool2d_with_indices_backward median min.reduction_with_dim nanquantile narrow nn.AdaptiveAvgPool1d
 nn.AdaptiveMaxPool1d nn.AvgPool3d nn.BCELoss nn.ConvTranspose1d nn.CrossEntropyLoss nn.ELU nn.GELU nn.GaussianNLLLoss
 nn.GroupNorm nn.InstanceNorm2d nn.LeakyReLU nn.MSELoss nn.ReflectionPad1d nn.Softplus nn.TransformerEncoderLayer

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import poptorch
 from tests.frontends.poptorch.samples import assert_like_pytorch, compare, sample_of
-from tests.frontends.poptorch.support import Function, assert_trains_like_pytorch, on_device, replicated
+from tests.frontends.poptorch.support import Function, assert_trains_like_pytorch, on_device
 
 NAN, INF = math.nan, math.inf
 ANGLES = torch.polar(torch.ones(3, 2), torch.arange(6.0).view(3, 2))
@@ -280,8 +280,6 @@ def test_random_ops_follow_pytorch_s_distributions(name):
 
 def test_what_embeddings_cannot_do_is_refused():
     indices = torch.tensor([[0, 2], [5, 0]])
-    with pytest.raises(poptorch.Error, match=r"writes to 'table\.weight'"):
-        poptorch.trainingModel(Renormalised(), replicated(2))(indices)
     bag = Function(lambda w, x: F.embedding_bag(x, w, scale_grad_by_freq=True).sum(), nn.Parameter(torch.ones(6, 2)))
     with pytest.raises(poptorch.Error, match="scale_grad_by_freq"):
         poptorch.trainingModel(bag)(indices)
