@@ -199,7 +199,15 @@ def interrupted_counter(signals):
     return popxl.Session(ir), w
 
 
-def test_ctrl_c_waits_for_a_run_that_cannot_be_undone(monkeypatch):
+@pytest.fixture
+def hears_ctrl_c():
+    """A suite that runs in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_waits_for_a_run_that_cannot_be_undone(monkeypatch, hears_ctrl_c):
     monkeypatch.setenv("POPREP_UNDO_MB", "0")
     session, w = interrupted_counter(1)
     with pytest.raises(KeyboardInterrupt), session:
@@ -207,7 +215,7 @@ def test_ctrl_c_waits_for_a_run_that_cannot_be_undone(monkeypatch):
     assert (session.get_tensor_data(w) == 1).all()
 
 
-def test_a_second_ctrl_c_does_not_wait(monkeypatch):
+def test_a_second_ctrl_c_does_not_wait(monkeypatch, hears_ctrl_c):
     monkeypatch.setenv("POPREP_UNDO_MB", "0")
     session, w = interrupted_counter(2)
     with pytest.raises(KeyboardInterrupt), session:
