@@ -17,6 +17,8 @@ SECTIONS = [
     "minilm",
     "poptorch_gpt2",
     "poptorch_guards",
+    "models",
+    "tracing",
     "llama_plan",
     "waiting",
     "checkpoints",

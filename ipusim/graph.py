@@ -34,6 +34,8 @@ class Tensor(Value):
         """Once for each input that it feeds."""
         self.data: np.ndarray | None = None
         self.variable: Variable | None = None
+        self.aliases: tuple[str, ...] = ()
+        """Further names by which a trace finds it."""
         self._index = 0
 
     def index_in(self, tensors: Sequence[Tensor]) -> int | None:

@@ -37,7 +37,7 @@ MAX_INLINED_OPS = 10_000_000
 """A program of this size already takes minutes and gigabytes to compile."""
 
 CURSOR = TensorType((), np.int64)
-_INHERITED = {"ipu": None, "stage": None, "phase": None, "part": "forward", "recompute": False}
+_INHERITED = {"ipu": None, "stage": None, "phase": None, "part": "forward", "recompute": False, "module": ""}
 
 
 @dataclass(eq=False)
@@ -166,9 +166,10 @@ class _Scope:
             (self.literals[key],) = self.append(Literal(key), [], [TensorType(data.shape, data.dtype)])
         return self.literals[key]
 
-    def cell(self, value: Slot, name: str) -> _Cell:
-        cell = _Cell(value.type, name, self)
+    def cell(self, value: Slot, tensor: Tensor) -> _Cell:
+        cell = _Cell(value.type, tensor.id, self)
         self.write(cell, value)
+        value.aliases += tensor.aliases
         return cell
 
     def read(self, place: _Place) -> Slot:
@@ -190,7 +191,7 @@ class _Scope:
                 continue
             if place.scope is not self:
                 self.read(place)  # A loop that never runs, or the other branch, passes the old value on.
-            value.name = value.name or place.name
+            value.add_name(place.name)
             self.current[place] = value
             self.fresh.clear()
 
@@ -217,7 +218,7 @@ class _Scope:
             bases = [self.read(base) for base in view.bases]
             if view not in self.viewed or self.viewed[view][0] != bases:
                 (value,) = self.emit(view.op, bases)
-                value.name = value.name or view.name
+                value.add_name(view.name)
                 self.viewed[view] = bases, value
             self.fresh.add(view)
 
@@ -234,6 +235,7 @@ class _Lowering:
         self.constants: dict[str, np.ndarray] = {}
         self.numbers = itertools.count(1)
         self.cursors: dict[str, _Cell] = {}
+        self.ordinals: dict[Node, tuple[int, int]] = {}
         # A tensor that one entry makes and another uses is state, like a variable.
         self.state: dict[Tensor, _Place] = {
             tensor: _Cell(tensor.type, tensor.id)
@@ -265,11 +267,11 @@ class _Lowering:
                 f"Tensor '{tensor.id}' of graph '{tensor.graph.name}' is used where it has no value. "
                 "Pass it to the subgraph as an input."
             )
-        frame[tensor] = scope.cell(scope.constant(tensor.data, tensor.id), tensor.id)
+        frame[tensor] = scope.cell(scope.constant(tensor.data, tensor.id), tensor)
         return frame[tensor]
 
-    def _node(self, node: Node, scope: _Scope, frame: _Frame, caller: Site) -> None:
-        scope.site = site = _inherit(node.site, caller).called_from(caller)
+    def _node(self, node: Node, scope: _Scope, frame: _Frame, caller: Site, is_called: bool = False) -> None:
+        scope.site = site = _inherit(node.site, caller, is_called).called_from(caller)
         places = [self._place(tensor, scope, frame) for tensor in node.inputs]
         op, outputs = node.op, node.outputs
         if node.is_view:
@@ -279,7 +281,8 @@ class _Lowering:
             return
         if isinstance(op, Call):
             arguments = self._arguments(op.callee, places, node.modified, scope)
-            results = self._inline(op.callee, arguments, scope, frame, site)
+            results = self._inline(op.callee, arguments, scope, frame, self._numbered(node, op.callee, site), True)
+            scope.site = site
         elif isinstance(op, Loop):
             results = self._loop(op, node.modified, places, scope, frame)
         elif isinstance(op, If):
@@ -291,28 +294,42 @@ class _Lowering:
                 scope.write(self.state[tensor], value)
             if index == 0 and node.writes is not None:
                 scope.write(places[node.writes], value)
+                value.add_name(tensor.id)
                 frame[tensor] = places[node.writes]
             elif tensor not in self.state:
-                frame[tensor] = scope.cell(value, tensor.id)
+                frame[tensor] = scope.cell(value, tensor)
+
+    def _numbered(self, call: Node, callee: Graph, site: Site) -> Site:
+        """If one line calls a graph several times, as a Python loop over layers does, say which call this is."""
+        if call not in self.ordinals:
+            by_line: dict[tuple[Graph, str], list[Node]] = {}
+            for node in (node for node in callee.calls if node in node.graph.nodes):
+                by_line.setdefault((node.graph, node.site.source), []).append(node)
+            for nodes in by_line.values():
+                self.ordinals |= {node: (number, len(nodes)) for number, node in enumerate(nodes, 1)}
+        number, count = self.ordinals.setdefault(call, (1, 1))
+        return replace(site, source=f"{site.source} (call {number} of {count})") if count > 1 and site.source else site
 
     @staticmethod
     def _arguments(graph: Graph, places: Sequence[_Place], modified: set[int], scope: _Scope) -> list[_Place]:
         """Copy each argument, unless the subgraph's writes to it must reach the caller."""
         return [
-            place if index in modified or tensor in graph.by_ref else scope.cell(scope.read(place), tensor.id)
+            place if index in modified or tensor in graph.by_ref else scope.cell(scope.read(place), tensor)
             for index, (tensor, place) in enumerate(zip(graph.inputs, places, strict=True))
         ]
 
-    def _inline(self, graph: Graph, arguments: list[_Place], scope: _Scope, outer: _Frame, site: Site) -> list[Slot]:
+    def _inline(
+        self, graph: Graph, arguments: list[_Place], scope: _Scope, outer: _Frame, site: Site, is_call: bool = False
+    ) -> list[Slot]:
         frame = outer.new_child(dict(zip(graph.inputs, arguments)))
         for node in graph.schedule():
-            self._node(node, scope, frame, site)
+            self._node(node, scope, frame, site, is_call)
         scope.site = site
         return [scope.read(self._place(tensor, scope, frame)) for tensor in graph.outputs]
 
     def _loop(self, op: Loop, modified: set[int], places: list[_Place], scope: _Scope, frame: _Frame) -> list[Slot]:
         body, inner = op.body, _Scope(self, scope.site)
-        carried = [scope.cell(scope.read(place), x.id) for place, x in zip(places, body.inputs[: len(body.outputs)])]
+        carried = [scope.cell(scope.read(place), x) for place, x in zip(places, body.inputs[: len(body.outputs)])]
         for cell in carried:  # Captured first, so that a loop's condition is its first parameter.
             inner.read(cell)
         arguments = self._arguments(body, [*carried, *places[len(carried) :]], modified, inner)
@@ -356,11 +373,13 @@ def _crosses_entries(tensor: Tensor) -> bool:
     )
 
 
-def _inherit(site: Site, caller: Site) -> Site:
+def _inherit(site: Site, caller: Site, is_called: bool) -> Site:
     """An op of a subgraph runs where its call does, unless it says otherwise."""
     taken: dict[str, Any] = {
         field: getattr(caller, field)
         for field, unset in _INHERITED.items()
         if getattr(site, field) == unset != getattr(caller, field)
     }
+    if is_called and site.module and caller.module:
+        taken["module"] = f"{caller.module}/{site.module}"
     return replace(site, **taken) if taken else site

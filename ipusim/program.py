@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,9 +17,17 @@ from ipusim.value import Value
 class Slot(Value):
     """A value that is assigned once. `name` is the id of the Graph's tensor that it holds, for messages and reports."""
 
-    def __init__(self, type: TensorType, name: str = "") -> None:
+    def __init__(self, type: TensorType, name: str = "", aliases: Sequence[str] = ()) -> None:
         super().__init__(type)
         self.name = name
+        self.aliases = list(aliases)
+        """Its other names: those of its copies, of the module that returns it, or of what it is the gradient of."""
+
+    def add_name(self, name: str) -> None:
+        if not self.name:
+            self.name = name
+        elif name != self.name:
+            self.aliases.append(name)
 
     def __repr__(self) -> str:
         return f"%{self.name}: {self.type}"

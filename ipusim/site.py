@@ -50,7 +50,7 @@ class Site:
     entry: str = MAIN
     """For an op of the main graph, the entry point of the Program that runs it."""
     module: str = ""
-    """The path of the PyTorch module that was running, such as `encoder.layers.0`."""
+    """The path of the PyTorch module that was running, such as `encoder.layers.0`, or PopXL's name scope."""
     calls: tuple[str, ...] = ()
     """The `file:line` of each call that led to `source`, innermost first."""
 
@@ -66,7 +66,8 @@ class Site:
         module = "" if self.module in self.name else f" in module '{self.module}'"
         source = f" at {self.source}" if self.source else ""
         calls = f", called from {', '.join(self.calls)}" if self.calls else ""
-        return f"{op_name}{name}{module}{source}{calls}"
+        part = {"forward": "", "backward": " (backward pass)", "update": " (weight update)"}[self.part]
+        return f"{op_name}{name}{module}{source}{calls}{part}"
 
 
 def callers() -> Iterator[tuple[str, FrameType]]:

@@ -11,6 +11,7 @@ from poprep.version import POPREP_VERSION
 from poprep_collectives.job import guard_job
 from poprep_collectives.launcher import owning_launch
 from poprep_collectives.lazy import lazy_exports
+from poprep_collectives.settings import TRACE
 
 if TYPE_CHECKING:
     from ipusim.types import TensorType as TensorType
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     from poprep.job.preemption import preempted as preempted
     from poprep.reports import report as report
     from poprep.session.identity import executable_info as executable_info
+    from poprep.tracing.comparison import first_difference as first_difference
+    from poprep.tracing.traces import load_trace as load_trace
+    from poprep.tracing.watching import trace as trace
 else:  # So that a program which saves nothing never loads h5py.
     __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
@@ -42,6 +46,9 @@ else:  # So that a program which saves nothing never loads h5py.
             ".job.preemption": "preempted",
             ".reports": "report",
             ".session.identity": "executable_info",
+            ".tracing.comparison": "first_difference",
+            ".tracing.traces": "load_trace",
+            ".tracing.watching": "trace",
         },
     )
     __all__ += ["rank"]
@@ -51,6 +58,10 @@ __version__: str = POPREP_VERSION
 # At import, because a rank may fail long before it makes a session, and its peers would then wait for ever.
 guard_job()
 watch_cppimport()
+if TRACE.text:
+    from poprep.tracing.request import answer_request
+
+    answer_request(TRACE.text)
 
 
 def rank() -> int:

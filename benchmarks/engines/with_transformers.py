@@ -1,17 +1,20 @@
 """distilgpt2 from `transformers`, on PopTorch's replicas or in either of PyTorch's forms."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 from torch.nn import functional as F
 from transformers import GPT2Config, GPT2LMHeadModel
 
+import poprep
 import poptorch
 from benchmarks.engines import with_torch
 from benchmarks.sizes import sized
 from benchmarks.workloads import ADAM
 
 TOKENS, VOCABULARY = 32, sized(50257, 50)
+_open_traces = ExitStack()
 
 
 def distilgpt2():
@@ -35,7 +38,7 @@ class Model(torch.nn.Module):
 
 def prepare(workload, form):
     workload = replace(workload, sample_shape=(TOKENS,), label_shape=(TOKENS,), vocabulary=VOCABULARY)
-    if form != "poptorch":
+    if form not in ("poptorch", "traced"):
         return with_torch.prepare(workload, form, Model)
     model = Model(workload)
     if workload.optimizer == "sgd":
@@ -46,4 +49,6 @@ def prepare(workload, form):
     options = poptorch.Options().replicationFactor(workload.replicas).useIpuModel(True)
     executor = poptorch.trainingModel(model, options, optimizer)
     tokens, labels = (torch.from_numpy(array).flatten(0, 2) for array in workload.batches())
+    if form == "traced":
+        _open_traces.enter_context(poprep.trace(executor))
     return lambda: executor(tokens, labels).mean().item()

@@ -52,6 +52,7 @@ TUNE_MALLOC = Setting("POPREP_TUNE_MALLOC", "1")
 MPIEXEC = Setting("POPREP_MPIEXEC")
 CHECK = Setting("POPREP_CHECK", remedy="sync, finite or sync,finite, or unset it")
 CHECK_IGNORE = Setting("POPREP_CHECK_IGNORE")
+TRACE = Setting("POPREP_TRACE_REQUEST")
 REPORT = Setting("POPREP_REPORT")
 REPORT_SYSTEM = Setting("POPREP_REPORT_SYSTEM")
 

@@ -334,6 +334,17 @@ class PoplarExecutor:
                 runner.refresh(everything=True)
         return runner.compiled.core
 
+    def __poprep_owns__(self, core: SessionCore) -> bool:
+        return self._executable is not None and self._executable.compiled.core is core
+
+    def __poprep_against_eager__(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], **tolerances: float
+    ) -> str | None:
+        from poptorch._against_eager import first_mismatch
+
+        with self._modes.applied():
+            return first_mismatch(self, self._arguments(args, kwargs), **tolerances)
+
     def __poprep_model__(self) -> ModelState:
         from poptorch._executing.model_state import model_state  # It loads h5py, which only checkpoints need.
 

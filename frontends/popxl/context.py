@@ -54,6 +54,8 @@ class Context:
     def __init__(self) -> None:
         self._graphs: list[Graph] = []
         self._name_scopes: list[str] = []
+        self._outer_scopes: list[int] = []
+        """For each open graph, the name scopes that lie outside it. A subgraph gets those of each call instead."""
         self._ipu_id: int | None = 0
         self._io_tile_set = False
         self._execution_context = ExecutionContext.Normal
@@ -113,9 +115,11 @@ class Context:
                 "Trying to create a nested context with a graph from a different Ir. Leave the outer `with` first."
             )
         self._graphs.append(g)
+        self._outer_scopes.append(0 if g._core is g._core.ir.main else len(self._name_scopes))
 
     def pop_graph(self) -> Graph:
         """Undo the last `push_graph`, and return its graph."""
+        self._outer_scopes.pop()
         return self._graphs.pop()
 
     def push_name_scope(self, name: str) -> None:
@@ -142,6 +146,7 @@ class Context:
             ipu=self._ipu_id,
             tile_set="io" if self._io_tile_set else "compute",
             entry=_ENTRIES.get(self._execution_context, MAIN),
+            module="/".join(self._name_scopes[sum(self._outer_scopes[-1:]) :]),
         )
 
     def _op_created(self, op: _ir.Op) -> None:

@@ -67,7 +67,7 @@ class Stager:
     def _needs_everyone(self, op: Op) -> bool:
         if isinstance(op, Collective):
             return communicates(op) and op.grouping not in self.small_groupings
-        return self.ordered_io if op.effect == "host" else op.effect is not None
+        return self.ordered_io if op.effect == "host" else op.effect not in (None, "probe")
 
     @collector_paused()
     def _cut(self, region: Region) -> list[Stage]:

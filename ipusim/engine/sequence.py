@@ -15,6 +15,7 @@ from ipusim.engine.rows import Rows
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.ops.collective import Collective
 from ipusim.ops.creation import ReplicaIndex
+from ipusim.ops.debugging import Probe
 from ipusim.ops.shape import Reshape
 from ipusim.ops.transfer import HostLoad, HostStore, RemoteLoad, RemoteStore
 from ipusim.program import Branch, Instruction, Literal, Program, Repeat, Slot
@@ -87,6 +88,8 @@ def _performer(instruction: Instruction, program: Program, defers: bool) -> Perf
             return remote.remote_load(instruction, op.buffer)
         case RemoteStore():
             return remote.remote_store(instruction, op.buffer)
+        case Probe():
+            return lambda arguments, team, runtime: op.record(*arguments, team) or []
         case Repeat():
             return control.repeat(instruction, op)
         case Branch():

@@ -34,22 +34,40 @@ def trap_faults(instruction: Instruction, team: Team, inputs: list[Rows], output
         )
 
 
-def require_finite(instruction: Instruction, team: Team, inputs: list[Rows], outputs: list[Rows]) -> None:
+class FiniteCheck:
     """An observer that raises at the first NaN, and at the first infinity that does not stem from a constant."""
-    if instruction.regions or not (faulty := _not_finite(outputs, team)).any():
-        return
-    op, has_nan = instruction.op, _holding(np.isnan, outputs, team)
-    # Collectives are observed without their inputs.
-    may_make_infinity = isinstance(op, HostLoad) or reduces(op) or (bool(inputs) and not op.exact)
-    faulty = has_nan | (faulty & ~_not_finite(inputs, team) & may_make_infinity)
-    if faulty.any():
-        first = faulty.argmax()
-        what = "a NaN" if has_nan[first] else "an infinity"
-        if _holding(np.isnan, inputs, team)[first]:  # No op made it, or that one would have raised.
-            event = f"was given {what} that was already in a variable"
-        else:
-            event = f"read {what} from the host" if isinstance(op, HostLoad) else f"made {what}"
-        raise popart_runtime_error(f"POPREP_CHECK=finite: {instruction} {event} on replica {team.replicas[first]}.")
+
+    def __init__(self, replicas: int) -> None:
+        self.run = 1
+        self._micro_batches = np.ones(replicas, np.int64)
+
+    def start(self, run: int) -> None:
+        """Note the number of the run that begins."""
+        self.run, self._micro_batches[:] = run, 1
+
+    def __call__(self, instruction: Instruction, team: Team, inputs: list[Rows], outputs: list[Rows]) -> None:
+        op = instruction.op
+        if isinstance(op, HostLoad):  # Its last result is the stream's cursor.
+            self._micro_batches[team.replicas] = np.maximum(
+                self._micro_batches[team.replicas], outputs[-1].per_replica()
+            )
+        if instruction.regions or not (faulty := _not_finite(outputs, team)).any():
+            return
+        has_nan = _holding(np.isnan, outputs, team)
+        # Collectives are observed without their inputs.
+        may_make_infinity = isinstance(op, HostLoad) or reduces(op) or (bool(inputs) and not op.exact)
+        faulty = has_nan | (faulty & ~_not_finite(inputs, team) & may_make_infinity)
+        if faulty.any():
+            first = faulty.argmax()
+            what, replica = "a NaN" if has_nan[first] else "an infinity", team.replicas[first]
+            if _holding(np.isnan, inputs, team)[first]:  # No op made it, or that one would have raised.
+                event = f"was given {what} that was already in a variable"
+            else:
+                event = f"read {what} from the host" if isinstance(op, HostLoad) else f"made {what}"
+            raise popart_runtime_error(
+                f"POPREP_CHECK=finite: {instruction} {event} on replica {replica}, in run {self.run}, micro-batch "
+                f"{self._micro_batches[replica]}."
+            )
 
 
 def _not_finite(values: list[Rows], team: Team) -> np.ndarray:

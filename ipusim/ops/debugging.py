@@ -24,6 +24,17 @@ _EFFECT = "debugging"
 """Shared by all these ops, which keeps them in order: what is printed before an abort does appear."""
 
 
+class Probe(Op, abstract=True):
+    """Calls `record` with its inputs' rows and their team, on whichever thread made them. No file holds this op.
+
+    It needs no other replica, and the passes that change bits ignore it.
+    """
+
+    record: Callable[..., Any]
+    exact = True
+    effect = "probe"
+
+
 class Printing(Op, abstract=True):
     title: str
     threshold: int = 1000

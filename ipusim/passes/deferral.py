@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from ipusim.op import Op
 from ipusim.ops.collective import AllReduce, ReduceScatter
 from ipusim.ops.gather import Scatter, ScatterSum
 from ipusim.ops.matmul import MatMul
@@ -19,8 +20,11 @@ _FEWEST_SCATTERED = 1 << 15
 _SPARSENESS = 3
 
 
-def deferred_slots(regions: Iterable[Region]) -> set[Slot]:
-    """Return the slots on a path from a thin product or a sparse scatter to a sum, that nothing else reads whole."""
+def deferred_slots(regions: Iterable[Region], formulas: type[Op] = CompiledChain) -> set[Slot]:
+    """Return the slots on a path from a thin product or a sparse scatter to a sum, that nothing else reads whole.
+
+    `formulas` is the kind of arithmetic that such a path may hold.
+    """
     later: dict[Slot, list[Slot]] = defaultdict(list)
     earlier: dict[Slot, list[Slot]] = defaultdict(list)
     sources, sums, read_whole = [], [], set()
@@ -30,7 +34,7 @@ def deferred_slots(regions: Iterable[Region]) -> set[Slot]:
             continue
         if term_floats(instruction):
             sources.append(instruction.outputs[0])
-        flows = list(_flows(instruction))
+        flows = list(_flows(instruction, formulas))
         read_whole.update({*instruction.inputs} - {x for x, _ in flows})
         for x, y in flows:
             later[x].append(y)
@@ -55,7 +59,7 @@ def _is_sum(instruction: Instruction) -> bool:
     return isinstance(op, AllReduce | ReduceScatter) and op.operator in (Operator.ADD, Operator.MEAN)
 
 
-def _flows(instruction: Instruction) -> Iterator[tuple[Slot, Slot]]:
+def _flows(instruction: Instruction, formulas: type[Op]) -> Iterator[tuple[Slot, Slot]]:
     """Yield each pair of slots between which the instruction can pass a formula on."""
     op, inputs, outputs = instruction.op, instruction.inputs, instruction.outputs
     if isinstance(op, Repeat):
@@ -66,7 +70,7 @@ def _flows(instruction: Instruction) -> Iterator[tuple[Slot, Slot]]:
         for side in (op.then, op.otherwise):
             yield from zip(inputs[1:], side.parameters)
             yield from zip(side.results, outputs)
-    elif isinstance(op, CompiledChain | Reshape | IpuCopy) or (isinstance(op, Transpose) and inputs[0].rank == 2):
+    elif isinstance(op, formulas | Reshape | IpuCopy) or (isinstance(op, Transpose) and inputs[0].rank == 2):
         yield from ((x, outputs[0]) for x in inputs if x.type.size == outputs[0].type.size)
     elif isinstance(op, Scatter) and term_floats(instruction):
         yield inputs[0], outputs[0]

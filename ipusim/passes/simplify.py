@@ -29,6 +29,9 @@ def simplify(region: Region) -> Region:
     """Merge equal instructions that have no effect, and join transposes or reshapes that follow each other."""
     rewriter = _Rewriter()
     uses = use_counts(region)
+    uses.subtract(
+        x for instruction in region.instructions if instruction.op.effect == "probe" for x in instruction.inputs
+    )
     renamed = {x: x for x in region.parameters}
     for instruction in region.instructions:
         rewriter.site = instruction.site

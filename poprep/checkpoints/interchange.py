@@ -61,6 +61,11 @@ def open_tensors(source: FileName | Mapping[str, Any], kind: Kind | None = None)
     if format != "checkpoint":
         return NpzFile(path) if format == "npz" else SafetensorsFile(path)
     container = Container(path, kind)
+    if container.manifest["kind"] == "trace":
+        container.close()
+        raise popart_exception(
+            f"'{path}' is a trace, not a checkpoint. Use poprep.load_trace, or `poprep diff` on two."
+        )
     return CheckpointFile(container) if container.manifest["kind"] == "checkpoint" else ExecutableVariables(container)
 
 

@@ -19,7 +19,9 @@ from poprep.version import POPREP_VERSION
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line `argv`, by default this process's, and return the exit status."""
-    parser = argparse.ArgumentParser(prog="poprep", description="Work with poprep's checkpoints and executables.")
+    parser = argparse.ArgumentParser(
+        prog="poprep", description="Work with poprep's checkpoints, executables, reports and traces."
+    )
     parser.add_argument("--version", action="version", version=f"poprep {POPREP_VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in (found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")):

@@ -1,4 +1,4 @@
-"""Compare the tensors of two files or folders, of any formats and dtypes.
+"""Compare the tensors of two files or folders, of any formats and dtypes, or find the first difference of two traces.
 
 Elements match if |a - b| <= atol + rtol * |b|, or both are NaN. The status is 0 if all match, and 1 otherwise.
 """
@@ -17,6 +17,10 @@ from poprep.checkpoints.source import Listed, Source
 from poprep.cli._files import add_selection, chosen_names
 from poprep.cli._text import file_name, progress, shown
 from poprep.files.dtypes import EXTENDED_FLOATS
+from poprep.reports.wording import counted
+from poprep.tracing.comparison import first_difference
+from poprep.tracing.trace_file import is_trace
+from poprep.tracing.traces import load_trace
 
 _CHUNK = 1 << 20
 
@@ -27,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("b", type=file_name, metavar="B")
     parser.add_argument("--atol", type=tolerance, default=0.0, help="the absolute tolerance (default: 0)")
     parser.add_argument("--rtol", type=tolerance, default=0.0, help="the tolerance relative to B (default: 0)")
+    parser.add_argument(
+        "--html", type=file_name, metavar="PATH", help="for traces, also write a page of where they differ"
+    )
     add_selection(parser, "A")
     parser.add_argument(
         "--regroup",
@@ -56,6 +63,8 @@ def tolerance(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
+    if is_trace(arguments.a) or is_trace(arguments.b) or arguments.html:
+        return _compare_traces(arguments)
     lines, is_chosen = [], Choice(arguments.only)
     with open_tensors(arguments.a) as first, open_tensors(arguments.b) as second:
         a = Selection(first, chosen_names(first, arguments))
@@ -78,6 +87,17 @@ def run(arguments: argparse.Namespace) -> int:
     total = f"{len(lines)} of {len(names)} tensors differ" if lines else f"All {len(names)} tensors match"
     print(*lines, total, sep="\n")
     return int(bool(lines))
+
+
+def _compare_traces(arguments: argparse.Namespace) -> int:
+    if arguments.only or arguments.rename or arguments.regroup:
+        raise popart_exception("--only, --rename and --regroup are for checkpoints. Give --only to `poprep trace`.")
+    a, b = load_trace(arguments.a), load_trace(arguments.b)
+    difference = first_difference(a, b, arguments.rtol, arguments.atol)
+    if arguments.html:
+        b.to_html(arguments.html, a, arguments.rtol, arguments.atol)
+    print(difference or f"The traces agree in the {counted(min(len(a.runs), len(b.runs)), 'run')} that both have")
+    return int(bool(difference))
 
 
 def _tensor_difference(name: str, a: Source, b: Source, arguments: argparse.Namespace) -> str | None:

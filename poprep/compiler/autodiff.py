@@ -56,6 +56,8 @@ def backpropagate(
         dys = [gradients.get(y) for y in node.outputs]
         if not any(dys) or not node.op.differentiable or active.isdisjoint(node.inputs):
             continue
+        for y, dy in zip(node.outputs, dys):
+            _name_gradient(y, dy)
         with target.building(replace(node.site, part="backward", recompute=False)):
             for x, dx in zip(node.inputs, _input_gradients(node, dys, target, derivatives, forward_value)):
                 if dx is None or x not in active:
@@ -64,6 +66,8 @@ def backpropagate(
                     raise popart_internal_exception(f"{node} gave the gradient {dx.type} for {x!r}.")
                 gradients[x] = gradients[x] + dx if x in gradients else dx
     found = {tensor: cast(Tensor, gradients[tensor]) for tensor in wanted if tensor in gradients}
+    for x in (x for x in found if x.producer is None):
+        _name_gradient(x, found[x])
     _remove_unused(target, [node for node in target.nodes if node not in existing], set(found.values()))
     return found
 
@@ -129,6 +133,11 @@ def add_outputs(graph: Graph, tensors: Sequence[Tensor]) -> None:
         if node in node.graph.nodes:
             for tensor in graph.outputs[len(node.outputs) :]:
                 node.add_output(tensor.type, "/".join(filter(None, [node.graph.name, _base_name(tensor)])))
+
+
+def _name_gradient(x: Tensor, gradient: Value | None) -> None:
+    if isinstance(gradient, Tensor):
+        gradient.aliases += tuple(reserved.GRADIENT + name for name in (x.id, *x.aliases))
 
 
 def _downstream(nodes: Iterable[Node], sources: Collection[Tensor], integers: Collection[np.dtype]) -> set[Tensor]:

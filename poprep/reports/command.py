@@ -51,7 +51,7 @@ def figures_of_command(
     with tempfile.TemporaryDirectory(prefix="poprep-report-") as name:
         folder = Path(name)
         (folder / REQUEST_FILE).write_text(json.dumps(request))
-        status = _run(command, {**os.environ, **variables, REQUEST_VARIABLE: name})
+        status = run_command(command, {**variables, REQUEST_VARIABLE: name}, stdout=2)
         if (folder / ERROR_FILE).exists():
             raise popart_exception((folder / ERROR_FILE).read_text(encoding="utf-8"))
         if (folder / FIGURES_FILE).exists():
@@ -63,9 +63,10 @@ def figures_of_command(
     )
 
 
-def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
+def run_command(command: Sequence[str], variables: Mapping[str, str], stdout: int | None = None) -> int:
+    """Run a user's command with more environment variables, and return its status."""
     try:
-        return subprocess.run(command, env=environment, stdout=2, check=False).returncode
+        return subprocess.run(command, env={**os.environ, **variables}, stdout=stdout, check=False).returncode
     except OSError as error:
         raise popart_exception(
             f"Cannot run '{command[0]}': {error.strerror}. After -- give a whole command, such as: python train.py"

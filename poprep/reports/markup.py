@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, tostring
+
+from poprep.reports.styles import page_style
 
 
 def tag(name: str, content: str | Iterable[Element] = (), /, **attributes: str | float) -> Element:
@@ -18,6 +20,18 @@ def tag(name: str, content: str | Iterable[Element] = (), /, **attributes: str |
     else:
         element.extend(list(content))
     return element
+
+
+def document(title: str, body: Iterable[Element], style: str = "") -> str:
+    """Return the HTML of a whole page. `style` adds to the CSS that all pages have."""
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", page_style() + style),
+    ]
+    page = tag("html", [tag("head", head), tag("body", body)], lang="en")
+    return "<!DOCTYPE html>\n" + tostring(page, encoding="unicode", method="html")
 
 
 def picture(width: float, height: float, description: str, shapes: Iterable[Element]) -> Element:

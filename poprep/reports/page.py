@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
 from ipusim.cost import Estimate
 from ipusim.cost.memory import KINDS
@@ -12,10 +12,9 @@ from ipusim.devices import SOURCES
 from poprep.reports import tables
 from poprep.reports.advice import advice_lines
 from poprep.reports.figures import Figures
-from poprep.reports.markup import legend, tag
+from poprep.reports.markup import document, legend, tag
 from poprep.reports.memory_picture import memory_picture
 from poprep.reports.pod_picture import pod_picture
-from poprep.reports.styles import page_style
 from poprep.reports.tables import Table
 from poprep.reports.timeline_picture import timeline_picture
 from poprep.reports.wording import (
@@ -37,12 +36,6 @@ _SHOWN_GROUPINGS = 3
 def page(figures: Figures, estimate: Estimate) -> str:
     """Return the HTML of the whole report."""
     title = f"{printable(figures['name']) or 'The program'} on {figures['system']}"
-    head = [
-        tag("meta", charset="utf-8"),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", title),
-        tag("style", page_style()),
-    ]
     body = [
         tag("h1", title),
         tag("p", tables.job(figures), class_="remark"),
@@ -55,8 +48,7 @@ def page(figures: Figures, estimate: Estimate) -> str:
         _section("Traffic", _traffic(figures)),
         _section("The model", _model(estimate)),
     ]
-    document = tag("html", [tag("head", head), tag("body", body)], lang="en")
-    return "<!DOCTYPE html>\n" + tostring(document, encoding="unicode", method="html")
+    return document(title, body)
 
 
 def _placement(estimate: Estimate) -> Iterator[Element]:

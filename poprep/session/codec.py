@@ -39,7 +39,7 @@ _NAMED_TUPLES = [
 ]
 """Those that ops have as attributes."""
 _CLASSES: dict[str, type] = {kind.__name__: kind for kind in (*_RECORDS, *_NAMED_TUPLES)}
-_ARGUMENTS: dict[type, tuple[str, ...]] = {Slot: ("type", "name"), Grouping: ("assignment",)}
+_ARGUMENTS: dict[type, tuple[str, ...]] = {Slot: ("type", "name", "aliases"), Grouping: ("assignment",)}
 """For the classes that are neither dataclasses nor named tuples."""
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Protocol
 
 import numpy as np
 
-from ipusim.engine import ArrayIO, CallbackIO, Engine
+from ipusim.engine import ArrayIO, CallbackIO, Engine, HostIO
 from ipusim.engine.host import merge_equal_replicas
-from ipusim.engine.traps import require_finite
+from ipusim.engine.traps import FiniteCheck
 from ipusim.errors import popart_runtime_error
 from ipusim.program import Program
 from ipusim.site import MAIN, WEIGHTS_TO_HOST
@@ -31,6 +32,19 @@ Arrays = Mapping[str, np.ndarray]
 
 # Accumulators are zero between runs, and hyper-parameters come from the session's optimizer.
 _SAVED_ROLES = ("weight", "optimizer_state", "loss_scale", "seed", "rng_state")
+
+
+class Watcher(Protocol):
+    """Looks inside runs, by giving them an engine of its own that works on the session's state."""
+
+    def wants(self, core: SessionCore) -> bool:
+        """Tell whether to watch the run that is about to start."""
+
+    def watching(self, core: SessionCore, entry: str) -> AbstractContextManager[Engine]: ...
+
+
+watchers: list[Watcher] = []
+"""The last one that wants a run gets it."""
 
 
 class SessionCore:
@@ -56,7 +70,8 @@ class SessionCore:
         self._has_run_confined = False
         self.statistics: set[str] = set()
         """The variables that each instance gathers for itself, so that instances may start with different values."""
-        self.device = DeviceVariables(program, distribution, require_finite if self.checks.finite else None)
+        self._finite = FiniteCheck(program.replicas) if self.checks.finite else None
+        self.device = DeviceVariables(program, distribution, self._finite)
         self.device.is_weightless |= any(map(weightless.is_placeholder, host.values()))  # An Ir outlives the block.
         collect_dropped_sessions(sum(array.nbytes for array in host.values()))
         self.weights = HostWeights(self.device, host, stale)
@@ -117,9 +132,7 @@ class SessionCore:
         inputs = {name: merge_equal_replicas(array) for name, array in inputs.items()}
         shared = frozenset(name for name, array in inputs.items() if array.shape[1] == 1)
         own_inputs = {name: array if name in shared else array[:, self._own] for name, array in inputs.items()}
-        self.device.run(
-            entry, ArrayIO(own_inputs, {name: array[:, self._own] for name, array in outputs.items()}), shared
-        )
+        self._run_device(entry, ArrayIO(own_inputs, {name: x[:, self._own] for name, x in outputs.items()}), shared)
         if self.distribution.mode == "spread":
             for name in (name for name, stream in self.program.streams.items() if stream.direction == "out"):
                 if name in outputs:
@@ -143,10 +156,17 @@ class SessionCore:
             take(name, self._gather_output(name, rows) if spread else rows)
 
         with self._running(entry, {}) as call:
-            self.device.run(entry, CallbackIO(give_own, take_all))
+            self._run_device(entry, CallbackIO(give_own, take_all))
             if spread:
                 facts = {f"input '{name}'": f"checksum {value:016x}" for name, value in checksums.items()}
                 agree(self.distribution, call, facts, SEEDING_REMEDY)
+
+    def _run_device(self, entry: str, io: HostIO, shared_streams: frozenset[str] = frozenset()) -> None:
+        if self._finite:
+            self._finite.start(self.runs + 1)
+        watcher = next((x for x in reversed(watchers) if x.wants(self)), None)
+        with watcher.watching(self, entry) if watcher else nullcontext() as engine:
+            self.device.run(entry, io, shared_streams, engine)
 
     def replica_values(self, name: str) -> np.ndarray:
         """Return every replica's value or shard of a variable."""

@@ -46,9 +46,11 @@ class DeviceVariables:
         check_capacity(self.program, self.distribution.layout, self.host)
         return Engine(self.program, self.distribution.layout, self.distribution.transport, self._observer)
 
-    def run(self, entry: str, io: HostIO, shared_streams: frozenset[str] = frozenset()) -> None:
+    def run(
+        self, entry: str, io: HostIO, shared_streams: frozenset[str] = frozenset(), engine: Engine | None = None
+    ) -> None:
         with translated_errors():
-            self.engine.run(entry, io)
+            (engine or self.engine).run(entry, io)
         if self.distribution.mode == "spread":
             self.uniformity.ran(entry, shared_streams)
 

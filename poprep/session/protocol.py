@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -101,6 +103,13 @@ def model_of(session: Session) -> ModelState | None:
     """Return the state of the session's model, or None if the Program's variables are all there is."""
     describe = getattr(session, "__poprep_model__", None)
     return describe() if describe else None
+
+
+def runs_on(session: Session) -> Callable[[SessionCore], bool]:
+    """Return a test of whether a core is the session's. One that compiles on demand has `__poprep_owns__`."""
+    if owns := getattr(type(session), "__poprep_owns__", None):
+        return partial(owns, session)
+    return partial(operator.is_, core_of(session))
 
 
 def core_of(session: Session, loading: bool = False) -> SessionCore:

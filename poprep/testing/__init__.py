@@ -6,6 +6,7 @@ from poprep_collectives.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from poprep.testing.comparison import assert_same_on_ranks as assert_same_on_ranks
+    from poprep.testing.eager import assert_matches_pytorch as assert_matches_pytorch
     from poprep.testing.jobs import JobError as JobError
     from poprep.testing.jobs import RankTraceback as RankTraceback
     from poprep.testing.jobs import run_on_ranks as run_on_ranks
@@ -16,6 +17,7 @@ else:  # pytest loads the plugin in every project, where importing NumPy would c
         __name__,
         {
             ".comparison": "assert_same_on_ranks",
+            ".eager": "assert_matches_pytorch",
             ".jobs": "JobError RankTraceback run_on_ranks",
             ".replicas": "assert_replicas_in_sync replica_values",
         },

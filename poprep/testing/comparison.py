@@ -11,6 +11,11 @@ import numpy as np
 
 from poprep.testing.jobs import Result, run_on_ranks
 
+_HOW_TO_TRACE = (
+    "To find the op, run the session inside `with poprep.trace(session) as trace:`, call trace.save with another path "
+    "for each number of ranks, and give two of the files to poprep.first_difference or `poprep diff`."
+)
+
 
 def assert_same_on_ranks(
     fn: Callable[..., Result], ranks: Sequence[int] = (1, 2, 4), *args: Any, **options: Any
@@ -33,7 +38,7 @@ def assert_same_on_ranks(
     first, expected = next(results)
     for other, result in results:
         for difference in _differences(expected, result, "result"):
-            raise AssertionError(f"The results of {first} and {other} differ: {difference}.")
+            raise AssertionError(f"The results of {first} and {other} differ: {difference}.\n{_HOW_TO_TRACE}")
     return expected
 
 

@@ -23,6 +23,7 @@ from poptorch._recording.host_random import HostDraws
 from poptorch._recording.recorder import Recorder, active
 from poptorch._recording.synced_norm import synced_batch_norm
 from poptorch._torch_internals import DynamicOutputShapeException, FakeTensor, replaced
+from poptorch._trees import tensors_of
 from poptorch.poptorch_core import Error
 
 _LOCK = threading.RLock()
@@ -83,6 +84,8 @@ def _following_modules(recorder: Recorder, module: torch.nn.Module) -> Iterator[
 
     def leave(part: torch.nn.Module, args: Any, result: Any) -> None:
         if active.get() is recorder:
+            if names.get(id(part)) and (first := next(iter(tensors_of(result)), None)) is not None:
+                recorder.name(first, names[id(part)])
             del recorder.modules[-1:]
 
     with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):

@@ -217,6 +217,13 @@ class Recorder(ModelBuilder):
         with unrecorded(), self.building(op_type, self.placer.last_site):
             return self.read(tensor)
 
+    def name(self, tensor: torch.Tensor, name: str) -> None:
+        """Let a trace find the tensor's present value by this name."""
+        with unrecorded():
+            if (alias := self._aliases.get(id(tensor))) and alias.memory.value is not None and not tensor.is_complex():
+                value = self.value(tensor, "View") if alias.parent else alias.memory.value
+                cast(Tensor, value).aliases += (name,)
+
     def known(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a real tensor with this one's data. Raise Error unless that follows from constants and buffers."""
         if self.is_constant(tensor):

@@ -1,4 +1,4 @@
-"""What both kinds of file share: checksummed arrays in HDF5, listed in a checksummed JSON manifest.
+"""What all kinds of file share: checksummed arrays in HDF5, listed in a checksummed JSON manifest.
 
 HDF5 only lays the file out. Arrays are contiguous, and are read and written in pieces straight at their offsets, which
 works on several threads, needs no lock, and cannot reach another file.

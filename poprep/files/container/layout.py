@@ -12,9 +12,9 @@ import numpy as np
 from ipusim.types import Shape
 from poprep.files.dtypes import EXTENDED_FLOATS
 
-Kind = Literal["checkpoint", "executable"]
+Kind = Literal["checkpoint", "executable", "trace"]
 
-VERSIONS: dict[Kind, int] = {"checkpoint": 2, "executable": 1}
+VERSIONS: dict[Kind, int] = {"checkpoint": 2, "executable": 1, "trace": 1}
 """The format version that this release writes, and the newest that it reads."""
 VERSION = max(VERSIONS.values())
 MANIFEST = "manifest"

@@ -156,7 +156,11 @@ class Container:
                 f"'{self.path}' has format version {self.manifest['version']}, which is newer than the version "
                 f"{newest} that this poprep ({POPREP_VERSION}) reads. Upgrade poprep."
             )
-        uses = {"checkpoint": "poprep.load_checkpoint", "executable": "session.loadExecutable"}
+        uses = {
+            "checkpoint": "poprep.load_checkpoint",
+            "executable": "session.loadExecutable",
+            "trace": "poprep.load_trace",
+        }
         if found not in ([kind] if kind else uses):
             remedy = f"Load it with {uses[found]}." if found in uses else "Upgrade poprep."
             raise popart_exception(
