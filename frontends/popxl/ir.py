@@ -21,7 +21,7 @@ from poprep_collectives.settings import POPART_DOT_CHECKS
 from popxl.dot import to_dot
 from popxl.graph import Graph
 from popxl.module import Module
-from popxl.replica_grouping import ReplicaGrouping, as_value_error
+from popxl.replica_grouping import ReplicaGrouping
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tracing import trace
 
@@ -91,8 +91,7 @@ class Ir:
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
         """Groups of `group_size` replicas that lie `stride` apart, by default as large as the stride allows."""
-        with as_value_error():
-            return ReplicaGrouping(Grouping.strided(self.replication_factor, stride, group_size))
+        return ReplicaGrouping(Grouping.strided(self.replication_factor, stride, group_size))
 
     def replica_grouping_from_assignments(self, assignment: Sequence[int]) -> ReplicaGrouping:
         """Return the grouping in which replica i is in group `assignment[i]`. The groups must be equally large."""
@@ -100,8 +99,7 @@ class Ir:
             raise ValueError(
                 f"Expected a group for each of {self.replication_factor} replicas, but got {len(assignment)}."
             )
-        with as_value_error():
-            return ReplicaGrouping(Grouping(assignment))
+        return ReplicaGrouping(Grouping(assignment))
 
     def create_graph(self, fn: Callable[..., Any] | Module, *args: Any, **kwargs: Any) -> Graph:
         """Trace `fn` into a subgraph. Tensors and TensorSpecs among the arguments become its inputs, in order."""

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 
 from popart import VariableRetrievalMode, VariableSettings
 from popart import bindings as _ir
 from poprep_collectives import Grouping
-from poprep_collectives.errors import GroupingError
 from poprep_collectives.layout import divisors
 
 
@@ -100,12 +96,3 @@ def grouping_of(group: ReplicaGrouping | None, replicas: int) -> Grouping:
             f"{group!r} does not fit an Ir with {replicas} replicas. Set `replication_factor` before making groupings."
         )
     return group._core
-
-
-@contextmanager
-def as_value_error() -> Iterator[None]:
-    """PopXL programs catch a bad grouping as a ValueError."""
-    try:
-        yield
-    except GroupingError as error:
-        raise ValueError(str(error)) from None
