@@ -14,6 +14,7 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ipusim.arrays import owner_of
 from ipusim.errors import popart_exception
 
 REQUEST_VARIABLE = "POPREP_REPORT_REQUEST"
@@ -61,10 +62,7 @@ def placeholder(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
 
 def is_placeholder(array: np.ndarray) -> bool:
     """Tell whether this is a placeholder or a view of one."""
-    base = array.base
-    while isinstance(base, np.ndarray):
-        base = base.base
-    return base is _ZEROS
+    return owner_of(array).base is _ZEROS
 
 
 def refuse(action: str) -> NoReturn:

@@ -22,21 +22,15 @@ import onnx
 from ipusim.errors import popart_exception
 from poprep.files.atomic import DamagedFileError
 from poprep.host.arrays import adopted
-from poprep.host.weightless import is_weightless
+from poprep.host.weightless import is_weightless, placeholder
 
 LARGE_BYTES = 128 << 20
 """What is read from a file of this size rests in the host's temporary files, rather than in memory or in the model."""
 
 _BORROWED = "poprep.borrowed"
-_ZEROS = bytes(16)
 _held: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
 _maps: WeakValueDictionary[tuple[int, ...], mmap.mmap] = WeakValueDictionary()
 """One map for each file, because every map keeps a file descriptor open."""
-
-
-def is_stand_in(array: np.ndarray) -> bool:
-    """Tell whether these are the zeros that `without_weights` gave for absent data."""
-    return array.base is _ZEROS
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:
@@ -109,7 +103,7 @@ def read(tensor: onnx.TensorProto, dtype: np.dtype, folder: Path = Path()) -> np
         return held
     file, shape = folder / name, tuple(tensor.dims)
     if not check_present(tensor, math.prod(shape) * dtype.itemsize, folder):
-        return np.ndarray(shape, dtype, _ZEROS, strides=(0,) * len(shape))
+        return placeholder(shape, dtype)
     with file.open("rb") as stream:
         status = os.fstat(stream.fileno())
         is_large = status.st_size >= LARGE_BYTES

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from ipusim.errors import popart_exception
 from poprep.files.atomic import DamagedFileError
 from poprep.host.arrays import adopted
+from poprep.host.weightless import is_placeholder
 from poprep.onnx import external, wire
 from poprep.onnx.marks import BUILDER
 from poprep.onnx.structure import all_graphs, all_tensors, sorted_nodes
@@ -158,5 +159,5 @@ def _locate(tensor: onnx.TensorProto, file: Path | None, in_place: bool) -> None
 
 
 def _embed(tensor: onnx.TensorProto) -> None:
-    if not external.is_stand_in(array := to_array(tensor)):
+    if not is_placeholder(array := to_array(tensor)):
         set_data(tensor, array)

@@ -16,7 +16,7 @@ from poprep.compiler import reserved
 from poprep.compiler.building import read_before_update, read_through
 from poprep.compiler.groups import GroupRule
 from poprep.compiler.training.model import Model
-from poprep.onnx import external
+from poprep.host.weightless import is_placeholder
 from poprep.onnx.converters.custom import converter_for
 from poprep.onnx.export_losses import check_export
 from poprep.onnx.functions import inlined
@@ -61,7 +61,7 @@ def import_model(proto: onnx.ModelProto, settings: ImportSettings) -> Model:
         trained = (name for name in values if name not in roles and importer.tensors[name].variable)
         check_export(proto, {name: values[name] for name in trained if is_float(values[name].dtype)})
     folded = frozenset(name for name in values if importer.tensors[name] in importer.statics.needed)
-    absent = sorted(name for name in folded if external.is_stand_in(values[name]))
+    absent = sorted(name for name in folded if is_placeholder(values[name]))
     check(
         not absent, f"The values of {absent} decide shapes in the model, so its data file is needed even for a report."
     )

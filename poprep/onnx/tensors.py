@@ -11,6 +11,7 @@ import onnx
 
 from ipusim.errors import popart_exception
 from ipusim.types import FLOAT8_143, FLOAT8_152, TensorType
+from poprep.host.weightless import is_placeholder, placeholder
 from poprep.onnx import external
 
 _NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
@@ -51,8 +52,8 @@ def narrowed(array: np.ndarray, name: str, saturate: bool = False) -> np.ndarray
     dtype = device_dtype(array.dtype)
     if dtype == array.dtype:
         return array
-    if external.is_stand_in(array):
-        return np.ndarray(array.shape, dtype, array.base, strides=array.strides)
+    if is_placeholder(array):
+        return placeholder(array.shape, dtype)
     limits = np.iinfo(dtype)
     clipped = np.asarray(np.clip(array, limits.min, limits.max))
     lost = array[clipped != array]
