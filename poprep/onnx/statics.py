@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.graph import Node, Tensor
 from ipusim.value import Value
-from poprep.compiler.evaluation import can_evaluate, evaluate_into
+from poprep.compiler.evaluation import NotStatic, can_evaluate, evaluate_into
 
 _CHEAP = 4096
 """Results of up to this many elements are folded although nothing needs them yet."""
@@ -32,6 +32,13 @@ class Statics:
             leaf.variable = None
             self.needed.add(leaf)
         return self._values[cast(Tensor, value)]
+
+    def value_or_none(self, value: Value, freeze: bool = True) -> np.ndarray | None:
+        """Like `value`, but return None for a tensor that is known only when the model runs."""
+        try:
+            return self.value(value, freeze)
+        except NotStatic:
+            return None
 
     def known(self, value: Value) -> np.ndarray | None:
         """The value of a tensor that is a constant of the model. Unlike `value`, this freezes nothing."""

@@ -17,7 +17,6 @@ from ipusim.ops.shape import move_axis
 from ipusim.ops.slicing import sliced
 from ipusim.types import BOOL, INT32, check
 from ipusim.value import Value, constant, full
-from poprep.compiler.evaluation import NotStatic
 from poprep.onnx.limits import follows_popart
 from poprep.onnx.marks import VIRTUAL_GRAPH, is_from_builder
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
@@ -181,20 +180,15 @@ def _trip_count(node: OnnxNode, limit: Value | None) -> int | None:
     if limit is None:
         return None
     check(limit.type.size == 1, f"The trip count must be one integer, but it is {limit.type}.")
-    try:
-        return max(0, int(node.importer.statics.value(limit).item()))
-    except NotStatic:
-        return None
+    count = node.importer.statics.value_or_none(limit)
+    return None if count is None else max(0, int(count.item()))
 
 
 def _constant_condition(node: OnnxNode, condition: Value) -> np.ndarray | None:
     """Return the condition's value, if constant. Frozen initializers count only in a session, when that is settled."""
     if node.shapes_only:
         return node.importer.statics.known(condition)
-    try:
-        return node.importer.statics.value(condition, freeze=False)
-    except NotStatic:
-        return None
+    return node.importer.statics.value_or_none(condition, freeze=False)
 
 
 def _flag(condition: Value) -> Value:

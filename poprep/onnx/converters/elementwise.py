@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from contextlib import suppress
 from typing import cast
 
 import numpy as np
@@ -18,7 +17,6 @@ from ipusim.ops.masked_softmax import expect_empty_lines
 from ipusim.ops.shape import Identity
 from ipusim.types import BOOL, FLOAT8S, check, is_float
 from ipusim.value import Value, full
-from poprep.compiler.evaluation import NotStatic
 from poprep.onnx.registry import GRAPHCORE, ONNX, OnnxNode, converts, normalise_axis
 from poprep.onnx.spelling import shape_text, tensor_id, type_name, versioned_type
 from poprep.onnx.tensors import device_dtype, host_dtype
@@ -70,8 +68,8 @@ def power(node: OnnxNode, x: Value, exponent: Value) -> Value:
     exponent = _legacy_broadcast(node, x, exponent)
     known = node.importer.statics.known(exponent)
     if node.training and not node.shapes_only and exponent.type.size == 1:
-        with suppress(NotStatic):  # A fixed power is many times faster, and its gradient is one op.
-            known = node.importer.statics.value(exponent, freeze=False)
+        # A fixed power is many times faster, and its gradient is one op.
+        known = node.importer.statics.value_or_none(exponent, freeze=False)
     if known is not None and known.size == 1 and known.ndim <= x.rank:
         return arithmetic.power(x, known.item())
     return arithmetic.power(x, exponent)
@@ -104,8 +102,9 @@ def clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None 
     for name, bound, limit in (("min", low, elementwise.Maximum()), ("max", high, elementwise.Minimum())):
         if bound is None:
             continue
-        if (number := _static_number(node, bound)) is not None:
-            bounds[name] = number
+        check(bound.type.size == 1, f"{node.op_type} expected a single number, but got {bound.type}.")
+        if (known := node.importer.statics.value_or_none(bound)) is not None:
+            bounds[name] = known.item()
             continue
         check(
             node.opset > 11,
@@ -205,11 +204,3 @@ def _cast(node: OnnxNode, x: Value, dtype: np.dtype) -> Value:
 def _legacy_broadcast(node: OnnxNode, a: Value, b: Value) -> Value:
     """Before opset 7, attributes say where the second input's axes lie among the first's."""
     return from_axis(b, node["axis"], a) if node.get("broadcast") and "axis" in node.attributes and b.rank else b
-
-
-def _static_number(node: OnnxNode, x: Value) -> float | None:
-    check(x.type.size == 1, f"{node.op_type} expected a single number, but got {x.type}.")
-    try:
-        return node.importer.statics.value(x).item()
-    except NotStatic:
-        return None
