@@ -140,7 +140,7 @@ class Importer(ModelBuilder):
         while inputs and inputs[-1] is None:
             inputs.pop()
         node = OnnxNode(proto, self._scope.opsets.get(domain, 1), attributes, self, inputs, marks)
-        notes = self._notes = self._scope.notes | notes_of(proto, marks)
+        notes = self._notes = self._scope.notes | notes_of(marks)
         site = site_of(proto, marks, graph.site)
         with graph.building(site):
             outputs = _run(converter, node)

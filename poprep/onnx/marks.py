@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import onnx
 
@@ -46,7 +46,6 @@ BROADCAST_KEY = "broadcast:"
 SHARING_KEY = "sharing:"
 
 _RECOMPUTE_MARKS: dict[int, Literal["Checkpoint", "Recompute"]] = {1: "Checkpoint", 2: "Recompute", 3: "Recompute"}
-_HINTS = {PARTIALS_TYPE: "partials_type", MEMORY_PROPORTION: "memory_proportion", SCHEDULE_PRIORITY: "priority"}
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(str.split("Conv ConvTranspose MultiConv MatMul Gemm Call"), "product"),
     **dict.fromkeys(str.split("Identity Nop Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Concat"), "view"),
@@ -87,9 +86,9 @@ def site_of(node: onnx.NodeProto, attributes: Mapping[str, Any], caller: Site) -
     ).called_from(caller)
 
 
-def notes_of(node: onnx.NodeProto, attributes: Mapping[str, Any]) -> Notes:
-    """The notes for each op that the node becomes."""
-    notes = cast(Notes, {note: attributes[name] for name, note in _HINTS.items() if name in attributes})
+def notes_of(attributes: Mapping[str, Any]) -> Notes:
+    """The notes for each op that a node with these attributes becomes."""
+    notes: Notes = {}
     if mark := _RECOMPUTE_MARKS.get(attributes.get(RECOMPUTE, 0)):
         notes["recompute"] = mark
     if attributes.get(CHECKPOINT):
