@@ -6,11 +6,12 @@ import math
 
 from ipusim.errors import popart_exception
 from ipusim.ops.shape import Detach, Transpose, broadcast_to, tile
-from ipusim.types import Shape, broadcast_shape, check
+from ipusim.types import broadcast_shape, check
 from ipusim.value import Value
 from poprep.onnx.marks import DETACHED
 from poprep.onnx.operands import distinct_axes, integers
 from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts
+from poprep.onnx.spelling import shape_text
 
 
 @converts("Identity")
@@ -64,11 +65,11 @@ def unsqueeze(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
 
 @converts("Transpose")
 def transpose(node: OnnxNode, x: Value) -> Value:
-    permutation = node.get("perm") or range(x.rank)[::-1]
+    permutation = node.get("perm") or tuple(reversed(range(x.rank)))
     check(
         len(permutation) == x.rank,
-        f"Rank of permutation tensor {_spaced(permutation)}, rank {len(permutation)} must be equal to rank of input "
-        f"tensor, shape {_spaced(x.shape)}, rank {x.rank}.",
+        f"Rank of permutation tensor {shape_text(permutation)}, rank {len(permutation)} must be equal to rank of input "
+        f"tensor, shape {shape_text(x.shape)}, rank {x.rank}.",
     )
     return Transpose(distinct_axes(permutation, x.rank))(x)
 
@@ -134,7 +135,3 @@ def _block_size(node: OnnxNode, x: Value) -> int:
     check(x.rank == 4, f"{node.op_type} takes a tensor of shape [N, C, H, W], but got {x.type}.")
     check(node["blocksize"] > 0, f"The block size must be positive, but it is {node['blocksize']}.")
     return node["blocksize"]
-
-
-def _spaced(numbers: Shape | range) -> str:
-    return f"[{' '.join(map(str, numbers))}]"
