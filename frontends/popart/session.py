@@ -23,6 +23,7 @@ from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
 from popart.translation import step_settings
+from poprep.checkpoints.optimizer_state import replace_optimizer
 from poprep.files.atomic import FileName
 from poprep.host import weightless
 from poprep.job.together import write_once
@@ -256,7 +257,11 @@ class TrainingSession(_Session):
 
         Raise popart_exception if it differs in anything but values that are not const.
         """
-        self._replace_optimizer(optimizer)
+        assert self._optimizer is not None
+        self._optimizer._check_replacement(optimizer)
+        replace_optimizer(self._core, optimizer._core())
+        self._optimizer = copy.deepcopy(optimizer)
+        self._compilation.use_optimizer(self._core, optimizer._core(), self._device._loaded is self._identity)
 
     def updateEngineCache(self) -> None:
         """Look in the executable cache again, for a file that another process has written since."""

@@ -26,7 +26,6 @@ from popart.stepio import IStepIO
 from popart.tensorinfo import TensorInfo
 from popart.translation import check_options, prepare, session_settings
 from popart.weights import IWeightsIO, Weights
-from poprep.checkpoints.optimizer_state import replace_optimizer
 from poprep.compiler.training.seeds import ROUNDING_STATE_NAME
 from poprep.files.atomic import replacing
 from poprep.reports.review import answer_request, usual_report
@@ -237,16 +236,6 @@ class BaseSession:
     def getSerializedGraph(self) -> NoReturn:
         """Raise popart_exception: there is no Poplar graph."""
         raise _poplar_only("getSerializedGraph", "Poplar's graph")
-
-    def _fill_cache(self) -> None:
-        """Write the executable cache's entry, in a session that has one."""
-
-    def _replace_optimizer(self, optimizer: Optimizer) -> None:
-        assert self._optimizer is not None
-        self._optimizer._check_replacement(optimizer)
-        replace_optimizer(self._core, optimizer._core())
-        self._optimizer = copy.deepcopy(optimizer)
-        self._compilation.use_optimizer(self._core, optimizer._core(), self._device._loaded is self._identity)
 
     def _ensure_loaded(self, call: str) -> None:
         if not self._prepared:
