@@ -12,7 +12,7 @@ import numpy as np
 
 from poprep.checkpoints import background
 from poprep.checkpoints.extras import GROUP, Extras
-from poprep.checkpoints.metadata import EncodedMetadata, decoded_metadata
+from poprep.checkpoints.metadata import EncodedMetadata, MetadataDecoder
 from poprep.checkpoints.source import Listed, Source, tied_names
 from poprep.files.atomic import FileName
 from poprep.files.container import Container, Stored, Writer, dataset_path, piece_length, writing
@@ -149,7 +149,7 @@ class CheckpointFile(Source):
     def metadata(self) -> Any:
         """What was given as `metadata` when the file was saved."""
         with self.container.parsing():
-            return decoded_metadata(self.container.manifest["metadata"], self.container.read)
+            return MetadataDecoder(self.container.read).decode(self.container.manifest["metadata"])
 
     @cached_property
     def extras(self) -> Extras:

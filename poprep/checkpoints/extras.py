@@ -63,14 +63,10 @@ class Extras:
     @staticmethod
     def from_inline(encoded: Mapping[str, Any]) -> Extras:
         """Undo `inline`."""
-        arrays = {path: _reader(read_inline(array)) for path, array in encoded["arrays"].items()}
-        return Extras(**encoded.get(GROUP, {}), arrays=arrays)
+        arrays = {path: read_inline(array).copy for path, array in encoded["arrays"].items()}
+        return Extras(**encoded.get(GROUP, {}), arrays=dict(arrays))
 
     def _encode(self, state: Any, group: str, label: str) -> Any:
         encoded, arrays = encoded_state(state, group, label)
-        self.arrays |= {path: _reader(array) for path, array in arrays.items()}
+        self.arrays |= {path: array.copy for path, array in arrays.items()}
         return encoded
-
-
-def _reader(array: np.ndarray) -> Callable[[], np.ndarray]:
-    return array.copy

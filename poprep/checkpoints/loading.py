@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from typing import Any
 
 from poprep.checkpoints import background
@@ -48,19 +47,14 @@ def load_checkpoint(
             which the groups are joined and cut anew, or to None for a tensor that is equal in all groups.
         extras: objects by the names that they were saved under. Each gets its state through `load_state_dict`.
     """
-    return load(target, source, Request(strict, rename, only, cast, regroup), extras)
-
-
-def load(session: Any, source: FileName | Mapping[str, Any], request: Request, extras: GivenExtras) -> Any:
-    """Do the work of `load_checkpoint`."""
-    (core, distribution), objects = place_of(session), checked(extras)
-    is_whole, request = request.only in (None, "weights"), replace(request, only=Choice(request.only).patterns)
+    (core, distribution), objects = place_of(target), checked(extras)
+    is_whole, request = only in (None, "weights"), Request(strict, rename, Choice(only).patterns, cast, regroup)
     with core.weights.lock if core else nullcontext(), ExitStack() as stack:
         agree(distribution, CALL, {"the list of extras": repr(sorted(objects))}, "Give every rank the same names.")
         background.join()  # The file may be the one that is being written.
-        target = target_of(session, core)
-        scattering = Scattering(stack, distribution, source, target, request)
-        restoring, warnings = Restoring(objects, target.model, is_whole), scattering.warnings
+        described = target_of(target, core)
+        scattering = Scattering(stack, distribution, source, described, request)
+        restoring, warnings = Restoring(objects, described.model, is_whole), scattering.warnings
         if restoring.is_needed:
             states, label = scattering.extras(restoring.read)
             warnings += jointly(
@@ -69,13 +63,13 @@ def load(session: Any, source: FileName | Mapping[str, Any], request: Request, e
         for message in warnings:
             background.warn(message)
         if core:
-            core_of(session, loading=True)  # It may draw a seed, so the host's generators are restored after it.
+            core_of(target, loading=True)  # It may draw a seed, so the host's generators are restored after it.
         with restoring.applied(distribution, CALL):
             if core:
-                _load_variables(core, target, scattering, afresh="weights" in (request.only or ()))
-            if target.model and (names := [name for name in scattering.names if name in target.in_model]):
+                _load_variables(core, described, scattering, afresh="weights" in (request.only or ()))
+            if described.model and (names := [name for name in scattering.names if name in described.in_model]):
                 values = {name: scattering.rows(name).data[0, ...] for name in names}
-                target.model.load({name: x for holder, x in values.items() for name in target.names_of(holder)})
+                described.model.load({name: x for holder, x in values.items() for name in described.names_of(holder)})
     return scattering.metadata
 
 

@@ -16,8 +16,8 @@ from ipusim.errors import popart_exception
 from ipusim.wording import first_few
 from poprep.checkpoints import background
 from poprep.checkpoints.folder import STEP_NAME, Health, numbered_files, run_of, score_in, set_aside
-from poprep.checkpoints.loading import load
-from poprep.checkpoints.matching import Regroup, Request
+from poprep.checkpoints.loading import load_checkpoint
+from poprep.checkpoints.matching import Regroup
 from poprep.checkpoints.metadata import from_inline, inline
 from poprep.checkpoints.saving import save
 from poprep.checkpoints.selection import Only, Rename
@@ -158,7 +158,7 @@ class CheckpointManager:
         if isinstance(step, bool | np.bool_):
             raise TypeError(f"The step must be a whole number, but it is {step}. Did you mean strict={step}?")
         step = None if step is None else operator.index(step)
-        (core, distribution), request, faults = place_of(target), Request(strict, rename, only, cast, regroup), ""
+        (core, distribution), faults = place_of(target), ""
         checked(extras)  # Now, although the first run has nothing to restore.
         agree(distribution, _RESTORE, {"the step": str(step)}, "Every rank must restore the same step.")
         background.join()
@@ -176,7 +176,9 @@ class CheckpointManager:
                 diverged.append(found)
                 continue
             try:
-                metadata = load(target, path, request, extras)
+                metadata = load_checkpoint(
+                    target, path, strict, rename, only=only, cast=cast, regroup=regroup, extras=extras
+                )
             except DamagedFileError as error:
                 if step is not None:
                     raise

@@ -29,11 +29,6 @@ class EncodedMetadata:
             raise popart_exception("The metadata contains itself, or is nested too deeply. Flatten it.") from None
 
 
-def decoded_metadata(encoded: Any, read: Callable[[str], np.ndarray]) -> Any:
-    """Undo `EncodedMetadata`. `read` returns the array at a dataset's path."""
-    return MetadataDecoder(read).decode(encoded)
-
-
 def inline(metadata: Any) -> dict[str, Any]:
     """Return metadata as JSON alone, with its arrays in base 64."""
     encoded = EncodedMetadata(metadata)
@@ -42,7 +37,7 @@ def inline(metadata: Any) -> dict[str, Any]:
 
 def from_inline(encoded: dict[str, Any]) -> Any:
     """Undo `inline`."""
-    return decoded_metadata(encoded["metadata"], lambda dataset: read_inline(encoded["arrays"][dataset]))
+    return MetadataDecoder(lambda dataset: read_inline(encoded["arrays"][dataset])).decode(encoded["metadata"])
 
 
 def inline_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, list[Any]]:
@@ -57,7 +52,7 @@ def read_inline(encoded: list[Any]) -> np.ndarray:
 
 
 class MetadataDecoder(Decoder):
-    """Undoes `MetadataEncoder`."""
+    """Undoes `MetadataEncoder`. `read` returns the array at a dataset's path."""
 
     def __init__(self, read: Callable[[str], np.ndarray]) -> None:
         super().__init__(read)
