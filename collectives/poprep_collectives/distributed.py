@@ -18,7 +18,6 @@ from poprep_collectives.grouping import Grouping
 from poprep_collectives.layout import Layout
 from poprep_collectives.reduction import Reduction
 from poprep_collectives.rounds import Exchange as Exchange
-from poprep_collectives.rounds import Round as Round
 from poprep_collectives.rounds import Rounds, empty_round, merged
 from poprep_collectives.rounds import run_together as run_together
 from poprep_collectives.shards import shard_length

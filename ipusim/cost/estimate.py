@@ -50,7 +50,7 @@ class Estimate:
     @cached_property
     def timing(self) -> Timing:
         """The lower bound."""
-        return measure_time(self.schedule, self.transfers, self.rates.chip, self.rates.io_tiles)
+        return measure_time(self.schedule, self.transfers, self.rates)
 
     @cached_property
     def expected(self) -> Timing:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from ipusim.cost.rates import FIXED, Calibration, Cost, Rates
 from ipusim.cost.steps import Buffer, DeviceStep, Repetition, Schedule
 from ipusim.cost.traffic import Transfer
-from ipusim.devices import Chip
 from ipusim.ops.transfer import IpuCopy
 
 SKIPPED = "skipped"
@@ -64,9 +63,8 @@ class Timing:
         return max(busy, key=busy.__getitem__)
 
 
-def measure_time(schedule: Schedule, transfers: Mapping[DeviceStep, Transfer], chip: Chip, io_tiles: int) -> Timing:
+def measure_time(schedule: Schedule, transfers: Mapping[DeviceStep, Transfer], rates: Rates) -> Timing:
     """Return the lower bound: every step runs at its peak rate."""
-    rates = Rates(chip, io_tiles)
     costs = {step: rates.least(step, transfers.get(step)) for step, _ in schedule.main.walk()}
     return _timing(schedule, _Clock(costs, transfers), {"compute": 0.0})
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ipusim.cost import Calibration, estimate
 from ipusim.program import Program
-from poprep.files.atomic import replacing
+from poprep.files.atomic import FileName, replacing
 from poprep.reports.comparison import comparison_table
 from poprep.reports.figures import figures_of
 from poprep.reports.page import page
@@ -21,8 +20,6 @@ from poprep.session.protocol import FrontEnd, Session, core_of
 
 if TYPE_CHECKING:
     from poprep.session import SessionCore
-
-FileName = str | os.PathLike[str]
 
 
 class Report:
