@@ -33,8 +33,6 @@ class Notes(TypedDict, total=False):
     """The node copies between IO tiles and compute tiles."""
     # Poplar's tuning hints. They are only recorded.
     available_memory_proportion: float | None
-    memory_proportion: float
     partials_type: str
-    priority: float
     enable_conv_dithering: bool
     use_fully_connected_pass: bool

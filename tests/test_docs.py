@@ -45,11 +45,15 @@ def run_samples(page, folder):
     with jobs.started(["bash", "-exc", "\n".join(commands)], {"PATH": path}, cwd=folder) as process:
         output, errors = process.communicate()
     assert process.returncode == 0, output + errors
+    return (output + errors).replace(f"{folder}/", "")
 
 
 @pytest.mark.parametrize("page", pages(with_torch=False), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run_in_order(page, tmp_path):
-    run_samples(page, tmp_path)
+    output = run_samples(page, tmp_path)
+    if page.name == "testing.md":  # What the hunt prints, here and in the README, is what it really prints.
+        shown = "".join([*blocks(page, "console"), *blocks(PAGES[0], "text")]).splitlines()
+        assert [x for x in shown if not x.startswith("$") and re.sub(r" is -?\d\.\d.*", "", x) not in output] == []
 
 
 @pytest.mark.timeout(900)  # The tutorial starts PyTorch a dozen times.

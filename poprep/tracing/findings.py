@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,7 +35,7 @@ class Finding(Place):
     evidence: str
 
     def __str__(self) -> str:
-        return self._text(_HEADINGS[self.kind], self.evidence)
+        return self._text(_HEADINGS[self.kind], *re.split(r"(?<=\.) (?=[A-Z])", self.evidence))
 
     __repr__ = __str__
 

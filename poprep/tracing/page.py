@@ -97,13 +97,20 @@ def _layers(
     rows = []
     for number, point in enumerate(record.points):
         iteration = next((x for x in range(point.recorded) if record.micro_batch(point.time(x)) >= micro_batch), None)
-        if iteration is not None and (point.op != VARIABLE or point.site in blamed):
+        is_users = bool(point.site.source or point.site.name) and point.op != VARIABLE
+        if iteration is not None and (is_users or point.result or point.site in blamed):
             look = _differences(pairing, number, iteration) if pairing else _groups(record, number, iteration)
             rows.append((number, iteration, *look))
 
     def layer(row: tuple[int, int, list[str], str]) -> object:
         site = record.points[row[0]].site
-        return site.part, site.module or site.source, site.calls[-1:], site in blamed, row[2]
+        return (
+            site.part,
+            record.points[row[0]].variable or site.module or site.source,
+            site.calls[-1:],
+            site in blamed,
+            row[2],
+        )
 
     return (list(alike)[-1] for _, alike in groupby(rows, layer))
 

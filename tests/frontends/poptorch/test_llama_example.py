@@ -34,3 +34,12 @@ def digest():
 
 def test_one_digest_on_1_2_and_4_ranks():
     assert_same_on_ranks(digest, (1, 2, 4), timeout=800)
+
+
+def test_a_trace_gives_no_false_alarm():
+    names = example()
+    executor, _ = names["parallel_executor"](4)
+    with poprep.trace(executor) as trace:
+        executor(names["batch_of"](0))
+    assert trace.findings() == []
+    assert trace.groups("llama.model.layers.1") == [list(range(first, first + 4)) for first in range(0, 64, 4)]
