@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -299,7 +300,9 @@ def _contents(cell: Any) -> Any:
 
 
 def _items(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
+    """Copy what is stored. A subclass's methods may make new objects at each read, which would look like a write."""
+    kind: Any = next(kind for kind in (OrderedDict, *MUTABLE) if isinstance(container, kind))
+    return dict(kind.items(container)) if isinstance(container, dict) else list(kind.__iter__(container))
 
 
 def _are_same(items: Any, others: Any) -> bool:

@@ -1,5 +1,7 @@
 """When an executor compiles again, refuses, or keeps to what an IPU would do."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
@@ -218,3 +220,32 @@ def test_a_hook_that_forward_registers_is_recorded_once():
     assert len(model.layer._forward_hooks) == 1
     model.layer.register_forward_hook(lambda module, args, y: y * 0)
     assert executor(torch.ones(1)).item() == 0
+
+
+@pytest.mark.parametrize("base", [dict, OrderedDict])
+def test_a_dict_that_makes_its_items_on_reading_is_left_alone(base, recordings):
+    """Hugging Face's table of activations stores classes, and returns a new layer for each lookup."""
+
+    class Factories(base):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+        def __iter__(self):  # Without it, `dict()` copies a plain dict's subclass without calling `__getitem__`.
+            return super().__iter__()
+
+    layers = Factories(relu=nn.ReLU)
+    executor = poptorch.inferenceModel(Function(lambda x: layers["relu"](x)))
+    assert [executor(torch.tensor([-1.0, 2.0])).tolist() for _ in range(2)] == [[0, 2], [0, 2]]
+    assert list(layers.values()) == [nn.ReLU]
+    assert len(recordings) == 1
+
+
+def test_a_list_that_makes_its_items_on_reading_is_left_alone():
+    class Doubling(list):
+        def __iter__(self):
+            return (2 * x for x in super().__iter__())
+
+    terms = Doubling([1.5])
+    executor = poptorch.inferenceModel(Function(lambda x: x + sum(terms)))
+    assert [executor(torch.zeros(1)).item() for _ in range(2)] == [3, 3]
+    assert terms == [1.5]
