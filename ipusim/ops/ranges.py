@@ -49,9 +49,13 @@ class CheckRange(Op):
         return indices
 
 
-def in_range(indices: Value, *lengths: int, wraps: bool = False, remedy: str = CheckRange.remedy) -> Value:
+def in_range(
+    indices: Value, *lengths: int, wraps: bool = False, ignored: int | None = None, remedy: str = CheckRange.remedy
+) -> Value:
     """Return `indices`, checked against the `lengths` of the axes that they index."""
-    return CheckRange(lengths, wraps, remedy=remedy)(indices) if lengths and _are_integers(indices) else indices
+    if not lengths or not _are_integers(indices):
+        return indices
+    return CheckRange(lengths, wraps, ignored=ignored, remedy=remedy)(indices)
 
 
 def labels_in_range(labels: Value, scores: Value, ignore_index: int | None) -> Value:

@@ -19,6 +19,7 @@ from ipusim.ops.reduction import CumSum
 from ipusim.ops.shape import Detach, Transpose, broadcast_to
 from ipusim.ops.slicing import Concat, UpdateSlice, corner, spans_of
 from ipusim.ops.sorting import Bucketize
+from ipusim.site import callers
 from ipusim.types import BOOL, INT32, Shape, broadcast_shape, is_float
 from ipusim.value import Value, constant, full
 from poptorch._aten.registry import Call, Unsupported, axis_of, converts, with_axis
@@ -47,10 +48,20 @@ class _Addressed(NamedTuple):
     """How the axes were permuted to bring the indexed ones together."""
 
 
+def _checked(indices: Value, length: int, wraps: bool) -> Value:
+    """Return the indices, checked against `length`. PyTorch Geometric's code may also use `length` itself.
+
+    When a batch has no room for a padding node, poptorch_geometric's loaders point its padding edges one past the last
+    node. Those edges read zeros and write nothing.
+    """
+    in_graph_layer = any(module.startswith("torch_geometric.") for module, _ in callers())
+    return in_range(indices, length, wraps=wraps, ignored=length if in_graph_layer else None)
+
+
 def _address(x: Value, given: Sequence[Value | None]) -> _Addressed:
     """As in NumPy, indexed axes that are not neighbours move to the front."""
     indices = {axis: index.astype(INT32) for axis, index in enumerate(given) if index is not None}
-    indices = {axis: in_range(index, x.shape[axis], wraps=True) for axis, index in indices.items()}
+    indices = {axis: _checked(index, x.shape[axis], wraps=True) for axis, index in indices.items()}
     axes, order = list(indices), tuple(range(x.rank))
     first = axes[0]
     if axes[-1] - first >= len(axes):
@@ -66,7 +77,7 @@ def _address(x: Value, given: Sequence[Value | None]) -> _Addressed:
 
 def _along(x: Value, dim: int, indices: Value, wraps: bool = False) -> Value:
     """Return the indices, with at least one axis, checked against the length of `dim`."""
-    return in_range(with_axis(indices), with_axis(x).shape[axis_of(x, dim)], wraps=wraps)
+    return _checked(with_axis(indices), with_axis(x).shape[axis_of(x, dim)], wraps)
 
 
 @converts("index _unsafe_index")
