@@ -40,7 +40,7 @@ _REPORT_SWITCHES = ("autoReport.all", "autoReport.outputGraphProfile", "autoRepo
 
 def session_settings(options: SessionOptions, device: DeviceInfo, name: str = "") -> Settings:
     """Return what these options and this device mean now. Later changes to them have no effect on it."""
-    options, engine = copy.copy(options), options.engineOptions
+    options, engine = copy.copy(options), _engine_options(options)
     options.enableStochasticRounding |= _is_on(engine, "prng.enableStochasticRounding")
     options.enableFloatingPointChecks |= _is_on(engine, "debug.floatPointOpException")
     trap, is_hardware = options.enableFloatingPointChecks, device.type in (DeviceType.Ipu, DeviceType.OfflineIpu)
@@ -83,15 +83,20 @@ def prepare(core: SessionCore, settings: Settings, options: SessionOptions, devi
 
 def report_folder(options: SessionOptions) -> str | None:
     """Return the folder in which the engine options, or POPLAR_ENGINE_OPTIONS, ask for reports."""
+    engine = _engine_options(options)
+    return str(engine.get("autoReport.directory", ".")) if any(_is_on(engine, x) for x in _REPORT_SWITCHES) else None
+
+
+def _engine_options(options: SessionOptions) -> dict[str, Any]:
+    """Return the program's engine options, overridden by those in POPLAR_ENGINE_OPTIONS."""
     text = POPLAR_ENGINE_OPTIONS.text
     try:
-        engine = {**options.engineOptions, **dict(json.loads(text))}
+        return {**options.engineOptions, **dict(json.loads(text))}
     except (ValueError, TypeError) as error:
         raise poplar_exception(
             f'POPLAR_ENGINE_OPTIONS must be a JSON object such as {{"autoReport.all": "true"}}, but it is {text!r}: '
             f"{error}"
         ) from None
-    return str(engine.get("autoReport.directory", ".")) if any(_is_on(engine, x) for x in _REPORT_SWITCHES) else None
 
 
 def _is_on(engine_options: dict[str, Any], name: str) -> bool:
@@ -105,7 +110,7 @@ def _distribution(options: SessionOptions) -> Distribution:
 
 
 def _requested_seed(options: SessionOptions) -> int | None:
-    if (text := options.engineOptions.get("prng.seed")) is None:
+    if (text := _engine_options(options).get("prng.seed")) is None:
         return None
     if not (str(text).isdecimal() and int(text) < 2**64):
         raise popart_exception(
