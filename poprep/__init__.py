@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from poprep.job.preemption import preempted as preempted
     from poprep.reports import report as report
     from poprep.session.identity import executable_info as executable_info
-    from poprep.tracing.comparison import first_difference as first_difference
+    from poprep.tracing.traces import first_difference as first_difference
     from poprep.tracing.traces import load_trace as load_trace
     from poprep.tracing.watching import trace as trace
 else:  # So that a program which saves nothing never loads h5py.
@@ -46,8 +46,7 @@ else:  # So that a program which saves nothing never loads h5py.
             ".job.preemption": "preempted",
             ".reports": "report",
             ".session.identity": "executable_info",
-            ".tracing.comparison": "first_difference",
-            ".tracing.traces": "load_trace",
+            ".tracing.traces": "first_difference load_trace",
             ".tracing.watching": "trace",
         },
     )

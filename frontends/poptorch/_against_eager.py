@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ from poprep.tracing.outline import Exact
 from poprep.tracing.traces import Trace
 from poprep.tracing.watching import trace
 from poptorch._arguments import Arguments
-from poptorch._poplar_executor import PoplarExecutor
 from poptorch._trees import tensors_of
 from poptorch.enums import ConnectionType, ReductionType
 from poptorch.options import Options
@@ -38,7 +37,7 @@ class _Result(NamedTuple):
     gradients: list[torch.Tensor]
 
 
-def first_mismatch(executor: PoplarExecutor, arguments: Arguments, rtol: float, atol: float) -> str | None:
+def first_mismatch(executor: Any, arguments: Arguments, rtol: float, atol: float) -> str | None:
     """Describe the first module, in the order in which they run, whose result or gradient differs."""
     if executor._sharings:
         raise Error(
@@ -56,7 +55,7 @@ def first_mismatch(executor: PoplarExecutor, arguments: Arguments, rtol: float, 
         return arguments.call_with({path: x.detach().clone() for path, x in tensors.items()})
 
     with torch.random.fork_rng([]), torch.enable_grad():
-        traced, outputs, gradients = _on_replicas(ours, options, weights, *batch())
+        traced, outputs, gradients = _on_replicas(type(executor), ours, options, weights, *batch())
         results, returned = _eagerly(theirs, *batch())
         if weights:
             returned[_loss_index(traced, outputs)].sum().backward()
@@ -102,12 +101,17 @@ def _without_dropout(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def _on_replicas(
-    model: torch.nn.Module, options: Options, weights: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+    wrap: Callable[..., Any],
+    model: torch.nn.Module,
+    options: Options,
+    weights: list[str],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[Trace, list[str], dict[str, torch.Tensor | None]]:
     """Return the trace of a step, the names of the model's outputs, and the gradients that the optimizer gets."""
     # After one step, SGD's momentum is the gradient, accumulated and reduced.
     optimizer = torch.optim.SGD(map(model.get_parameter, weights), lr=1e-3, momentum=0.5) if weights else None
-    twin = PoplarExecutor(model, options, optimizer)
+    twin = wrap(model, options, optimizer)
     try:
         twin.compile(*args, **kwargs)
         for op in twin._runner().compiled.core.program.entries[MAIN].region.walk():
@@ -150,7 +154,7 @@ def _numbered(results: list[_Result]) -> Iterator[tuple[_Result, int]]:
 
 def _loss_index(traced: Trace, outputs: list[str]) -> int:
     """The recording has chosen the loss. It is one of the outputs, or the sum of one."""
-    points = traced._recorded()[0].points
+    points = traced.recorded()[0].points
     loss = next(point for point in points if "loss" in point.names)
     for point in [loss, *(points[x] for x in loss.reads if loss.site.name.endswith("Loss"))]:
         for index in (index for index, name in enumerate(outputs) if name in point.names):
@@ -162,7 +166,7 @@ class _Check:
     """Elements agree within the tolerance of the larger of their own size and their tensor's typical one."""
 
     def __init__(self, traced: Trace, is_mean: bool, tolerance: Tolerance) -> None:
-        self._record, self._is_mean, self._tolerance = traced._recorded()[0], is_mean, tolerance
+        self._record, self._is_mean, self._tolerance = traced.recorded()[0], is_mean, tolerance
         self._numbers: dict[str, list[int]] = defaultdict(list)
         for number, point in enumerate(self._record.points):
             for name in dict.fromkeys(point.names if point.has_values else ()):

@@ -18,9 +18,8 @@ from poprep.cli._files import add_selection, chosen_names
 from poprep.cli._text import file_name, progress, shown
 from poprep.files.dtypes import EXTENDED_FLOATS
 from poprep.reports.wording import counted
-from poprep.tracing.comparison import first_difference
 from poprep.tracing.trace_file import is_trace
-from poprep.tracing.traces import load_trace
+from poprep.tracing.traces import first_difference, load_trace
 
 _CHUNK = 1 << 20
 

@@ -16,11 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.errors import popart_exception
-from poprep.files.atomic import FileName
 from poprep.tracing.matching import Mismatch, Tolerance, Verdict, compare, is_alike
 from poprep.tracing.points import VARIABLE, Place, Point, spelled
 from poprep.tracing.record import Record, Sample
-from poprep.tracing.traces import Trace, as_trace
 
 
 @dataclass(frozen=True)
@@ -46,20 +44,11 @@ class Difference(Place):
     __repr__ = __str__
 
 
-def first_difference(a: Trace | FileName, b: Trace | FileName, rtol: float = 0, atol: float = 0) -> Difference | None:
-    """Return the first op at which two traces or their files differ, or None if the runs that both have agree.
-
-    Elements agree if |a - b| <= atol + rtol * |b|; without a tolerance they need the same bits. The programs may differ
-    by some ops, and in their ranks. With the same global batch and a tolerance, they may differ in their replicas.
-    """
-    return next(filter(None, (x.first_difference() for x in paired_runs(as_trace(a), as_trace(b), rtol, atol))), None)
-
-
-def paired_runs(a: Trace, b: Trace, rtol: float, atol: float) -> Iterator[Pairing]:
+def paired_runs(ours: list[Record], theirs: list[Record], tolerance: Tolerance) -> Iterator[Pairing]:
     """Runs are paired by their numbers if one trace has all of the other's, and otherwise in order."""
-    tolerance, ours, theirs = Tolerance(rtol, atol), a._recorded(), b._recorded()
-    if (common := set(a.runs) & set(b.runs)) in (set(a.runs), set(b.runs)):
-        ours, theirs = ([x for x in records if x.run in common] for records in (ours, theirs))
+    a, b = ({x.run for x in records} for records in (ours, theirs))
+    if a <= b or b <= a:
+        ours, theirs = ([x for x in records if x.run in a & b] for records in (ours, theirs))
     known: dict[tuple[int, int], dict[int, int]] = {}
     for first, second in zip(ours, theirs):
         if (key := (id(first.points), id(second.points))) not in known:

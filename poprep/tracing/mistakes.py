@@ -167,14 +167,16 @@ class _Rules(FactFlow):
                 f"{spelled(same).capitalize()} get the same numbers for different samples. Give each its own seed."
             )
             self._report("equal masks", noise.noise, same, evidence)
-        if split_group(x.data, x.equal) is not None or (apart := split_group(x.data, noise.equal)) is None:
+        if split_group(x.data, x.equal) is not None:
             return result
-        # If a sum's backward pass sums too, its members are free to go on differently.
-        sites = [replace(other.site, stage=None, phase=None, recompute=False) for other in x.sums]
-        if any(site not in self._summed_backward for site in sites) and not self._has_diverged:
-            self._has_diverged = True
-            evidence = f"{spelled(apart).capitalize()} hold equal values from {x.sums[-1]}, and differ from here on."
-            self._report("unequal masks", noise.noise, apart, evidence)
+        for reduction in x.sums:
+            # If a sum's backward pass sums too, its members are free to go on differently.
+            is_free = replace(reduction.site, stage=None, phase=None, recompute=False) in self._summed_backward
+            apart = split_group(_groups(reduction).join(x.data), noise.equal)
+            if apart is not None and not (is_free or self._has_diverged):
+                self._has_diverged = True
+                evidence = f"{spelled(apart).capitalize()} hold equal values from {reduction}, and differ from here on."
+                self._report("unequal masks", noise.noise, apart, evidence)
         return replace(result, data=x.data.join(noise.equal))
 
     def _report(self, kind: Kind, instruction: Instruction, replicas: np.ndarray, evidence: str) -> None:

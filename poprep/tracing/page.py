@@ -11,11 +11,11 @@ import numpy as np
 from ipusim.engine.rows import Sharing
 from poprep.reports.markup import document, tag
 from poprep.reports.wording import counted, printable
-from poprep.tracing.comparison import Pairing, paired_runs
+from poprep.tracing.comparison import Pairing
+from poprep.tracing.findings import Finding
 from poprep.tracing.matching import Mismatch
 from poprep.tracing.points import VARIABLE, Place, Point, spelled
 from poprep.tracing.record import Record
-from poprep.tracing.traces import Trace
 
 _MOST_ROWS, _MOST_COLUMNS = 1000, 1024
 _SAME, _DIFFERS, _ABSENT, _NAN = "#4db89a", "#e2603f", "#8884", "#b0179c"
@@ -33,22 +33,25 @@ pre.note { white-space: pre-wrap; font-size: 12px; }
 """
 
 
-def page(trace: Trace, good: Trace | None, rtol: float, atol: float) -> str:
-    """Show the run and micro-batch of the first difference or finding, or else the first."""
-    record, pairing = trace._recorded()[0], None
-    places: list[Place] = []
-    if good:
-        pairings = list(paired_runs(good, trace, rtol, atol))
-        pairing = next((x for x in pairings if x.first_difference()), pairings[0])
-        record, places = pairing.records[1], list(filter(None, [pairing.first_difference()]))
-        keys = {_SAME: "agrees", _DIFFERS: "differs", _ABSENT: "is not in both traces, or cannot be compared"}
-    else:
-        places = list(trace.findings())
-        record = next((x for x in trace._recorded() if places and x.run == places[0].run), record)
-        keys = {_colour(0): "Within a row, replicas of one colour hold equal values", _NAN: "holds a NaN"}
+def groups_page(records: list[Record], findings: list[Finding]) -> str:
+    """Show which replicas are equal, in the run of the first finding or else in the first."""
+    record = next((x for x in records if findings and x.run == findings[0].run), records[0])
+    keys = {_colour(0): "Within a row, replicas of one colour hold equal values", _NAN: "holds a NaN"}
+    return _page(record, None, list(findings), keys, "There are no findings.")
+
+
+def differences_page(pairings: list[Pairing]) -> str:
+    """Show where the second trace differs, in the run of the first difference or else in the first."""
+    pairing = next((x for x in pairings if x.first_difference()), pairings[0])
+    keys = {_SAME: "agrees", _DIFFERS: "differs", _ABSENT: "is not in both traces, or cannot be compared"}
+    return _page(
+        pairing.records[1], pairing, list(filter(None, [pairing.first_difference()])), keys, "The traces agree."
+    )
+
+
+def _page(record: Record, pairing: Pairing | None, places: list[Place], keys: dict[str, str], calm: str) -> str:
     micro_batch = places[0].micro_batch if places else 1
     title = f"Run {record.run}, micro-batch {micro_batch}, on {counted(record.replicas, 'replica')}"
-    calm = "The traces agree." if good else "There are no findings."
     legend = (tag("span", [tag("i", style=f"color:{x}"), tag("span", text)], class_="key") for x, text in keys.items())
     body = [
         tag("h1", title),

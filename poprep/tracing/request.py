@@ -52,4 +52,4 @@ class _Requested:
         trace = self._tracer.trace
         if self._unwritten_in == os.getpid() and owning_launch().rank == 0 and trace.runs:
             self._unwritten_in = None
-            write_trace(self._path, trace._recorded(), trace.findings())
+            write_trace(self._path, trace.recorded(), trace.findings())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,13 @@ from poprep.files.atomic import FileName, local_path, replacing
 from poprep.job.distribution import job_distribution, spreads
 from poprep.job.together import jointly
 from poprep.reports.wording import counted, size
+from poprep.tracing.comparison import Difference, paired_runs
 from poprep.tracing.findings import Finding, first_nan
+from poprep.tracing.matching import Tolerance
 from poprep.tracing.mistakes import likely_mistakes
+from poprep.tracing.outline import Outline
+from poprep.tracing.page import differences_page, groups_page
 from poprep.tracing.record import Record, Sample
-
-if TYPE_CHECKING:
-    from poprep.tracing.outline import Outline
 
 
 class Trace:
@@ -88,7 +89,7 @@ class Trace:
     def findings(self) -> list[Finding]:
         """Return the likely mistakes of the first run that shows any, and the first NaN that reaches a result."""
         if self._findings is None:
-            records = self._recorded()
+            records = self.recorded()
             mistakes = next(filter(None, map(likely_mistakes, self._outlines, records)), [])
             nan = next(filter(None, map(first_nan, records)), None)
             self._findings = sorted([*mistakes, *([nan] if nan else [])], key=lambda x: x.run)
@@ -98,7 +99,7 @@ class Trace:
         """Write the trace to a file, for `first_difference`, `poprep diff` or `load_trace`. Return its path."""
         from poprep.tracing.trace_file import write_trace
 
-        return _write(path, lambda: write_trace(path, self._recorded(), self.findings()))
+        return _write(path, lambda: write_trace(path, self.recorded(), self.findings()))
 
     def to_html(
         self, path: FileName, against: Trace | FileName | None = None, rtol: float = 0, atol: float = 0
@@ -107,9 +108,12 @@ class Trace:
 
         Replicas with equal values get one colour. With `against`, colours show where the two traces differ.
         """
-        from poprep.tracing.page import page
-
-        text = page(self, None if against is None else as_trace(against), rtol, atol)
+        if against is None:
+            text = groups_page(self.recorded(), self.findings())
+        else:
+            text = differences_page(
+                list(paired_runs(_as_trace(against).recorded(), self.recorded(), Tolerance(rtol, atol)))
+            )
 
         def write() -> None:
             with replacing(path, make_folders=True) as temporary:
@@ -121,8 +125,8 @@ class Trace:
         replicas = counted(self._records[0].replicas, "replica") if self._records else "nothing"
         return f"<Trace of {counted(len(self._records), 'run')} on {replicas}>"
 
-    def _add(self, record: Record, outline: Outline, budget: float) -> None:
-        """The newest runs keep their values."""
+    def add(self, record: Record, outline: Outline, budget: float) -> None:
+        """For `poprep.trace`: append a run. The newest runs keep their values, within `budget` bytes."""
         self._records.append(record)
         self._outlines.append(outline)
         self._findings = None
@@ -130,13 +134,14 @@ class Trace:
             budget -= 0 if other.values is None else other.values.nbytes
             other.values = other.values if budget >= 0 or other is record else None
 
-    def _recorded(self) -> list[Record]:
+    def recorded(self) -> list[Record]:
+        """For poprep's own use: return the runs' records. Raise if there are none."""
         if not self._records:
             raise popart_exception("The trace is empty. Run the session inside the `with poprep.trace(session)` block.")
         return self._records
 
     def _find(self, name: Any, run: int | None, micro_batch: int | None, call: int | None) -> Sample:
-        name, records = _text(name), [x for x in self._recorded() if run in (None, x.run)]
+        name, records = _text(name), [x for x in self.recorded() if run in (None, x.run)]
         if not records:
             raise KeyError(f"The trace has no run {run}. It has {self.runs}.")
         for record in reversed(records):
@@ -168,7 +173,17 @@ def load_trace(path: FileName) -> Trace:
     return Trace(*read_trace(path))
 
 
-def as_trace(trace: Trace | FileName) -> Trace:
+def first_difference(a: Trace | FileName, b: Trace | FileName, rtol: float = 0, atol: float = 0) -> Difference | None:
+    """Return the first op at which two traces or their files differ, or None if the runs that both have agree.
+
+    Elements agree if |a - b| <= atol + rtol * |b|; without a tolerance they need the same bits. The programs may differ
+    by some ops, and in their ranks. With the same global batch and a tolerance, they may differ in their replicas.
+    """
+    pairings = paired_runs(_as_trace(a).recorded(), _as_trace(b).recorded(), Tolerance(rtol, atol))
+    return next(filter(None, (x.first_difference() for x in pairings)), None)
+
+
+def _as_trace(trace: Trace | FileName) -> Trace:
     return trace if isinstance(trace, Trace) else load_trace(trace)
 
 

@@ -72,7 +72,7 @@ class Tracer:
         outline, engine = self._prepare(core, entry)
         self._record = Record.empty(self.next_run, outline.points, core.program.replicas)
         self.next_run += 1
-        self.trace._add(self._record, outline, self._budget)
+        self.trace.add(self._record, outline, self._budget)
         own, engine.store = engine.store, core.engine.store
         try:
             yield engine
