@@ -16,22 +16,28 @@ from ipusim.types import FLOAT32, Shape, carrier
 from poprep_collectives.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from ipusim.kernels.copies import copied
     from ipusim.kernels.formulas import assign, evaluate, for_each_line, prepared
+    from ipusim.kernels.lanewise import multiply_lanes
     from ipusim.kernels.packing import from_carrier, widened
-    from ipusim.kernels.products import multiply
+    from ipusim.kernels.products import multiplier, multiply
     from ipusim.kernels.rounding import rounded
     from ipusim.kernels.routines import Routine
+    from ipusim.kernels.scattering import add_to_lines
     from ipusim.kernels.sparse_sums import sparse_sum
     from ipusim.kernels.term_tables import is_exact, write_each, write_sum
 else:
     __getattr__, __dir__, _ = lazy_exports(
         __name__,
         {
+            ".copies": "copied",
             ".formulas": "assign evaluate for_each_line prepared",
+            ".lanewise": "multiply_lanes",
             ".packing": "from_carrier widened",
-            ".products": "multiply",
+            ".products": "multiplier multiply",
             ".rounding": "rounded",
             ".routines": "Routine",
+            ".scattering": "add_to_lines",
             ".sparse_sums": "sparse_sum",
             ".term_tables": "is_exact write_each write_sum",
         },

@@ -23,6 +23,7 @@ _UNROLLED = 4 * _LANES  # Several vectors hide the latency of a long formula.
 _LARGEST_EXPONENT = 87.0
 # These add up to ln 2. The first has few bits, so its product with a whole number is exact.
 _LN2_PARTS = (0.693359375, -2.12194440e-4)
+_TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
 _ROUNDER = 1.5 * 2**23  # Adding this rounds a float32 to a whole number, which can be read from its low bits.
 
 
@@ -68,13 +69,17 @@ class Lanes:
         return self._apply(self.code.fneg, self)
 
     def __lt__(self, other: Lanes | float) -> Lanes:
-        return self._apply(lambda a, b: self.code.fcmp_ordered("<", a, b), self, other)
+        return self.compared("<", other)
 
     def __gt__(self, other: Lanes | float) -> Lanes:
-        return self._apply(lambda a, b: self.code.fcmp_ordered(">", a, b), self, other)
+        return self.compared(">", other)
+
+    def compared(self, relation: str, other: Lanes | float) -> Lanes:
+        """`choose` takes the result. It is false for a NaN."""
+        return self._apply(lambda a, b: self.code.fcmp_ordered(relation, a, b), self, other)
 
     def is_zero(self) -> Lanes:
-        return self._apply(lambda a, b: self.code.fcmp_ordered("==", a, b), self, 0)
+        return self.compared("==", 0)
 
     def choose(self, then: Lanes | float, otherwise: Lanes | float) -> Lanes:
         """For the result of a comparison."""
@@ -121,6 +126,18 @@ class Lanes:
 
     def sigmoid(self) -> Lanes:
         return 1 / ((-self).exp() + 1)
+
+    def tanh(self) -> Lanes:
+        """Near 0 the usual quotient would lose its relative precision, so a series takes over."""
+        square = self * self
+        series: Lanes | float = _TANH_SERIES[-1]
+        for coefficient in _TANH_SERIES[-2::-1]:
+            series = square._times_plus(series, coefficient)
+        return (square < 0.16).choose(self * series, 1 - 2 / ((self * 2).exp() + 1))
+
+    def log(self) -> Lanes:
+        """It calls the C library for each lane, so it suits only a value that is uniform along the line."""
+        return self._apply(lambda x: self.code.intrinsic(f"log.v{x.type.count}f32", x.type, x), self)
 
     def sum(self) -> Lanes:
         return self._reduce(self.code.fadd, 0)

@@ -7,6 +7,7 @@ any view in place, and always gives the same bits. So replicas that share `b` be
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from ipusim.kernels import few_rows
 from ipusim.kernels.axes import Axis, merged, offsets, steps_of
 from ipusim.kernels.calls import KernelCall, Shares, threads_for
+from ipusim.kernels.copies import copied
 from ipusim.kernels.tiles import BAND, LANES, Extent, Tile, kernel
 from ipusim.types import Shape
 
@@ -23,6 +25,7 @@ _STREAMED_FLOATS = 1 << 16
 _PACKED_TILES = 4  # A transposed `a` is packed if the result is this many tiles high and wide.
 # For each width in vectors, the rows of a tile. There are 32 registers with AVX-512, and otherwise at least 16.
 _HEIGHTS = {4: 4, 2: 8, 1: 8} if LANES == 16 else {2: 6, 1: 8}
+_PANEL = max(_HEIGHTS) * LANES
 
 
 def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, terms: int = 1) -> np.ndarray:
@@ -34,6 +37,19 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, terms: int = 1) -> n
     threads = threads_for(out.size * math.prod(a.shape[-terms:]) + _PRODUCTS_PER_READ * b.size, _THREADED_PRODUCTS)
     _plan(a.shape, a.strides, b.shape, b.strides, out.shape, out.strides, threads).run(out, a, b)
     return out
+
+
+def multiplier(b: np.ndarray) -> Callable[[np.ndarray, np.ndarray], object]:
+    """For many small products with one `b`, `[rows, k, n]`: return the function of `a` and `out`, `[rows, lines, ...]`.
+
+    It packs `b` once, which would otherwise cost as much as each product.
+    """
+    rows, k, n = b.shape
+    if n % _PANEL:
+        b = copied(b)
+        return lambda a, out: multiply(a, b[:, None], out)
+    panels = copied(b.reshape(rows, k, -1, _PANEL).swapaxes(1, 2))[:, None]
+    return lambda a, out: multiply(a[:, :, None], panels, out.reshape(*out.shape[:2], -1, _PANEL))
 
 
 @lru_cache(maxsize=1024)
@@ -56,7 +72,8 @@ def _plan(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, out: Shape, out_st
     row_count = math.prod(axis.length for axis in rows)
     is_streamed = row_count <= few_rows.MOST_ROWS and columns * math.prod(x.length for x in terms) >= _STREAMED_FLOATS
     height = row_count if is_streamed else height
-    tile = Tile(height, vectors, columns % width > 0, is_transposed, adjacent_rows)
+    is_panel = (columns, [x.strides[1] for x in terms]) == (width, [width]) and not is_transposed
+    tile = Tile(height, vectors, columns % width > 0, is_transposed, adjacent_rows, is_panel)
     # Packed rows are read as one vector, so a tile must not span two lines of them.
     batch_table, lines = (
         offsets(batches, 3),

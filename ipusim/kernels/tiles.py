@@ -37,6 +37,8 @@ class Tile(NamedTuple):
     """`b` is contiguous along k, rather than along its columns."""
     adjacent_rows: bool
     """The rows of a tile are neighbours in `a`, so its terms are far apart, and it is packed too."""
+    is_panel: bool = False
+    """`b` is contiguous and one tile wide, so it needs no packing."""
 
     @property
     def width(self) -> int:
@@ -74,9 +76,12 @@ def kernel(tile: Tile) -> Any:
             if tile.adjacent_rows:
                 code.pack_rows(a, band, terms)
             with code.pieces(extent.first_column, extent.last_column, SIZE(_STRIPE)) as stripe:
-                (code.pack_transposed if tile.transposed else code.pack)(b, terms, stripe)
-                with code.pieces(*stripe, SIZE(tile.width)) as columns:
-                    code.multiply_band(out, a, band, terms, columns, code.panel(stripe, columns[0]))
+                if tile.is_panel:
+                    code.multiply_band(out, a, band, terms, stripe, code.gep(b, [code.mul(terms[0], SIZE(tile.width))]))
+                else:
+                    (code.pack_transposed if tile.transposed else code.pack)(b, terms, stripe)
+                    with code.pieces(*stripe, SIZE(tile.width)) as columns:
+                        code.multiply_band(out, a, band, terms, columns, code.panel(stripe, columns[0]))
     return code.compile()
 
 

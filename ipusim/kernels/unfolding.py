@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ipusim import kernels
 from ipusim.kernels.contraction import contract, copy
 from ipusim.ops.shape import with_rows
 from ipusim.ops.windows import Window
@@ -15,7 +16,10 @@ from ipusim.ops.windows import Window
 def correlate(x: np.ndarray, w: np.ndarray, window: Window, groups: int, y: np.ndarray, compiled: bool = False) -> None:
     """Fill `y`, which may be a strided view."""
     padded = pad(x, window, compiled)
-    if is_depthwise(groups, x.shape[-1], w.shape[-1]):
+    if is_depthwise(groups, x.shape[-1], w.shape[-1]) and compiled:
+        filters = w[..., 0, :][(slice(None), *(None,) * (y.ndim - 2))]
+        kernels.multiply_lanes(window.patches(padded), filters, y, len(window.size))
+    elif is_depthwise(groups, x.shape[-1], w.shape[-1]):
         y.fill(0)
         for tap, weight in zip(window.taps(padded), w.reshape(len(w), -1, groups).swapaxes(0, 1)):
             y += tap * weight.reshape(len(w), *(1,) * (y.ndim - 2), groups)
@@ -26,11 +30,16 @@ def correlate(x: np.ndarray, w: np.ndarray, window: Window, groups: int, y: np.n
 def filter_gradient(x: np.ndarray, dy: np.ndarray, window: Window, groups: int, compiled: bool = False) -> np.ndarray:
     rows, shape = max(len(x), len(dy)), (*window.kernel, x.shape[-1] // groups, dy.shape[-1])
     padded = pad(x, window, compiled)
-    if is_depthwise(groups, x.shape[-1], dy.shape[-1]):
+    dw, rank = np.empty((rows, *shape), x.dtype), len(window.size)
+    if not is_depthwise(groups, x.shape[-1], dy.shape[-1]):
+        images, gradients, filters = (_by_group(array, groups) for array in (padded, dy, dw))
+        filter_gradient_of_groups(images, gradients, filters, window, compiled)
+    elif compiled:
+        by_tap = np.moveaxis(window.patches(padded), range(rank + 2, 2 * rank + 2), range(1, rank + 1))
+        kernels.multiply_lanes(by_tap, dy[(slice(None), *(None,) * rank)], dw[..., 0, :], rank + 1)
+    else:
         sums = [(tap * dy).reshape(rows, -1, groups).sum(1) for tap in window.taps(with_rows(padded, rows))]
-        return np.stack(sums, 1).reshape(rows, *shape)
-    dw = np.empty((rows, *shape), x.dtype)
-    filter_gradient_of_groups(_by_group(padded, groups), _by_group(dy, groups), _by_group(dw, groups), window, compiled)
+        dw[...] = np.stack(sums, 1).reshape(dw.shape)
     return dw
 
 

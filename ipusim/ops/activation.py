@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
+from ipusim import kernels
 from ipusim.ops.arithmetic import clip
 from ipusim.ops.elementwise import Abs, Elementwise, Exp, Minimum, Ufunc, masked, multiply_into, where, widened
 from ipusim.value import Value
@@ -76,6 +80,8 @@ class Tanh(Ufunc):
 
 
 class TanhGrad(Activation):
+    formula = staticmethod(lambda dy, y: (1 - y * y) * dy)
+
     def compute(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
         slope = y * y
         return multiply_into(np.subtract(1, slope, out=slope), dy)
@@ -83,7 +89,8 @@ class TanhGrad(Activation):
 
 class Sigmoid(Activation):
     def compute(self, x: np.ndarray) -> np.ndarray:
-        inverse = _inverse_sigmoid(x)
+        inverse = np.exp(-x)  # Where this overflows, dividing by it still gives the right 0.
+        inverse += 1
         return np.divide(1, inverse, out=inverse)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
@@ -91,6 +98,8 @@ class Sigmoid(Activation):
 
 
 class SigmoidGrad(Activation):
+    formula = staticmethod(lambda dy, y: (1 - y) * y * dy)
+
     def compute(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
         slope = 1 - y
         slope *= y
@@ -98,22 +107,25 @@ class SigmoidGrad(Activation):
 
 
 class Swish(Activation):
+    @staticmethod
+    def formula(x: Any) -> Any:
+        return x / (exp(-x) + 1)
+
     def compute(self, x: np.ndarray) -> np.ndarray:
-        inverse = _inverse_sigmoid(x)
-        return np.divide(x, inverse, out=inverse)
+        return evaluated(self.formula, x)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (SwishGrad()(dy, x),)
 
 
 class SwishGrad(Activation):
+    @staticmethod
+    def formula(dy: Any, x: Any) -> Any:
+        sigmoid = 1 / (exp(-x) + 1)
+        return ((1 - sigmoid) * x + 1) * sigmoid * dy
+
     def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-        sigmoid = Sigmoid().compute(x)
-        slope = 1 - sigmoid
-        slope *= x
-        slope += 1
-        slope *= sigmoid
-        return multiply_into(slope, dy)
+        return evaluated(self.formula, dy, x)
 
 
 class Softplus(Activation):
@@ -163,9 +175,11 @@ def mish(x: Value) -> Value:
     return x * Tanh()(Softplus()(x))
 
 
-def _inverse_sigmoid(x: np.ndarray) -> np.ndarray:
-    """`1 + exp(-x)`, as a new array. Where it overflows, dividing by it still gives the right 0."""
-    result = np.negative(x)
-    np.exp(result, out=result)
-    result += 1
-    return result
+def exp(x: Any) -> Any:
+    """For formulas, which also run on float64 arrays."""
+    return np.exp(x) if isinstance(x, np.ndarray) else x.exp()
+
+
+def evaluated(formula: Callable[..., Any], *inputs: np.ndarray) -> np.ndarray:
+    """For kernels: NumPy cannot give the bits of a compiled `exp`, so float32 is compiled at any size."""
+    return kernels.evaluate(formula, *inputs) if inputs[0].dtype == np.float32 else formula(*inputs)

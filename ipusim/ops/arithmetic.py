@@ -36,6 +36,7 @@ class Decay(Mul):
 
 class Reciprocal(Ufunc):
     ufunc = np.reciprocal
+    formula = staticmethod(lambda x: 1 / x)
     operands = "floating-point"
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
@@ -118,7 +119,13 @@ class Clip(Elementwise):
     high: float | None
     operands = "numeric"
 
+    def formula(self, x: Any) -> Any:
+        raised = x if self.low is None else (x < self.low).choose(self.low, x)
+        return raised if self.high is None else (raised > self.high).choose(self.high, raised)
+
     def compute(self, x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind == "f":  # Unlike `maximum`, this keeps the sign of a zero that lies on a bound.
+            return x.clip(-math.inf if self.low is None else self.low, math.inf if self.high is None else self.high)
         raised = x if self.low is None else np.maximum(x, self.low)
         return raised if self.high is None else np.minimum(raised, self.high)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ipusim.kernels import unfolding, winograd
 from ipusim.kernels.contraction import copy, repays_compiling
+from ipusim.ops.matmul import MatMul
 from ipusim.ops.shape import Transpose, move_axis
 from ipusim.ops.windows import (
     Sliding,
@@ -23,6 +24,8 @@ from ipusim.ops.windows import (
 from ipusim.types import Shape, TensorType, check, check_same_dtype
 from ipusim.value import Value
 
+_DEPTHWISE_COST = 16  # NumPy has no BLAS for those, so each multiplication takes about this much longer.
+
 
 class _Convolution(Windowed, abstract=True):
     groups: int = 1
@@ -36,7 +39,7 @@ class _Convolution(Windowed, abstract=True):
         """Tell whether the compiled kernel handles operands that have these shapes on one replica."""
         products = images[0] * math.prod(self.window.positions) * math.prod(filters)
         is_depthwise = unfolding.is_depthwise(self.groups, filters[-2] * self.groups, filters[-1])
-        return repays_compiling(dtype, products) and math.prod(images) > 0 and not is_depthwise
+        return repays_compiling(dtype, products * (_DEPTHWISE_COST if is_depthwise else 1)) and math.prod(images) > 0
 
     def _flops(self, batch: int, w: TensorType) -> int:
         return 2 * batch * math.prod(self.window.positions) * w.size
@@ -127,6 +130,15 @@ def conv(x: Value, w: Value, bias: Value | None, sliding: Sliding, groups: int =
         f"times axis 1 of the weights ({w.shape[1]}).",
     )
     window, _ = sliding.over(x.shape[2:], w.shape[2:])
+    if (
+        groups == math.prod(window.kernel) == math.prod(window.strides) == 1
+        and window.is_unpadded
+        and x.dtype == w.dtype
+    ):
+        # A plain product reads the filters as they are stored, and can defer their gradient.
+        pixels = channels_last(x).reshape((x.shape[0] * math.prod(window.size), x.shape[1]))
+        y = MatMul(transpose_b=True)(pixels, w.reshape(w.shape[:2]))
+        return _finish(y.reshape((x.shape[0], *window.size, w.shape[0])), bias)
     return _finish(Conv(window, groups)(channels_last(x), _kernel_first(w)), bias)
 
 

@@ -32,7 +32,7 @@ class Elementwise(Op, abstract=True):
     operands: ClassVar[str] = "any"
     """The kind of dtype that the op is defined on: a key of `_OPERANDS`."""
     formula: ClassVar[Any] = None
-    """A function of `kernels.lanes.Lanes` with the bits of `compute` on float32, for a compiled chain."""
+    """A function of `kernels.lanes.Lanes` with the bits of `compute`, for a compiled chain. Booleans are 0 and 1."""
 
     def compute(self, *inputs: Any, **_: Any) -> np.ndarray:
         raise NotImplementedError
@@ -248,17 +248,21 @@ class Minimum(Maximum):
 
 class Equal(Predicate):
     ufunc = np.equal
+    formula = staticmethod(lambda a, b: a.compared("==", b).choose(1, 0))
 
 
 class Greater(Predicate):
     ufunc = np.greater
+    formula = staticmethod(lambda a, b: a.compared(">", b).choose(1, 0))
 
 
 class Less(Predicate):
     ufunc = np.less
+    formula = staticmethod(lambda a, b: a.compared("<", b).choose(1, 0))
 
 
 class Where(Elementwise):
+    formula = staticmethod(lambda condition, a, b: condition.is_zero().choose(b, a))
     exact = True
 
     def result_dtype(self, *inputs: TensorType) -> np.dtype:
@@ -275,6 +279,7 @@ class Where(Elementwise):
 class Masked(Elementwise):
     """`Where` with 0 as its last input, which is the common case, and much faster."""
 
+    formula = staticmethod(lambda condition, x: condition.is_zero().choose(0, x))
     exact = True
 
     def result_dtype(self, *inputs: TensorType) -> np.dtype:

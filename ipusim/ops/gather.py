@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ipusim import kernels
+from ipusim.kernels import suits_lines
 from ipusim.op import Op
 from ipusim.ops.elementwise import Equal, where
 from ipusim.ops.shape import with_rows
@@ -106,15 +108,8 @@ class ScatterSum(Addressed):
         return Scatter(**self.addressing).infer(updates.with_shape(self.shape), indices, updates)
 
     def run(self, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        import scipy.sparse  # Imported late, because it would be a third of every rank's start-up.
-
-        shape = (max(len(indices), len(updates)), *self.shape)
-        lines, values = self.writes(shape, indices, updates)
-        # A product with a sparse matrix that has a single 1 in each column is one pass of vector additions, with no
-        # sorting, which touches only the lines that are written.
-        entries = np.ones(len(lines), values.dtype), lines, np.arange(len(lines) + 1)
-        selection = scipy.sparse.csc_array(entries, (math.prod(shape[: self.axis + 2]), len(lines)))
-        return (selection @ values).reshape(shape)
+        table = np.zeros((max(len(indices), len(updates)), *self.shape), updates.dtype)
+        return Scatter(reduction="add", **self.addressing).run_in_place(table, indices, updates)
 
     def grad(self, dy: Value, indices: Value, updates: Value, y: Value) -> tuple[None, Value]:
         return None, Gather(**self.addressing)(dy, indices)
@@ -148,6 +143,8 @@ class Scatter(Addressed):
         lines, values = self.writes(x.shape, indices, updates)
         if self.reduction == "none":
             self.table(x)[lines] = values
+        elif self.reduction == "add" and suits_lines(values.shape, x.dtype, values.shape[1]):  # The bits are the same.
+            kernels.add_to_lines(self.table(x), lines, values)
         else:  # `ufunc.at` has a fast loop only for one-dimensional operands.
             width = values.shape[1]
             elements = lines[:, None] * width + np.arange(width)
@@ -169,9 +166,9 @@ class Scatter(Addressed):
             # A factor's gradient is the product of the others. Zeros are counted apart, since they cannot divide.
             x_zero, update_zero = (_matches(v, full((), v.dtype, 0)) for v in (x, updates))
             x_safe, update_safe = x + x_zero, updates + update_zero
-            product, zeros = dy * self(x_safe, indices, update_safe), count(x_zero, update_zero)
-            dx = where(Equal()(zeros, x_zero), product / x_safe, 0)
-            return dx, None, where(Equal()(pick(zeros), update_zero), pick(product) / update_safe, 0)
+            product, nulls = dy * self(x_safe, indices, update_safe), count(x_zero, update_zero)
+            dx = where(Equal()(nulls, x_zero), product / x_safe, 0)
+            return dx, None, where(Equal()(pick(nulls), update_zero), pick(product) / update_safe, 0)
         x_wins, update_wins = _matches(x, y), _matches(updates, pick(y))
         share = dy / count(x_wins, update_wins)  # Ties divide the gradient equally.
         return share * x_wins, None, pick(share) * update_wins

@@ -6,13 +6,12 @@ All three are the tanh of an odd polynomial, for which there are vector loops, w
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ipusim import kernels
-from ipusim.ops.activation import Activation
+from ipusim.ops.activation import Activation, evaluated, exp
 from ipusim.ops.elementwise import Exp
 from ipusim.value import Value
 
@@ -43,7 +42,7 @@ class Gelu(Activation):
         return x * _gate(x)
 
     def compute(self, x: np.ndarray) -> np.ndarray:
-        return _evaluate(self.formula, x)
+        return evaluated(self.formula, x)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (GeluGrad()(dy, x),)
@@ -56,7 +55,7 @@ class GeluGrad(Activation):
         return dy * (p + (1 - p) * p * x * (x * x * (6 * _CUBIC[1]) + 2 * _CUBIC[0]))
 
     def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return _evaluate(self.formula, dy, x)
+        return evaluated(self.formula, dy, x)
 
 
 class GeluErf(Activation):
@@ -65,7 +64,7 @@ class GeluErf(Activation):
         return x * _normal_cdf(x)
 
     def compute(self, x: np.ndarray) -> np.ndarray:
-        return _evaluate(self.formula, x)
+        return evaluated(self.formula, x)
 
     def partials(self, dy: Value, x: Value, y: Value) -> tuple[Value]:
         return (GeluErfGrad()(dy, x),)
@@ -74,10 +73,10 @@ class GeluErf(Activation):
 class GeluErfGrad(Activation):
     @staticmethod
     def formula(dy: Any, x: Any) -> Any:
-        return dy * (_normal_cdf(x) + _exp(x * x * -0.5) * x * (1 / math.sqrt(2 * math.pi)))
+        return dy * (_normal_cdf(x) + exp(x * x * -0.5) * x * (1 / math.sqrt(2 * math.pi)))
 
     def compute(self, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return _evaluate(self.formula, dy, x)
+        return evaluated(self.formula, dy, x)
 
 
 def _gate(x: Any, coefficients: Sequence[float] = _CUBIC) -> Any:
@@ -85,17 +84,7 @@ def _gate(x: Any, coefficients: Sequence[float] = _CUBIC) -> Any:
     square, doubled = x * x, 2 * coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         doubled = square * doubled + 2 * coefficient
-    return 1 / (_exp(-(x * doubled)) + 1)
-
-
-def _exp(x: Any) -> Any:
-    return np.exp(x) if isinstance(x, np.ndarray) else x.exp()
-
-
-def _evaluate(formula: Callable[..., Any], *inputs: np.ndarray) -> np.ndarray:
-    if inputs[0].dtype != np.float32:
-        return formula(*inputs)
-    return kernels.evaluate(formula, *inputs)
+    return 1 / (exp(-(x * doubled)) + 1)
 
 
 def _normal_cdf(x: Any) -> Any:

@@ -6,10 +6,12 @@ import math
 
 import numpy as np
 
+from ipusim.graph import Tensor
 from ipusim.op import Op
+from ipusim.ops.elementwise import Cast
 from ipusim.ops.gather import Gather, Scatter, ScatterSum, check_indices
-from ipusim.ops.ranges import in_range
-from ipusim.ops.shape import broadcast_to, move_axis, with_rank
+from ipusim.ops.ranges import CheckRange, in_range
+from ipusim.ops.shape import BroadcastTo, Identity, broadcast_to, move_axis, with_rank
 from ipusim.ops.slicing import UpdateSlice, corner, whole_spans
 from ipusim.types import INT32, Shape, TensorType, check, check_axis, is_float
 from ipusim.value import Value, constant, full
@@ -74,6 +76,8 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     """`np.take_along_axis`, where the indices may be shorter than `x` on any axis."""
     last = x.rank - 1
     source = corner(x, _reached(x, indices, axis))
+    if of_slices := _of_slices(indices, axis):
+        return Gather(axis, batch_dims=axis)(source, of_slices)
     picked = Gather(last, batch_dims=last)(move_axis(source, axis, last), move_axis(indices, axis, last))
     return move_axis(picked, last, axis)
 
@@ -83,6 +87,8 @@ def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduct
     enough = indices.rank == updates.rank and all(i <= u for i, u in zip(indices.shape, updates.shape))
     check(enough, f"The updates, {updates.type}, must be as long on every axis as the indices, {indices.type}.")
     last, target, updates = x.rank - 1, corner(x, _reached(x, indices, axis)), corner(updates, indices.shape)
+    if of_slices := _of_slices(indices, axis):
+        return _into_corner(x, Scatter(axis, reduction, batch_dims=axis)(target, of_slices, updates))
     operands = (move_axis(operand, axis, last) for operand in (target, indices, updates))
     return _into_corner(x, move_axis(Scatter(last, reduction, batch_dims=last)(*operands), last, axis))
 
@@ -132,6 +138,19 @@ def scatter_reduce(
             loser = full(data.shape, data.dtype, _limits(data.dtype)[reduction == "min"])
             initial = _scatter_segments(initial, indices, loser, axis, "none")
     return _scatter_segments(initial, indices, data, axis, reduction)
+
+
+def _of_slices(indices: Value, axis: int) -> Value | None:
+    """If the indices were only expanded along the axes after `axis`, return one for each slice, which is far cheaper."""
+    node = indices.producer if isinstance(indices, Tensor) and axis < indices.rank - 1 else None
+    if node and isinstance(node.op, Identity | Cast | CheckRange):
+        inner = _of_slices(node.inputs[0], axis)
+        return inner and node.op(inner)
+    if not (node and isinstance(node.op, BroadcastTo)):
+        return None
+    (source,), shape = node.inputs, (1,) * (indices.rank - node.inputs[0].rank) + node.inputs[0].shape
+    is_expanded = math.prod(shape[axis + 1 :]) == 1
+    return broadcast_to(source.reshape(shape[: axis + 1]), indices.shape[: axis + 1]) if is_expanded else None
 
 
 def _aligned_indices(indices: Value, data: Value, axis: int, grouped: bool) -> Value:

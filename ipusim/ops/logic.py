@@ -9,10 +9,12 @@ from ipusim.ops.elementwise import Predicate, Ufunc
 
 class GreaterOrEqual(Predicate):
     ufunc = np.greater_equal
+    formula = staticmethod(lambda a, b: a.compared(">=", b).choose(1, 0))
 
 
 class LessOrEqual(Predicate):
     ufunc = np.less_equal
+    formula = staticmethod(lambda a, b: a.compared("<=", b).choose(1, 0))
 
 
 class IsNaN(Predicate):
@@ -29,10 +31,12 @@ class IsFinite(Predicate):
 
 class And(Predicate):
     ufunc = np.logical_and
+    formula = staticmethod(lambda a, b: a.is_zero().choose(0, b.is_zero().choose(0, 1)))
 
 
 class Or(Predicate):
     ufunc = np.logical_or
+    formula = staticmethod(lambda a, b: a.is_zero().choose(b.is_zero().choose(0, 1), 1))
 
 
 class Xor(Predicate):
@@ -41,6 +45,7 @@ class Xor(Predicate):
 
 class Not(Predicate):
     ufunc = np.logical_not
+    formula = staticmethod(lambda x: x.is_zero().choose(1, 0))
 
 
 class Bitwise(Ufunc, abstract=True):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 
 from ipusim.errors import popart_exception
-from ipusim.kernels import layer_norm_lines
+from ipusim.kernels import batch_norm_lines, layer_norm_lines
 from ipusim.kernels.summing import summed
 from ipusim.op import Op
 from ipusim.ops.arithmetic import power
@@ -41,8 +42,8 @@ class Normalize(Op):
         return x, statistic, statistic
 
     def run(self, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, ...]:
-        if layer_norm_lines.apply_to(x.shape[1:], scale.shape[1:], x.dtype, self.axes):
-            return layer_norm_lines.normalize(x, scale, bias, len(self.axes), self.epsilon)
+        if compiled := _compiled_form(x.shape[1:], scale.shape[1:], x.dtype, self.axes):
+            return compiled.normalize(x, scale, bias, len(self.axes), self.epsilon)
         x, scale, bias = aligned((x, scale, bias))
         count = _count(x.shape[1:], self.axes)
         mean = _sum(x, self.axes) / count
@@ -53,7 +54,7 @@ class Normalize(Op):
         return _update(np.add, y, bias), mean, variance
 
     def is_compiled(self, x: TensorType, scale: TensorType, bias: TensorType) -> bool:
-        return layer_norm_lines.apply_to(x.shape, scale.shape, x.dtype, self.axes)
+        return _compiled_form(x.shape, scale.shape, x.dtype, self.axes) is not None
 
     def grad(self, dys: tuple[Value | None, ...], *saved: Value) -> tuple[Value, ...]:
         (dy, dmean, dvariance), (x, scale, _, y, mean, variance) = dys, saved
@@ -80,8 +81,8 @@ class NormalizeGrad(Op):
 
     def run(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         dy, x, scale, mean, variance = inputs
-        if layer_norm_lines.apply_to(x.shape[1:], scale.shape[1:], x.dtype, self.axes):
-            return layer_norm_lines.gradients(dy, x, scale, mean, variance, self.epsilon)
+        if compiled := _compiled_form(x.shape[1:], scale.shape[1:], x.dtype, self.axes):
+            return compiled.gradients(dy, x, scale, mean, variance, self.epsilon)
         dy, x, scale, mean, variance = aligned(inputs)
         count, inverse = _count(x.shape[1:], self.axes), 1 / np.sqrt(variance + self.epsilon)
         whitened = _update(np.multiply, x - mean, inverse)
@@ -98,7 +99,7 @@ class NormalizeGrad(Op):
         return dx, *(d.reshape(len(d), *inputs[2].shape[1:]) for d in (dscale, dbias))
 
     def is_compiled(self, dy: TensorType, x: TensorType, scale: TensorType, *statistics: TensorType) -> bool:
-        return layer_norm_lines.apply_to(x.shape, scale.shape, x.dtype, self.axes)
+        return _compiled_form(x.shape, scale.shape, x.dtype, self.axes) is not None
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         return 13 * inputs[0].size
@@ -173,6 +174,10 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: fl
     wide = widened(x).reshape((x.shape[0], channels, math.prod(x.shape[2:])))
     mean_square = AveragePool(*Sliding(auto_pad="SAME_UPPER").over((channels,), (size,)))(wide * wide)
     return (wide * power(mean_square * alpha + bias, -beta)).reshape(x.shape).astype(x.dtype)
+
+
+def _compiled_form(x: Shape, scale: Shape, dtype: np.dtype, axes: Shape) -> ModuleType | None:
+    return next((form for form in (layer_norm_lines, batch_norm_lines) if form.apply_to(x, scale, dtype, axes)), None)
 
 
 def _channels(x: Value, **parameters: Value) -> int:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ipusim.kernels.summing import sum_of_squares, summed
+from ipusim.kernels.summing import short_lines, sum_along_lines, sum_of_squares, summed
 from ipusim.op import Op
 from ipusim.ops.elementwise import Equal, Exp, Sign, where, widened
 from ipusim.ops.picking import PickClass
@@ -41,6 +41,14 @@ class Reduce(Op, abstract=True):
 
 
 class ReduceMean(Reduce):
+    def run(self, x: np.ndarray) -> np.ndarray:
+        if length := short_lines(x.shape[1:], x.dtype, self.axes):
+            return sum_along_lines(x, length, is_mean=True).reshape(x.shape[: -len(self.axes)])
+        return super().run(x)
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return short_lines(x.shape, x.dtype, self.axes) > 0
+
     def combine(self, x: np.ndarray, axes: Shape) -> np.ndarray:
         return summed(x, axes) / _count(x.shape, axes)
 

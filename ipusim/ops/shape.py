@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
-from ipusim.kernels import suits_lines
-from ipusim.kernels.summing import sum_of_lines, summed
+from ipusim import kernels
+from ipusim.kernels import SHORTEST_LINE, suits_lines
+from ipusim.kernels.summing import short_lines, sum_along_lines, sum_of_lines, summed
 from ipusim.op import Composite, Op
 from ipusim.types import Shape, TensorType, broadcast_shape, check
 from ipusim.value import Value
@@ -70,7 +71,11 @@ class Transpose(Op):
         return x.with_shape(x.shape[axis] for axis in self.permutation)
 
     def run(self, x: np.ndarray) -> np.ndarray:
-        return x.transpose(0, *(axis + 1 for axis in self.permutation))
+        view = x.transpose(0, *(axis + 1 for axis in self.permutation))
+        return kernels.copied(view) if _suits_copying(x.shape[1:], x.dtype, self.permutation) else view
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return _suits_copying(x.shape, x.dtype, self.permutation)
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return self.write_back(dy, x)
@@ -88,7 +93,11 @@ class BroadcastTo(Op):
         return x.with_shape(self.shape)
 
     def run(self, x: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(with_rank(x, len(self.shape) + 1), (len(x), *self.shape))
+        view = np.broadcast_to(with_rank(x, len(self.shape) + 1), (len(x), *self.shape))
+        return kernels.copied(view) if self.shape and suits_lines(self.shape, x.dtype, self.shape[-1]) else view
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return bool(self.shape) and suits_lines(self.shape, x.dtype, self.shape[-1])
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return unbroadcast(dy, x)
@@ -103,13 +112,15 @@ class ReduceSum(Op):
         return x.with_shape(reduced_shape(x, self.axes))
 
     def run(self, x: np.ndarray) -> np.ndarray:
+        if length := short_lines(x.shape[1:], x.dtype, self.axes):
+            return sum_along_lines(x, length).reshape(x.shape[: -len(self.axes)])
         if not self._adds_up_lines(x.shape[1:], x.dtype):
             return summed(x, tuple(axis + 1 for axis in self.axes), dtype=x.dtype)
         kept = x.shape[1 + len(self.axes) :]
         return sum_of_lines(x.reshape(len(x), -1, math.prod(kept))).reshape(len(x), *kept)
 
     def is_compiled(self, x: TensorType) -> bool:
-        return self._adds_up_lines(x.shape, x.dtype)
+        return self._adds_up_lines(x.shape, x.dtype) or short_lines(x.shape, x.dtype, self.axes) > 0
 
     def _adds_up_lines(self, shape: Shape, dtype: np.dtype) -> bool:
         """As the gradient of a bias does."""
@@ -118,6 +129,14 @@ class ReduceSum(Op):
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return broadcast_to(keep_dims(dy, x, self.axes), x.shape)
+
+
+def _suits_copying(shape: Shape, dtype: np.dtype, permutation: Shape) -> bool:
+    """The kernel copies whole lines if the last axis stays in place, and otherwise turns squares."""
+    order = [axis for axis in permutation if shape[axis] > 1]
+    if order == sorted(order):
+        return False
+    return suits_lines(shape, dtype, shape[order[-1]] if order[-1] == max(order) else SHORTEST_LINE)
 
 
 def reduced_shape(x: TensorType, axes: Shape) -> Shape:

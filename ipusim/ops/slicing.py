@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
+from ipusim import kernels
+from ipusim.kernels import suits_lines
+from ipusim.kernels.contraction import copy
 from ipusim.op import Composite, Op, as_tuple
 from ipusim.ops.shape import with_rows
 from ipusim.types import Shape, TensorType, check, check_axis, check_same_dtype
@@ -29,7 +33,15 @@ class Slice(Op):
         return x.with_shape(map(len, ranges))
 
     def run(self, x: np.ndarray) -> np.ndarray:
-        return x[_key(self.spans)]
+        view = x[_key(self.spans)]
+        return kernels.copied(view) if self._copies(x.shape[1:], x.dtype) else view
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return self._copies(x.shape, x.dtype)
+
+    def _copies(self, shape: Shape, dtype: np.dtype) -> bool:
+        """A slice of the first axis alone may stay a view."""
+        return self.spans[1:] != whole_spans(shape[1:]) and _suits_copying(self.spans, dtype)
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return UpdateSlice(self.spans)(zeros_like(x), dy)
@@ -63,6 +75,24 @@ class UpdateSlice(Op):
         return self(dy, zeros_like(update)), Slice(self.spans)(dy)
 
 
+class Padded(Op, abstract=True):
+    """An `UpdateSlice` of a tensor that is filled with one number, which never has to exist. No file holds this op."""
+
+    spans: Spans
+    shape: Shape
+    value: float
+    exact = True
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        result, compiled = np.empty((len(x), *self.shape), x.dtype), _suits_copying(self.spans, x.dtype)
+        copy(result, self.value, compiled)
+        copy(result[_key(self.spans)], x, compiled)
+        return result
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return _suits_copying(self.spans, x.dtype)
+
+
 class Concat(Op):
     axis: int
     exact = True
@@ -78,7 +108,19 @@ class Concat(Op):
 
     def run(self, *xs: np.ndarray) -> np.ndarray:
         rows = max(map(len, xs))
-        return np.concatenate([with_rows(x, rows) for x in xs], self.axis + 1)
+        if not self._copies([x.shape[1:] for x in xs], xs[0].dtype):
+            return np.concatenate([with_rows(x, rows) for x in xs], self.axis + 1)
+        ends = list(itertools.accumulate(x.shape[self.axis + 1] for x in xs))
+        result = np.empty((rows, *xs[0].shape[1 : self.axis + 1], ends[-1], *xs[0].shape[self.axis + 2 :]), xs[0].dtype)
+        for part, x in zip(np.split(result, ends[:-1], self.axis + 1), xs):
+            kernels.assign(part, x)
+        return result
+
+    def is_compiled(self, *xs: TensorType) -> bool:
+        return self._copies([x.shape for x in xs], xs[0].dtype)
+
+    def _copies(self, shapes: list[Shape], dtype: np.dtype) -> bool:
+        return all(suits_lines(shape, dtype, math.prod(shape[self.axis :])) for shape in shapes)
 
     def grad(self, dy: Value, *xs_and_y: Value) -> list[Value]:
         return self.write_back(dy, *xs_and_y[:-1])
@@ -139,6 +181,11 @@ def trim(x: Value, axis: int, start: int, stop: int) -> Value:
     if (start, stop) == (0, x.shape[axis]):
         return x
     return Slice(tuple((start, stop, 1) if i == axis else (0, length, 1) for i, length in enumerate(x.shape)))(x)
+
+
+def _suits_copying(spans: Spans, dtype: np.dtype) -> bool:
+    shape = tuple(len(range(*span)) for span in spans)
+    return bool(spans) and spans[-1][2] == 1 and suits_lines(shape, dtype, shape[-1])
 
 
 def _key(spans: Spans) -> tuple[slice, ...]:

@@ -101,6 +101,11 @@ class SoftmaxGrad(AlongAxis):
 
 
 class LogSoftmax(AlongAxis):
+    @staticmethod
+    def formula(y: Any, x: Any) -> None:
+        shifted = x - x.max()
+        y.store(shifted - shifted.exp().sum().log())
+
     def compute(self, axis: int, x: np.ndarray) -> np.ndarray:
         shifted = x - _peak(x, axis)
         shifted -= np.log(summed(np.exp(shifted), (axis,), keepdims=True))
@@ -111,6 +116,10 @@ class LogSoftmax(AlongAxis):
 
 
 class LogSoftmaxGrad(AlongAxis):
+    @staticmethod
+    def formula(dx: Any, dy: Any, y: Any) -> None:
+        dx.store(dy - y.exp() * dy.sum())
+
     def compute(self, axis: int, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
         spread = np.exp(y) * summed(dy, (axis,), keepdims=True)
         return np.subtract(dy, spread, out=spread)

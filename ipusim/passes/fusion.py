@@ -11,11 +11,11 @@ import numpy as np
 from ipusim.formats import Overflow
 from ipusim.kernels import FEWEST_ELEMENTS, SHORTEST_LINE
 from ipusim.op import Op
-from ipusim.ops.elementwise import Elementwise, Ufunc
+from ipusim.ops.elementwise import Cast, Elementwise, Predicate, Ufunc
 from ipusim.passes.chains import CACHED_ELEMENTS, Chain, CompiledChain, Link
 from ipusim.passes.rewriting import use_counts
 from ipusim.program import Instruction, Region, Slot
-from ipusim.types import FLOAT32, Shape, carrier
+from ipusim.types import BOOL, FLOAT32, Shape, carrier
 
 _LONGEST_CHAIN = 64
 
@@ -36,16 +36,21 @@ def fuse_elementwise(region: Region, overflow: Overflow) -> Region:
                 and uses[x] == 1
                 and x.shape == result.shape
                 and len(members) + len(chains[x]) < _LONGEST_CHAIN
+                and (x.type.size < FEWEST_ELEMENTS or _has_formula(chains[x][-1]) == _has_formula(instruction))
             ):
                 members += chains.pop(x)
         chains[result] = [*members, instruction]
     # A small chain does not repay compiling, but it can use the kernel of a large one, as in an optimizer's step.
     kernels = {_kinds(members) for result, members in chains.items() if _is_large(result, members)}
+    numbers: dict[Slot, Instruction] = {}
     instructions = [
-        _chain(chains[instruction.outputs[0]], kernels, overflow) if _is_fusable(instruction) else instruction
+        _chain(chains[instruction.outputs[0]], kernels, overflow, numbers) if _is_fusable(instruction) else instruction
         for instruction in region.instructions
         if not _is_fusable(instruction) or instruction.outputs[0] in chains
     ]
+    if numbers:  # Each cast follows its input at once, so that it interrupts no run of compiled ops.
+        first = [numbers[x] for x in region.parameters if x in numbers]
+        instructions = first + [y for x in instructions for y in (x, *(numbers[z] for z in x.outputs if z in numbers))]
     return replace(region, instructions=tuple(instructions))
 
 
@@ -54,14 +59,17 @@ def _is_fusable(instruction: Instruction) -> bool:
 
 
 def _is_large(result: Slot, members: list[Instruction]) -> bool:
-    return result.type.size >= FEWEST_ELEMENTS and all(map(_has_formula, members))
+    return result.type.size >= FEWEST_ELEMENTS and result.dtype != BOOL and all(map(_has_formula, members))
 
 
 def _kinds(members: list[Instruction]) -> tuple[object, ...]:
     return tuple((type(member.op), member.outputs[0].dtype) for member in members)
 
 
-def _chain(members: list[Instruction], kernels: set[tuple[object, ...]], overflow: Overflow) -> Instruction:
+def _chain(
+    members: list[Instruction], kernels: set[tuple[object, ...]], overflow: Overflow, numbers: dict[Slot, Instruction]
+) -> Instruction:
+    """Kernels read only floats, so `numbers` gets a cast of each boolean input of a compiled chain."""
     last = members[-1]
     shape = last.outputs[0].shape
     compiled = _kinds(members) in kernels and all(map(_has_formula, members))
@@ -79,6 +87,9 @@ def _chain(members: list[Instruction], kernels: set[tuple[object, ...]], overflo
         fresh = (index[x] for x in member.inputs if x in made and _ufunc(made[x].op) and carrier(x.dtype) == dtype)
         rounds_to = result.dtype if dtype != result.dtype and not op.exact else None
         links.append(Link(op, tuple(index[x] for x in member.inputs), dtype, rounds_to, _ufunc(op), next(fresh, None)))
+    for x in (x for x in inputs if compiled and x.dtype == BOOL and x not in numbers):
+        numbers[x] = Instruction(Cast(FLOAT32), (x,), (Slot(x.type.with_dtype(FLOAT32)),), last.site)
+    inputs = tuple(numbers[x].outputs[0] if compiled and x in numbers else x for x in inputs)
     return replace(last, op=(CompiledChain if compiled else Chain)(tuple(links), shape, overflow), inputs=inputs)
 
 
@@ -87,7 +98,8 @@ def _has_formula(member: Instruction) -> bool:
     (result,) = member.outputs
     return (
         "formula" in vars(type(member.op))
-        and all(carrier(x.dtype) == FLOAT32 for x in (result, *member.inputs))
+        and all(carrier(x.dtype) in (FLOAT32, BOOL) for x in (result, *member.inputs))
+        and (result.dtype != BOOL or isinstance(member.op, Predicate))
         and all(_line_length(x.shape, result.shape) >= SHORTEST_LINE for x in member.inputs)
     )
 

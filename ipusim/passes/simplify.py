@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ipusim.op import Op
-from ipusim.ops.arithmetic import Square
+from ipusim.ops.arithmetic import ConstantPower, Square
 from ipusim.ops.collective import AllReduce
-from ipusim.ops.elementwise import Cast, Elementwise, Mul
+from ipusim.ops.creation import Full
+from ipusim.ops.elementwise import Add, Cast, Elementwise, Mul
+from ipusim.ops.gather import Scatter, ScatterSum
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.reduction import Reduce, ReduceSumSquare
 from ipusim.ops.shape import BroadcastTo, ReduceSum, Reshape, Transpose
+from ipusim.ops.slicing import Concat, Padded, Slice, UpdateSlice, whole_spans
 from ipusim.passes.rewriting import use_counts
 from ipusim.program import Instruction, Region, Slot
 from ipusim.site import Site
@@ -63,10 +64,29 @@ class _Rewriter:
                 return [self.transpose(inputs[0], op.permutation)]
             case MatMul():
                 return [self.matmul(op, *inputs, type=types[0])]
+            case ConstantPower(exponent=2):
+                return self.elementwise(Square(), inputs, types[0])
             case Cast() if inputs[0].dtype == op.dtype == types[0].dtype:
                 return inputs
+            case Add() if halves := self.halves(*inputs):
+                return [self.concat(*halves, types[0])]
             case Elementwise() if not op.effect:
                 return self.elementwise(op, inputs, types[0])
+            case Slice():
+                source, permutation = self.untransposed(inputs[0])
+                inverse = _inverse(permutation)
+                (part,) = self.add(Slice(_moved(op.spans, inverse)), [source], [_permuted(types[0], inverse)])
+                return [self.transpose(part, permutation) if source is not inputs[0] else part]
+            case UpdateSlice() if (filling := self.filling(inputs[0])) is not None:
+                source, permutation = self.untransposed(inputs[1])
+                inverse = _inverse(permutation)
+                padded = Padded(_moved(op.spans, inverse), _moved(types[0].shape, inverse), filling)
+                (whole,) = self.add(padded, [source], [_permuted(types[0], inverse)])
+                return [self.transpose(whole, permutation) if source is not inputs[1] else whole]
+            case Concat():
+                return [self.concat(op.axis, inputs, types[0])]
+            case Scatter(reduction="add") if str(self.filling(inputs[0])) in ("0", "0.0"):
+                return self.add(ScatterSum(shape=types[0].shape, **op.addressing), inputs[1:], types)
             case AllReduce():  # One transpose of the sum, rather than one on each replica.
                 source, permutation = self.untransposed(inputs[0])
                 return [self.transpose(self.add(op, [source], [source.type])[0], permutation)]
@@ -121,6 +141,36 @@ class _Rewriter:
                 inputs[index], flags[index] = source, not flags[index]
         return self.add(MatMul(*flags), inputs, [type])[0]
 
+    def concat(self, axis: int, inputs: list[Slot], type: TensorType) -> Slot:
+        sources, permutations = zip(*map(self.untransposed, inputs))
+        if len(set(permutations)) > 1 or sources[0] is inputs[0]:
+            return self.add(Concat(axis), inputs, [type])[0]
+        (whole,) = self.add(Concat(permutations[0][axis]), sources, [_permuted(type, _inverse(permutations[0]))])
+        return self.transpose(whole, permutations[0])
+
+    def filling(self, x: Slot) -> float | None:
+        """Return the number that fills `x`, if it is known."""
+        return producer.op.value if (producer := self.producers.get(x)) and isinstance(producer.op, Full) else None
+
+    def halves(self, *terms: Slot) -> tuple[int, list[Slot]] | None:
+        """If both terms are zeros but for a part each, and the parts make a whole, return the axis and the parts.
+
+        The gradients of two slices are such.
+        """
+        parts = []
+        for source, permutation in map(self.untransposed, terms):
+            maker = self.producers.get(source)
+            if not (maker and isinstance(maker.op, Padded) and maker.op.value == 0):
+                return None
+            parts.append((_moved(maker.op.spans, permutation), maker.inputs[0], permutation))
+        (first, *_), (second, *_) = parts = sorted(parts, key=lambda part: part[0])
+        whole = whole_spans(terms[0].shape)
+        for axis, (_, middle, _) in enumerate(first if terms[0].shape == terms[1].shape else ()):
+            cuts = [(*whole[:axis], span, *whole[axis + 1 :]) for span in ((0, middle, 1), (middle, whole[axis][1], 1))]
+            if [first, second] == cuts:
+                return axis, [self.transpose(x, permutation) for _, x, permutation in parts]
+        return None
+
     def squared(self, x: Slot) -> Slot | None:
         """Return the float32 slot whose square `x` is, if there is one."""
         producer = self.producers.get(x)
@@ -144,11 +194,16 @@ class _Rewriter:
 
 
 def _inverse(permutation: Shape) -> Shape:
-    return tuple(np.argsort(permutation).tolist())
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def _moved(per_axis: tuple[Any, ...], permutation: Shape) -> tuple[Any, ...]:
+    return tuple(per_axis[axis] for axis in permutation)
 
 
 def _permuted(type: TensorType, permutation: Shape) -> TensorType:
-    return type.with_shape(type.shape[axis] for axis in permutation)
+    shape = _moved(type.shape, permutation)
+    return type if shape == type.shape else type.with_shape(shape)
 
 
 def _swaps_last_two(permutation: Shape) -> bool:

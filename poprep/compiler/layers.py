@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ipusim.kernels import suits_lines
+from ipusim.ops.cells import Cells
 from ipusim.ops.recurrent import Recurrence
 from ipusim.ops.slicing import Concat, trim
 from ipusim.types import INT32
@@ -28,9 +30,21 @@ def unroll(
         extra = trim(inner_bias, 0, 2 * hidden, width)
         inner_bias = Concat(0)(trim(inner_bias, 0, 0, 2 * hidden), full((hidden,), dtype, 0))
     driven = products + (bias + inner_bias if inner_bias else bias)
-    states = op(driven, weights, extra, first, lengths or full((batch,), INT32, time))
+    if _is_usual(op) and not (lengths or peepholes) and suits_lines(driven.shape, dtype, hidden):
+        bias = extra if op.cell == "GRU" and inner_bias else full((hidden,), dtype, 0)
+        states, _ = Cells(op.cell, op.reverse).apply(driven, weights, bias, first)
+    else:
+        states = op(driven, weights, extra, first, lengths or full((batch,), INT32, time))
     last = 0 if op.reverse else time - 1
     return trim(states, 1, 0, 1).reshape((time, batch, hidden)), trim(states, 0, last, last + 1).reshape(first.shape)
+
+
+def _is_usual(op: Recurrence) -> bool:
+    names = [name for name, *_ in op.activations]
+    is_lstm = op.cell == "LSTM" and names == ["Sigmoid", "Tanh", "Tanh"] and not op.input_forget
+    return op.clip is None and (
+        is_lstm or (op.cell == "GRU" and names == ["Sigmoid", "Tanh"] and op.linear_before_reset)
+    )
 
 
 def unbiased(variance: Value, x: Value) -> Value:

@@ -20,6 +20,7 @@ from ipusim.ops.transfer import HostLoad, HostStore, RemoteLoad, RemoteStore, St
 from ipusim.passes.deferral import deferred_slots
 from ipusim.passes.prune import prune
 from ipusim.passes.rewriting import everywhere
+from ipusim.passes.strips import score_slots
 from ipusim.program import Branch, Instruction, Program, Region, Repeat, Slot
 from ipusim.site import Site
 from ipusim.state import Variable
@@ -81,6 +82,7 @@ class Outline:
                 point.has_values = budget >= 0
         # The engine never holds these for all replicas at once, so a look would cost far more than the run.
         lazy = deferred_slots([self.region], Elementwise)
+        lazy.update(*map(score_slots, [self.region, *(inner for x in self.region.walk() for inner in x.regions)]))
         for slot, number in self.number_of.items():
             point = self.points[number]
             is_weight_copy = slot not in self._from_data and point.nbytes >= _LARGE_COPY_BYTES and point.op != VARIABLE

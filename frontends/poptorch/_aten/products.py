@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from typing import cast
 
-import numpy as np
-
 from ipusim.graph import Tensor
-from ipusim.ops.elementwise import where
-from ipusim.ops.logic import And, Not
+from ipusim.ops.grouped_products import GroupedMatMul
 from ipusim.ops.matmul import MatMul, matmul
-from ipusim.ops.padding import pad
 from ipusim.ops.shape import Transpose, reduce_sum
-from ipusim.types import INT32
-from ipusim.value import Value, constant
+from ipusim.value import Value
 from poptorch._aten.registry import Call, converts
 
 
@@ -37,8 +32,8 @@ def _product_and_sum(c: Call, x: Value, a: Value, b: Value, beta: float = 1, alp
 
 
 def grouped_matmul(x: Value, matrices: Value, ends: Value) -> Value:
-    """Multiply each run of rows by its own matrix. Shapes are fixed, so every matrix meets every row, most as zeros."""
-    rows = constant(np.arange(x.shape[0], dtype=INT32).reshape(1, -1, 1))
-    ends = ends.astype(INT32).reshape((*ends.shape, 1, 1))
-    own = And()(Not()(rows < pad(ends, [(1, -1), (0, 0), (0, 0)])), rows < ends)
-    return reduce_sum(matmul(where(own, x.reshape((1, *x.shape)), 0), matrices.astype(x.dtype)), (0,))
+    """Multiply each run of rows by its own matrix. Like a linear layer's weight, the matrices may arrive transposed."""
+    source = cast(Tensor, matrices).producer
+    is_transposed = bool(source and source.op == Transpose((0, 2, 1)))
+    stored = source.inputs[0] if source and is_transposed else matrices
+    return GroupedMatMul(is_transposed)(x, stored.astype(x.dtype), ends)

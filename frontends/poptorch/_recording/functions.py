@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from ipusim.ops.logic import GreaterOrEqual
 from ipusim.ops.ranges import in_range
 from poptorch._aten import counting, extensions, losses, products, recurrent
 from poptorch._recording.recorder import Recorder
@@ -36,6 +37,7 @@ _NEED_INT64 = _LOSSES | {"one_hot", "take", "take_along_dim", "embedding_bag"}
 _BOOKKEEPING = ("torch._C", "torch._C._functorch")
 """The modules of the functions that switch grad mode and the like, which must work while an error unwinds."""
 _MAY_FUSE = {"multi_head_attention_forward", "scaled_dot_product_attention", "lstm"}
+_LARGEST_STORED_MASK = 1 << 22
 IPU, _CPU = torch.device("ipu", 0), torch.device("cpu")
 _REPLACEMENTS: dict[Any, Replacement] = {}
 
@@ -234,9 +236,7 @@ def _attention(
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
     if is_causal:
-        if (shape := scores.shape[-2:]) not in recorder.causal_masks:
-            recorder.causal_masks[shape] = torch.ones(shape, dtype=torch.bool).tril()
-        causal = recorder.causal_masks[shape]
+        causal = _causal_mask(recorder, scores.shape[-2:])
         scores = torch.where(causal, scores, -math.inf)
     attends = None
     if attn_mask is not None:
@@ -250,6 +250,16 @@ def _attention(
             scores = scores + (attn_mask if attends is None else torch.where(attends, attn_mask, 0)).to(scores.dtype)
     result = _dropout(recorder, functional.dropout, scores.softmax(-1), dropout_p) @ value
     return result if attends is None else torch.where(attends, result, 0)
+
+
+def _causal_mask(recorder: Recorder, shape: torch.Size) -> Tensor:
+    """A long one is computed from the positions, so that it never has to be whole."""
+    if shape.numel() > _LARGEST_STORED_MASK:
+        queries, keys = (torch.arange(length, dtype=torch.float32) for length in shape)
+        return recorder.emit("CausalMask", GreaterOrEqual(), queries[:, None], keys)
+    if shape not in recorder.causal_masks:
+        recorder.causal_masks[shape] = torch.ones(shape, dtype=torch.bool).tril()
+    return recorder.causal_masks[shape]
 
 
 @_replaces(functional.gaussian_nll_loss)

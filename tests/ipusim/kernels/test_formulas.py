@@ -1,12 +1,15 @@
 import inspect
+import itertools
 
 import numpy as np
 import pytest
 from scipy.special import expit
 
+from ipusim.kernels import copied
 from ipusim.kernels.formulas import Lanes, assign, evaluate, for_each_line
 from ipusim.op import OPS
-from ipusim.ops.elementwise import Cast, Elementwise
+from ipusim.ops.arithmetic import Clip
+from ipusim.ops.elementwise import Cast, Elementwise, Masked, Where
 from ipusim.types import FLOAT32
 from tests.running import assert_same_bits
 
@@ -26,12 +29,25 @@ def test_an_element_has_the_same_bits_in_a_vector_and_in_the_remainder(rng):
 
 @pytest.mark.parametrize("kind", WITH_FORMULA, ids=lambda kind: kind.__name__)
 def test_a_formula_has_the_bits_of_its_op(kind, rng):
-    op = kind(FLOAT32) if kind is Cast else kind()
+    op = {Cast: Cast(FLOAT32), Clip: Clip(0.0, 1.0)}.get(kind) or kind()
     x = np.concatenate([SPECIAL, rng.standard_normal(90, np.float32)])
-    inputs = [x[:, None], x[None]] if len(inspect.signature(kind.formula).parameters) == 2 else [x]
-    inputs = [np.ascontiguousarray(array) for array in np.broadcast_arrays(*inputs)]
+    inputs = np.broadcast_arrays(*[x[:, None], x[None], x[::-1]][: len(inspect.signature(op.formula).parameters)])
+    inputs = [inputs[0] > 0, *inputs[1:]] if kind in (Where, Masked) else inputs
     with np.errstate(all="ignore"):
-        assert_same_bits(evaluate(kind.formula, *inputs), op.compute(*inputs))
+        expected = op.compute(*map(np.ascontiguousarray, inputs)).astype(np.float32)
+        assert_same_bits(evaluate(op.formula, *(np.ascontiguousarray(x, np.float32) for x in inputs)), expected)
+
+
+def test_tanh_keeps_its_relative_precision():
+    x = np.float32([0, np.inf, np.nan, *np.geomspace(1e-30, 200, 100_001)]) * np.float32([[1], [-1]])
+    np.testing.assert_allclose(evaluate(Lanes.tanh, x), np.tanh(x.astype(np.float64)), rtol=6e-7)
+
+
+@pytest.mark.parametrize("shape", [(1, 70, 9), (3, 5, 67, 2), (2, 130, 1, 17, 33), (1, 600, 500)])
+def test_a_copy_follows_any_order_of_axes(shape, rng):
+    x = rng.standard_normal(shape, np.float32)
+    for order in itertools.permutations(range(1, x.ndim)):
+        assert_same_bits(copied(x.transpose(0, *order)), x.transpose(0, *order))
 
 
 @pytest.mark.parametrize("threads", "13")

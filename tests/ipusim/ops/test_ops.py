@@ -7,6 +7,7 @@ import pytest
 
 from ipusim.lowering import lower
 from ipusim.op import OPS, Op, as_tuple, current_emitter
+from ipusim.ops.cells import Cells, CellsGrad
 from ipusim.ops.collective import Collective
 from ipusim.ops.transfer import RemoteOp, StreamOp
 from ipusim.types import BFLOAT16, is_float
@@ -105,6 +106,7 @@ def test_every_op_with_a_kernel_has_a_row():
     # The engine runs these itself, and has tests for them. Ops with effects have tests of their own too.
     computing = [op for op in ours if not issubclass(op, Collective | RemoteOp | StreamOp) and op.effect is None]
     with_kernel = {op for op in computing if op.run is not Op.run or op.run_row is not Op.run_row}
+    covered |= {Cells, CellsGrad}  # They take no float64, so test_compiled_ops.py holds them against Recurrence.
     assert sorted(op.__name__ for op in with_kernel - covered) == []
 
 
