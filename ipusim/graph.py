@@ -221,6 +221,8 @@ class Graph:
 
     def schedule(self) -> list[Node]:
         """Order the nodes topologically, with ties in creation order."""
+        if self._is_in_order():
+            return list(self.nodes)
         waiting: dict[Node, int] = {}
         followers: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
@@ -241,6 +243,18 @@ class Graph:
                 f"Graph '{self.name}' has a cycle, so these ops cannot be scheduled: {first_few(stuck, 8, '; '.join)}."
             )
         return order
+
+    def _is_in_order(self) -> bool:
+        """Tell whether the nodes are listed by serial number, each after all that it waits for. Most are."""
+        last = -1
+        for node in self.nodes:
+            if node.serial <= last or any(other.serial >= node.serial for other in node.after):
+                return False
+            last = node.serial
+            for x in node.inputs:
+                if x.producer and x.producer.serial >= last and x.graph is self:
+                    return False
+        return True
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r})"
@@ -272,6 +286,13 @@ class Ir:
             self._suffixes[name] = self._suffixes.get(name, -1) + 1
             candidate = f"{name}__t{self._suffixes[name]}"
         return candidate
+
+    def dismantle(self) -> None:
+        """Free the graphs now. Their nodes and tensors refer to each other, so they would wait for Python's collector."""
+        for graph in self.graphs.values():
+            for item in (*graph.nodes, *graph.tensors.values(), graph):
+                vars(item).clear()
+        vars(self).clear()
 
     def variables(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors.values() if tensor.variable]

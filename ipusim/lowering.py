@@ -144,11 +144,12 @@ class _Scope:
         self.instructions.append(Instruction(op, tuple(inputs), outputs, self.site))
         return outputs
 
-    def emit(self, op: Op, inputs: Sequence[Slot]) -> tuple[Slot, ...]:
+    def emit(self, op: Op, inputs: Sequence[Slot], types: Sequence[TensorType] = ()) -> tuple[Slot, ...]:
+        """`types` are those of the results, if they are known."""
         if isinstance(op, Composite):
             with emitting(self):
                 return as_tuple(op.expand(*inputs))
-        types = op.output_types([x.type for x in inputs])
+        types = types or op.output_types([x.type for x in inputs])
         if isinstance(op, StreamOp):
             cursor = self.lowering.cursor(op.stream)
             *outputs, advanced = self.append(op, [*inputs, self.read(cursor)], [*types, CURSOR])
@@ -260,8 +261,9 @@ class _Lowering:
         return Entry(region, tuple(cell.name for cell in scope.captured), tuple(cell.name for cell in written))
 
     def _place(self, tensor: Tensor, scope: _Scope, frame: _Frame) -> _Place:
-        if tensor in frame:
-            return frame[tensor]
+        for known in frame.maps:  # A ChainMap's own lookup raises an exception for each map that lacks the key.
+            if place := known.get(tensor):
+                return place
         if tensor.data is None:
             raise popart_exception(
                 f"Tensor '{tensor.id}' of graph '{tensor.graph.name}' is used where it has no value. "
@@ -288,7 +290,9 @@ class _Lowering:
         elif isinstance(op, If):
             results = self._branch(op, places, scope, frame)
         else:
-            results = list(scope.emit(op, [scope.read(place) for place in places]))
+            inputs = [scope.read(place) for place in places]
+            is_as_built = node.writes is None and all(x.type is y.type for x, y in zip(inputs, node.inputs))
+            results = list(scope.emit(op, inputs, [y.type for y in outputs] if is_as_built else ()))
         for index, (tensor, value) in enumerate(zip(outputs, results, strict=True)):
             if tensor in self.state:
                 scope.write(self.state[tensor], value)
@@ -375,11 +379,12 @@ def _crosses_entries(tensor: Tensor) -> bool:
 
 def _inherit(site: Site, caller: Site, is_called: bool) -> Site:
     """An op of a subgraph runs where its call does, unless it says otherwise."""
-    taken: dict[str, Any] = {
-        field: getattr(caller, field)
-        for field, unset in _INHERITED.items()
-        if getattr(site, field) == unset != getattr(caller, field)
-    }
+    taken = {field: value for field, value in _set_fields(caller) if getattr(site, field) == _INHERITED[field]}
     if is_called and site.module and caller.module:
         taken["module"] = f"{caller.module}/{site.module}"
-    return replace(site, **taken) if taken else site
+    return site.changed(**taken) if taken else site
+
+
+def _set_fields(site: Site) -> list[tuple[str, Any]]:
+    fields = vars(site)
+    return [(field, fields[field]) for field, unset in _INHERITED.items() if fields[field] != unset]

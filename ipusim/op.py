@@ -33,6 +33,8 @@ class Op:
     """`run_in_place` touches only part of that input, so the engine takes care to avoid copying the rest."""
     effect: ClassVar[str | None] = None
     """What the op touches outside its outputs. Ops with the same effect keep their order and are never pruned."""
+    regions: ClassVar[tuple[Any, ...]] = ()
+    """The parts of a Program that the op runs, as a loop does its body."""
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         # Making a dataclass takes a millisecond of every rank's start, and most ops add nothing to their base's.
@@ -133,4 +135,4 @@ class _TypeTracer:
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
     """Rules with one output return it bare; this gives every rule's result one form."""
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
+    return tuple(result) if isinstance(result, (tuple, list)) else (result,)

@@ -42,7 +42,7 @@ class Instruction:
 
     @property
     def regions(self) -> tuple[Region, ...]:
-        return tuple(value for value in vars(self.op).values() if isinstance(value, Region))
+        return self.op.regions
 
     def walk(self) -> Iterator[Instruction]:
         """This instruction and all those nested in it."""
@@ -64,7 +64,9 @@ class Region:
 
     def walk(self) -> Iterator[Instruction]:
         for instruction in self.instructions:
-            yield from instruction.walk()
+            yield instruction
+            for region in instruction.op.regions:
+                yield from region.walk()
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,17 @@ class Repeat(Op):
     count: int
     conditional: bool = False
 
+    @property
+    def regions(self) -> tuple[Region]:  # type: ignore[override]
+        return (self.body,)
+
 
 class Branch(Op):
     """Run one of two regions on the inputs after the first, which is each replica's condition."""
 
     then: Region
     otherwise: Region
+
+    @property
+    def regions(self) -> tuple[Region, Region]:  # type: ignore[override]
+        return self.then, self.otherwise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from types import FrameType
 from typing import Literal
@@ -54,11 +54,21 @@ class Site:
     calls: tuple[str, ...] = ()
     """The `file:line` of each call that led to `source`, innermost first."""
 
+    def changed(self, **fields: object) -> Site:
+        """Like `dataclasses.replace`, which is ten times as slow. Every op of a model needs this several times."""
+        if fields.items() <= vars(self).items():
+            return self
+        site = object.__new__(Site)
+        vars(site).update(vars(self), **fields)
+        return site
+
     def called_from(self, caller: Site) -> Site:
         """Return the site of this op of a subgraph, as it runs for one call of that graph."""
+        if not (caller.source or caller.calls):
+            return self
         lines = dict.fromkeys((*self.calls, caller.source, *caller.calls))
         calls = tuple(line for line in lines if line and line != self.source)
-        return self if calls == self.calls else replace(self, calls=calls)
+        return self.changed(calls=calls)
 
     def describe(self, op_name: str) -> str:
         """Name an op at this site for a message, as in "MatMul 'logits' at model.py:12, called from train.py:40"."""

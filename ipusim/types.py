@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import ml_dtypes
@@ -65,10 +66,9 @@ class TensorType:
     meta_shape: Shape
 
     def __init__(self, shape: Iterable[int], dtype: DTypeLike, meta_shape: Iterable[int] = ()) -> None:
-        object.__setattr__(self, "shape", tuple(map(int, shape)))
-        object.__setattr__(self, "dtype", np.dtype(dtype))
-        object.__setattr__(self, "meta_shape", tuple(map(int, meta_shape)))
-        if any(length < 0 for length in self.shape):
+        shape = tuple(map(int, shape))
+        vars(self).update(shape=shape, dtype=np.dtype(dtype), meta_shape=tuple(map(int, meta_shape)))
+        if shape and min(shape) < 0:
             raise popart_exception(f"The shape {list(self.shape)} has a negative length.")
 
     @property
@@ -100,7 +100,7 @@ class TensorType:
 
 def is_float(dtype: np.dtype) -> bool:
     """Tell whether arithmetic and gradients are defined on `dtype`. float8 is a storage format, so it is not."""
-    return dtype in HALVES or (dtype.kind == "f" and dtype not in FORMATS)  # NumPy's kind for bfloat16 is "V".
+    return (dtype.kind == "f" and dtype not in FORMATS) or dtype in HALVES  # NumPy's kind for bfloat16 is "V".
 
 
 def check(condition: object, message: str) -> None:
@@ -114,7 +114,8 @@ def check_axis(axis: int, x: TensorType) -> None:
 
 
 def check_float(x: TensorType) -> None:
-    check(is_float(x.dtype), f"Expected a floating-point tensor, but got {x.dtype.name}. Cast it first.")
+    if not is_float(x.dtype):
+        raise popart_exception(f"Expected a floating-point tensor, but got {x.dtype.name}. Cast it first.")
 
 
 def check_same_dtype(*types: TensorType) -> None:
@@ -123,6 +124,7 @@ def check_same_dtype(*types: TensorType) -> None:
         raise popart_exception(f"Incompatible types {names}. Cast the inputs to one type.")
 
 
+@lru_cache(maxsize=4096)
 def broadcast_shape(*shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
+    in_kernel_invocation_manager,
 )
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -70,6 +71,13 @@ def fake_tensor(
     if strides is None:
         return FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta"), _CPU)
     return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), _CPU)
+
+
+def fake_view(base: FakeTensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    """Return a fake tensor in the memory of `base`, without asking its mode."""
+    with in_kernel_invocation_manager(base.fake_mode):
+        view = torch.as_strided(base, shape, strides, offset)
+    return FakeTensor(base.fake_mode, view, _CPU)
 
 
 def without_overrides() -> Any:

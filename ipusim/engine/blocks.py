@@ -18,6 +18,7 @@ from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.segments import Stage, Stager
 from ipusim.engine.sequence import Step, Values, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
+from ipusim.garbage import collector_paused
 from ipusim.pool import check_cancelled, map_shares, thread_count
 from ipusim.program import Slot
 from ipusim.types import carrier
@@ -46,6 +47,7 @@ class BlockPlan:
     """Values of the blocks that are needed whole."""
 
 
+@collector_paused()
 def plan_blocks(stage: Stage, values: Values, team: Team, runtime: Runtime, stager: Stager) -> BlockPlan | None:
     """Return None if the whole team is best run as one block."""
     sharing = {slot: values[slot].sharing for slot in stage.inputs}

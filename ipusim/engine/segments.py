@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,8 +79,9 @@ class Stager:
         parameters = set(region.parameters)
         last_use_of: dict[str | None, int] = {}
 
-        @cache
         def blocking(instruction: Instruction) -> list[Op]:
+            if not (instruction.op.effect or instruction.op.regions):
+                return []
             return [inner.op for inner in instruction.walk() if self._needs_everyone(inner.op)]
 
         def defers(instruction: Instruction) -> bool:

@@ -12,7 +12,7 @@ from ipusim.op import Op
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.shape import reduce_sum
 from ipusim.ops.slicing import Concat, trim
-from ipusim.types import FLOAT32, TensorType, check, check_same_dtype
+from ipusim.types import FLOAT32, Shape, TensorType, check, check_same_dtype
 from ipusim.value import Value, zeros_like
 
 _KEPT = 4  # The vectors that a step keeps for the backward pass.
@@ -20,11 +20,17 @@ _KEPT = 4  # The vectors that a step keeps for the backward pass.
 
 class _Stepping(Op, abstract=True):
     cell: str
-    """LSTM, or GRU with `linear_before_reset`, in ONNX's order of gates."""
+    """LSTM, or GRU with `linear_before_reset`."""
+    order: Shape
+    """For each gate in ONNX's order, its place in the weights. A GRU's new state comes last."""
     reverse: bool = False
 
     def is_compiled(self, *inputs: TensorType) -> bool:
         return True
+
+    def _gates(self, x: np.ndarray) -> list[np.ndarray]:
+        parts = _cut(x, x.shape[-1] // len(self.order))
+        return [parts[place] for place in self.order]
 
     def _times(self, count: int) -> range:
         return range(count)[:: -1 if self.reverse else 1]
@@ -52,7 +58,7 @@ class Cells(_Stepping):
         multiply, formula = kernels.multiplier(weights), _lstm if self.cell == "LSTM" else _gru
         for t in self._times(time):
             multiply(state[:, 0], recalled)
-            given = [*_cut(x[:, t], hidden), *_cut(recalled, hidden), state[:, -1], bias[:, None]]
+            given = [*self._gates(x[:, t]), *self._gates(recalled), state[:, -1], bias[:, None]]
             state = states[:, t]
             kernels.for_each_line(formula, [*state.swapaxes(0, 1), *_cut(gates[:, t], hidden)], given)
         return [states, gates]
@@ -60,7 +66,7 @@ class Cells(_Stepping):
     def grad(self, dys: tuple[Value | None, ...], *saved: Value) -> tuple[Value | None, ...]:
         _, weights, _, initial, states, gates = saved
         (time, _, batch, hidden), width = states.shape, weights.shape[1]
-        dx, *recalled, dinitial = CellsGrad(self.cell, self.reverse).apply(
+        dx, *recalled, dinitial = CellsGrad(self.cell, self.order, self.reverse).apply(
             dys[0] or zeros_like(states), weights, initial, states, gates
         )
         drecalled, first, outputs = (
@@ -95,7 +101,7 @@ class CellsGrad(_Stepping):
         multiply, times = kernels.multiplier(weights.mT), self._times(time)
         for t in reversed(times):
             before = initial if t == times[0] else states[:, t - times.step]
-            outputs = [*(part for x in results for part in _cut(x[:, t], hidden)), passed[:, 1]]
+            outputs = [*(part for x in results for part in self._gates(x[:, t])), passed[:, 1]]
             given = [passed[:, 0], *dstates[:, t].swapaxes(0, 1), *_cut(gates[:, t], hidden), before[:, -1]]
             kernels.for_each_line(
                 _lstm_back if is_lstm else _gru_back, outputs, [*given, *[states[:, t, -1]] * is_lstm]

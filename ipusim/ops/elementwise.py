@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ipusim.errors import popart_exception
 from ipusim.op import Op
 from ipusim.ops.shape import unbroadcast, with_rank
 from ipusim.types import BOOL, FLOAT32, HALVES, TensorType, broadcast_shape, carrier, check, check_same_dtype, is_float
@@ -44,12 +45,15 @@ class Elementwise(Op, abstract=True):
     def result_dtype(self, *inputs: TensorType) -> np.dtype:
         check_same_dtype(*inputs)
         dtype = inputs[0].dtype
-        check(_OPERANDS[self.operands](dtype), f"Expected {self.operands} inputs, not {dtype.name}. Cast them first.")
+        if not _OPERANDS[self.operands](dtype):
+            raise popart_exception(f"Expected {self.operands} inputs, not {dtype.name}. Cast them first.")
         return dtype
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        dtype, shape = self.result_dtype(*inputs), broadcast_shape(*(x.shape for x in inputs))
-        return TensorType(shape, dtype, next((x.meta_shape for x in inputs if x.meta_shape and x.shape == shape), ()))
+        dtype, shape = self.result_dtype(*inputs), broadcast_shape(*[x.shape for x in inputs])
+        alike = [x for x in inputs if x.shape == shape]
+        like = next((x for x in alike if x.meta_shape), alike[0]) if alike else TensorType(shape, dtype)
+        return like if like.dtype == dtype else like.with_dtype(dtype)
 
     def run(self, *inputs: np.ndarray) -> np.ndarray:
         return self.compute(*aligned(inputs))

@@ -26,10 +26,13 @@ def _hoist(loop: Instruction, op: Repeat) -> list[Instruction]:
     body, carried = op.body, len(op.body.results)
     outside = dict(zip(body.parameters[carried:], loop.inputs[carried:]))
     hoisted, kept = [], []
+    targets = {x.inputs[x.op.overwrites or 0] for x in body.instructions if x.op.writes_part}
     for instruction in body.instructions:
         # A result that outgrows its inputs is cheaper to make again than to keep for every replica.
         grows = sum(y.type.size for y in instruction.outputs) > sum(x.type.size for x in instruction.inputs)
-        movable = not (instruction.op.effect or instruction.regions or (grows and instruction.inputs))
+        # So are zeros that the loop writes into, which would otherwise be copied.
+        is_cheap = grows and (instruction.inputs or not targets.isdisjoint(instruction.outputs))
+        movable = not (instruction.op.effect or instruction.regions or is_cheap)
         if movable and all(x in outside for x in instruction.inputs):
             outputs = tuple(Slot(y.type, y.name) for y in instruction.outputs)
             hoisted.append(replace(instruction, inputs=tuple(outside[x] for x in instruction.inputs), outputs=outputs))

@@ -18,9 +18,9 @@ def everywhere(rewrite: Pass, region: Region) -> Region:
     def visit(instruction: Instruction) -> Instruction:
         op: Any = instruction.op
         nested = {name: everywhere(rewrite, value) for name, value in vars(op).items() if isinstance(value, Region)}
-        return replace(instruction, op=replace(op, **nested)) if nested else instruction
+        return replace(instruction, op=replace(op, **nested))
 
-    return rewrite(replace(region, instructions=tuple(map(visit, region.instructions))))
+    return rewrite(replace(region, instructions=tuple([visit(x) if x.op.regions else x for x in region.instructions])))
 
 
 def use_counts(region: Region) -> Counter[Slot]:

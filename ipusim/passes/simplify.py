@@ -102,7 +102,12 @@ class _Rewriter:
     def add(self, op: Op, inputs: Sequence[Slot], types: Sequence[TensorType]) -> tuple[Slot, ...]:
         instruction = Instruction(op, tuple(inputs), tuple(map(Slot, types)), self.site)
         if not (op.effect or instruction.regions):
-            key = type(op), repr(op), instruction.inputs, tuple(types)  # The text tells 0.0 from -0.0.
+            key = (
+                type(op),
+                repr(op) if vars(op) else "",
+                instruction.inputs,
+                tuple(types),
+            )  # The text tells 0.0 from -0.0.
             if key in self.known:
                 return self.known[key]
             self.known[key] = instruction.outputs

@@ -58,7 +58,7 @@ def backpropagate(
             continue
         for y, dy in zip(node.outputs, dys):
             _name_gradient(y, dy)
-        with target.building(replace(node.site, part="backward", recompute=False)):
+        with target.building(node.site.changed(part="backward", recompute=False)):
             for x, dx in zip(node.inputs, _input_gradients(node, dys, target, derivatives, forward_value)):
                 if dx is None or x not in active:
                     continue

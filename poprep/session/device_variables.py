@@ -102,6 +102,11 @@ class DeviceVariables:
     def read_into(self, name: str, target: np.ndarray, per_replica: bool = False) -> None:
         """Fill a C-ordered array with each group's whole value, as its first members have it, or each replica's."""
         variable, grouping = self.variables[name], self.variables[name].grouping
+        if grouping.count == 1 and not (per_replica or variable.sharded) and self.is_local(name):  # The usual case.
+            target.reshape(-1)[...] = from_carrier(
+                self.engine.read(name).stored_rows(slice(1)).reshape(-1), target.dtype
+            )
+            return
         if per_replica:
             runs = grouping.split(variable.shards)
             holders = runs.members[runs.group_of]

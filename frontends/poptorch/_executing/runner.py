@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ipusim.garbage import collector_paused
 from poprep.compiler.groups import GroupRule
 from poprep.compiler.optimizers.base import Optimizer
 from poprep.job.agreement import exchange
@@ -241,6 +242,7 @@ class Runner:
         self.state.forget_device()
         self.compiled.detach()
 
+    @collector_paused()
     def _compile(self, arguments: Arguments, learns: bool) -> tuple[Invocation, Variant]:
         with self.compiling():
             call, rules, recording = self.record(arguments, learns)

@@ -81,9 +81,9 @@ class TorchSource(Source):
         return _zeros(variable)
 
     def release(self) -> None:
-        """Let go of the recording and of the model's memory, which it views. Only the collector would free a Graph."""
-        for variable in self.recording.model.ir.variables() if self.recording else ():
-            variable.data = None
+        """Let go of the recording and of the model's memory, which it views."""
+        if self.recording:
+            self.recording.model.ir.dismantle()
         self.recording = self.saved = None
 
 

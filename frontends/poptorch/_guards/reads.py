@@ -74,14 +74,28 @@ class Guard:
     """Those in the value that were compiled in as constants."""
     registers: list[Any] = field(default_factory=list)
     """In a module's table of hooks, the code of those that `forward` adds. Earlier calls' copies do not count."""
+    _is_plain: bool = False
+    _held: list[int] | None = None
+    _items: Any = None
+    """Keeps the objects alive whose ids are `_held`."""
 
     def holds(self, names: Names) -> bool:
         value = self.place.get()
         if self.registers:
             return value is self.value and _other_hooks(value, self.registers) == self.expected
-        if value is self.value and (value is MISSING or isinstance(value, PLAIN)):
+        if value is self.value and (self._is_plain or (self._held is not None and self._held == _ids_in(value))):
             return True
-        return bool(fingerprint(value, names, identity_of_container) == self.expected)
+        if is_same := bool(fingerprint(value, names, identity_of_container) == self.expected):
+            self._remember(value, names)
+        return is_same
+
+    def _remember(self, value: Any, names: Names) -> None:
+        """A module has many tables. If one holds nothing that can change in place, its items' ids tell all next time."""
+        if value is self.value:
+            self._is_plain = value is MISSING or isinstance(value, PLAIN)
+            items = [*value, *value.values()] if type(value) in (dict, OrderedDict) else None
+            if items is not None and all(isinstance(x, (*PLAIN, torch.nn.Module)) or id(x) in names for x in items):
+                self._held, self._items = _ids_in(value), items
 
     def differs_in_values(self, names: Names) -> bool:
         """Tell whether the place holds other numbers in tensors of the same shapes and types."""
@@ -258,6 +272,10 @@ class Reads:
         for tensor, data, version in self._constants.values():
             if tensor._version != version:
                 tensor.detach().copy_(data)
+
+
+def _ids_in(table: dict[Any, Any]) -> list[int]:
+    return [*map(id, table), *map(id, table.values())] if table else []
 
 
 def _allow_own_hooks(guard: Guard, before: dict[int, Any]) -> None:

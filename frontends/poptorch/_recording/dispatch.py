@@ -23,13 +23,12 @@ from poptorch._aten import Call, Unsupported, complex_numbers, converter_for, de
 from poptorch._recording.drift import rows_of_all_copies
 from poptorch._recording.memory import Alias
 from poptorch._recording.recorder import Recorder
+from poptorch._recording.shapes import Shapes
 from poptorch._tensors import is_supported, type_of
 from poptorch._torch_internals import (
     DispatchMode,
     DynamicOutputShapeException,
-    FakeTensor,
     UnsupportedOperatorException,
-    fake_tensor,
     is_composite,
     returns_view,
     without_overrides,
@@ -63,6 +62,7 @@ class Dispatcher(DispatchMode):
         super().__init__()
         self.recorder = recorder
         self._decomposing: list[Any] = []
+        self._shapes = Shapes(recorder.fake_mode)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
@@ -138,9 +138,7 @@ class Dispatcher(DispatchMode):
             return op(*map_flat(args, recorder.known), **kwargs)
         start = next(recorder.ir.serials)
         try:
-            with recorder.fake_mode:
-                twins = map_flat((args, kwargs), self._twin)
-                result = op(*twins[0], **twins[1])
+            result = self._shapes.result(op, args, kwargs, targets)
         except DynamicOutputShapeException:
             self._note_unsupported(op, "whose shape depends on the data,")
             raise
@@ -208,7 +206,7 @@ class Dispatcher(DispatchMode):
     def _view(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Views cost nothing until they are read, so only the way to compute them is noted."""
         recorder, name = self.recorder, op.overloadpacket.__name__
-        parent, result = recorder.alias(args[0]), op(*args, **kwargs)
+        parent, result = recorder.alias(args[0]), self._shapes.view(op, args, kwargs)
         outputs, memory, converter = list(flat_tensors(result)), parent.memory, converter_for(op)
         if any(y.dtype != args[0].dtype for y in outputs):
             if memory.value is None:
@@ -251,9 +249,6 @@ class Dispatcher(DispatchMode):
         new.tensor = op(*args, **kwargs)
         return self.recorder.add(new).tensor
 
-    def _twin(self, x: torch.Tensor) -> torch.Tensor:
-        return x if isinstance(x, FakeTensor) else fake_tensor(self.recorder.fake_mode, x.shape, x.dtype, x.stride())
-
 
 def _fitted(value: Value | None, tensor: torch.Tensor) -> Value:
     """Give a converter's result the type and shape that PyTorch's has. One that only `backward` reads is zero."""
@@ -278,6 +273,7 @@ def _strided(whole: Any, part: Any, x: Value) -> Value:
     return Gather(0)(x.reshape((count,)), constant(numbers.as_strided(*part).contiguous().numpy()))
 
 
+@functools.cache
 def _out_of_place(op: Any) -> Callable[..., Any] | None:
     """Return the op that gives as its result what `op` writes in place, or to its `out` argument."""
     name = op.overloadpacket.__name__
@@ -287,5 +283,6 @@ def _out_of_place(op: Any) -> Callable[..., Any] | None:
     return None if is_itself else packet
 
 
+@functools.cache
 def _op_type(op: Any) -> str:
     return op.overloadpacket.__name__.title().replace("_", "")

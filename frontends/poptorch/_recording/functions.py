@@ -353,6 +353,30 @@ def _grouped_mm(
     return recorder.emit("GroupedMm", products.grouped_matmul, input, mat2, offs).to(out_dtype or input.dtype)
 
 
+@_replaces(torch.lstm_cell, torch.gru_cell)
+def _cell(
+    recorder: Recorder,
+    func: Any,
+    input: Tensor,
+    hx: Any,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Any = None,
+    b_hh: Any = None,
+) -> Any:
+    """PyTorch's own writes into slices of its gates, and undoing that makes several times the ops."""
+    states = [hx] if func is torch.gru_cell else list(hx)
+    if (
+        input.dim() != 2
+        or any(x.shape != (len(input), w_hh.shape[1]) for x in states)
+        or torch.is_autocast_enabled("cpu")
+    ):
+        return func(input, hx, w_ih, w_hh, b_ih, b_hh)
+    build = partial(recurrent.cell, func.__name__)
+    results = recorder.emit(func.__name__.title().replace("_", ""), build, input, w_ih, w_hh, b_ih, b_hh, *states)
+    return results[0] if func is torch.gru_cell else tuple(results)
+
+
 @_replaces(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 def _recurrent(recorder: Recorder, func: Any, x: Tensor, *args: Any) -> Any:
     """One op for each layer and direction. PyTorch unrolls packed sequences and LSTMs with projections."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ipusim.graph import Ir
 from ipusim.site import Site
@@ -75,7 +75,7 @@ class Placer:
         runs = itertools.groupby(used, key=lambda place: place[1])
         stages = {place: number for number, (_, run) in enumerate(runs) for place in run}
         for node in nodes:
-            node.site = replace(node.site, stage=stages[node.site.stage or 0, node.site.ipu or 0])
+            node.site = node.site.changed(stage=stages[node.site.stage or 0, node.site.ipu or 0])
         for node in nodes:
             if any(x.producer and (x.producer.site.stage or 0) > (node.site.stage or 0) for x in node.inputs):
                 raise Error(

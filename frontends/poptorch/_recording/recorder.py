@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -18,7 +20,7 @@ from ipusim.op import as_tuple
 from ipusim.ops.creation import Full
 from ipusim.ops.random import RandomUniform
 from ipusim.ops.shape import Detach, Identity
-from ipusim.site import Site, callers
+from ipusim.site import Site
 from ipusim.types import INT32, is_float
 from ipusim.value import Value
 from poprep.compiler.building import ModelBuilder
@@ -86,6 +88,8 @@ class Recorder(ModelBuilder):
         self.overlapped: dict[str, list[Value]] = {"input": [], "output": []}
         self.convolutions: int | None = None
         """How many the open MultiConv holds."""
+        self._roles: dict[str, str] = {}
+        """What each file on the stack is to `_lines`, which runs for every op."""
         self._known: dict[Tensor, np.ndarray] = {}
         self._aliases: dict[int, Alias] = {}
         self._seen: list[torch.Tensor] = []
@@ -253,13 +257,19 @@ class Recorder(ModelBuilder):
     def _lines(self) -> list[str]:
         """Return the model's line, then those that led to it from the outermost `forward`."""
         lines: list[str] = []
-        for module, frame in callers():
-            file = frame.f_code.co_filename
-            if module == "poptorch._recording.model" and lines:
+        frame: FrameType | None = sys._getframe()
+        while frame := frame and frame.f_back:
+            if (role := self._roles.get(file := frame.f_code.co_filename)) is None:
+                role = self._roles[file] = self._role(file, frame.f_globals.get("__name__", ""))
+            if role == "start" and lines:
                 return lines
-            if module.partition(".")[0] not in _NOT_THE_MODEL and not any(x in file for x in self._excluded_files):
+            if role == "model":
                 lines.append(f"{file}:{frame.f_lineno}")
         return lines[:1] or [""]  # No line of the model is running, so the first is the executor's caller.
+
+    def _role(self, file: str, module: str) -> str:
+        is_other = module.partition(".")[0] in _NOT_THE_MODEL or any(x in file for x in self._excluded_files)
+        return "start" if module == "poptorch._recording.model" else "" if is_other else "model"
 
     def describe_caller(self) -> str:
         """Name the running module and the model's line, for a message."""

@@ -34,6 +34,7 @@ def rewire(graph: Graph, replacement: Callable[[Node, Tensor], Value]) -> None:
                 if index != node.writes and (new := replacement(node, x)) is not x:
                     node.connect(index, cast(Tensor, new))
         node.serial = next(graph.ir.serials)  # Ties are scheduled by serial, and writes in place rely on that order.
+        graph.nodes[node] = graph.nodes.pop(node)
 
 
 def redirect(readers: Iterable[Node], old: Tensor, new: Tensor) -> None:

@@ -30,7 +30,7 @@ class Extent:
     def mirrored(self, site: Site) -> Site:
         """Where the backward pass of a forward site runs: on its IPU, with stages and phases in reverse."""
         stage = None if site.stage is None else 2 * (self.stages - 1) - site.stage
-        return replace(site, stage=stage, phase=None if site.phase is None else 2 * (self.phases - 1) - site.phase)
+        return site.changed(stage=stage, phase=None if site.phase is None else 2 * (self.phases - 1) - site.phase)
 
 
 def place(graph: Graph, settings: StepSettings) -> Extent:
@@ -139,4 +139,4 @@ def _earliest(nodes: list[Node], default: Site) -> Site:
 
 def _set(nodes: Iterable[Node], **fields: Any) -> None:
     for node in nodes:
-        node.site = replace(node.site, **fields)
+        node.site = node.site.changed(**fields)
