@@ -288,7 +288,7 @@ class Ir:
         return candidate
 
     def dismantle(self) -> None:
-        """Free the graphs now. Their nodes and tensors refer to each other, so they would wait for Python's collector."""
+        """Free the graphs now: nodes and tensors refer to each other, and would wait for Python's collector."""
         for graph in self.graphs.values():
             for item in (*graph.nodes, *graph.tensors.values(), graph):
                 vars(item).clear()

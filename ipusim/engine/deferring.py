@@ -14,9 +14,10 @@ from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.formats import Overflow
 from ipusim.kernels import DEPTH, terms
-from ipusim.kernels.terms import Dense, Formula, Matrices, Product, Scattered, Term, TermRows
+from ipusim.kernels.terms import Dense, Formula, Matrices, Product, Scattered, Stacked, Term, TermRows
 from ipusim.ops.elementwise import Add
 from ipusim.ops.gather import Addressed
+from ipusim.ops.grouped_products import GroupedOuterProduct, run_bounds
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.shape import Transpose
 from ipusim.passes.chains import CompiledChain
@@ -51,13 +52,20 @@ def _product(instruction: Instruction, arguments: list[Rows], sharing: Sharing, 
     assert isinstance(op, MatMul)
     left, right = op.oriented(*(data.reshape(-1, *data.shape[-2:]) for data in (a.data, b.data)))
     factors = [(np.ascontiguousarray(left.mT), _rows(a, sharing)), (np.ascontiguousarray(right), _rows(b, sharing))]
-    runs: list[Term] = [
-        Product(*(TermRows(Dense(data[:, first : first + DEPTH]), rows) for data, rows in factors))
-        for first in range(0, right.shape[1], DEPTH)
-    ]
+    starts = range(0, right.shape[1], DEPTH)
+    lefts, rights = ([TermRows(Dense(data[:, k : k + DEPTH]), rows) for k in starts] for data, rows in factors)
+    runs: list[Term] = list(map(Product, lefts, rights))
     total = reduce(lambda *pair: Formula(Add.formula, [TermRows(x, np.arange(count)) for x in pair]), runs)
     total = terms.rounded(total, count, instruction.outputs[0].dtype, overflow)
     return Matrices.of(total, (left.shape[1], right.shape[2]), count)
+
+
+def _stacked(instruction: Instruction, arguments: list[Rows], sharing: Sharing, overflow: Overflow) -> Matrices:
+    (*factors, ends), (runs, m, n) = arguments, instruction.outputs[0].shape
+    left, right = (TermRows(Dense(x.data), _rows(x, sharing)) for x in factors)
+    term = Stacked(Product(left, right), run_bounds(ends.data, instruction.inputs[0].shape[0])[_rows(ends, sharing)])
+    rounded = terms.rounded(term, sharing.count, instruction.outputs[0].dtype, overflow)
+    return Matrices.of(rounded, (runs * m, n), sharing.count)
 
 
 def _scatter(instruction: Instruction, arguments: list[Rows], sharing: Sharing, overflow: Overflow) -> Matrices:
@@ -114,7 +122,13 @@ def _copy(instruction: Instruction, arguments: list[Rows], sharing: Sharing, _: 
     return arguments[0].matrices if isinstance(arguments[0], Deferred) else None
 
 
-_BUILDERS: dict[type, _Builder] = {MatMul: _product, Addressed: _scatter, CompiledChain: _chain, Transpose: _transpose}
+_BUILDERS: dict[type, _Builder] = {
+    MatMul: _product,
+    GroupedOuterProduct: _stacked,
+    Addressed: _scatter,
+    CompiledChain: _chain,
+    Transpose: _transpose,
+}
 
 
 def _rows(value: Rows, finer: Sharing) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from ipusim.kernels.terms import (
     TermRows,
     data_of,
     line_addresses,
+    section_of,
     unchanged,
 )
 from ipusim.pool import check_cancelled, map_shares
@@ -61,9 +63,18 @@ def is_exact(matrices: Matrices) -> bool:
 def _run(
     matrices: Matrices, levels: np.ndarray, targets: np.ndarray, waiting: dict[int, np.ndarray] | None = None
 ) -> None:
-    for assumes_finite in (False,) if is_exact(matrices) else (True, False):
-        if _Table(matrices, levels, targets, waiting or {}, assumes_finite).run():
-            return
+    (m, n), waiting = matrices.shape, waiting or {}
+    height = m // math.lcm(*(term.sections for term in matrices.terms))
+    for top in range(0, m, height):
+        terms = matrices.terms if height == m else [section_of(term, top, top + height) for term in matrices.terms]
+        section = matrices._replace(shape=(height, n), terms=terms)
+        places, sums = (
+            targets + (targets != 0) * (4 * top * n),
+            {x: y.reshape(-1)[top * n :] for x, y in waiting.items()},
+        )
+        for assumes_finite in (False,) if is_exact(matrices) else (True, False):
+            if _Table(section, levels, places, sums, assumes_finite).run():
+                break
 
 
 class _Table:
@@ -82,13 +93,12 @@ class _Table:
         self.shared: dict[int, int] = {}
         """The slots, numbered from -1 down, of the dense matrices that are loaded once for all."""
         self.last_slot = steps.FIRST_FREE_SLOT
-        depths = np.array([term.depth for term in matrices.terms])[matrices.which]
-        self.factors = np.empty((2, depths.sum()), np.int64)
-        """For each term of an inner axis, the addresses of its left and right lines."""
+        self.lines: list[np.ndarray] = []
+        """For each product, the addresses of the left and right lines of each term of its inner axis."""
+        self.depth = 0
         parts: list[tuple[np.ndarray, list[Fields]]] = []
         for (term, rows), numbers in matrices.by_term():
             self.steps: list[Fields] = []
-            self.next_factor = (np.cumsum(depths) - depths)[numbers]
             self._formula(_as_formula(term), rows, steps.FIRST_FREE_SLOT, levels[numbers])
             parts.append((numbers, self.steps))
         stored = np.flatnonzero(targets)
@@ -99,13 +109,14 @@ class _Table:
 
     def run(self) -> bool:
         """Tell whether every result is finite."""
-        (m, n), depth = self.shape, self.factors.shape[1]
+        (m, n), depth = self.shape, self.depth
+        factors = np.concatenate([np.empty((2, 0), np.int64), *self.lines], axis=1)
         band = min(_TALLEST_BAND, max(8, _BAND_FLOATS // HEIGHT // max(1, depth)) * HEIGHT)
         stripe = max(1, _STRIPE_FLOATS // WIDTH // max(1, depth)) * WIDTH
         right = aligned_floats(depth * min(stripe, n + WIDTH))
         share = map_shares if m * n * (depth + len(self.table)) >= _THREADED_WORK else lambda work, all: [work(all)]
         pack_left, pack_right, run_table = steps.packing(HEIGHT), steps.packing(WIDTH), steps.table_runner()
-        left_lines, right_lines = (x.ctypes.data for x in self.factors)
+        left_lines, right_lines = (x.ctypes.data for x in factors)
 
         def pack(columns: Sequence[int]) -> None:
             panels = right[(columns[0] - first) * depth :].ctypes.data
@@ -168,11 +179,14 @@ class _Table:
         self.steps.append([address_of(kernel), *target, *(field for some in fields for field in some)])
 
     def _product(self, product: Product, rows: np.ndarray) -> Fields:
-        first, self.next_factor = self.next_factor, self.next_factor + product.depth
-        places = first[:, None] + np.arange(product.depth)
-        for lines, (factor, own) in zip(self.factors, (product.left, product.right)):
-            lines[places] = line_addresses(data_of(factor), own[rows])
-        return [first, product.depth]
+        lines = np.stack([line_addresses(data_of(factor), own[rows]) for factor, own in (product.left, product.right)])
+        depths = np.full(len(rows), product.depth)
+        if product.spans is not None:
+            (start, stop), k = product.spans[rows].T[..., None], np.arange(product.depth)
+            lines, depths = lines[:, (start <= k) & (k < stop)], (stop - start)[:, 0]
+        self.lines.append(np.ascontiguousarray(lines.reshape(2, -1)))
+        first, self.depth = self.depth + np.cumsum(depths) - depths, self.depth + int(depths.sum())
+        return [first, depths]
 
     def _broadcast(self, data: np.ndarray, rows: np.ndarray) -> tuple[Operand, Fields]:
         kind = "rows" if data.shape[1] > 1 else "columns" if data.shape[2] > 1 else "scalar"
@@ -212,4 +226,4 @@ def _in_order(parts: Sequence[tuple[np.ndarray, list[Fields]]]) -> np.ndarray:
 
 
 def _addresses(data: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return data.ctypes.data + rows * data[0].nbytes
+    return data.ctypes.data + rows * data.strides[0]

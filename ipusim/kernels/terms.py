@@ -6,6 +6,7 @@ those. `term_tables` computes the formulas a tile at a time, with the bits that 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ class Term:
     rounds = False
     """It rounds to a narrow format somewhere."""
     is_linear = True
+    sections = 1
+    """It must be computed in this many equal parts, one below the other (see `section_of`)."""
 
 
 class TermRows(NamedTuple):
@@ -47,10 +50,20 @@ class Dense(Term):
 class Product(Term):
     """`left.T @ right`, for factors of (rows, k, m) and (rows, k, n) whose last axis is contiguous."""
 
-    def __init__(self, left: TermRows, right: TermRows) -> None:
-        self.left, self.right = left, right
+    def __init__(self, left: TermRows, right: TermRows, spans: np.ndarray | None = None) -> None:
+        """`spans` has, for each row, the start and the stop of the part of k that counts."""
+        self.left, self.right, self.spans = left, right, spans
         (_, self.depth, m), (_, _, n) = (data_of(x.term).shape for x in (left, right))
         self.floats = self.depth * (m + n)
+
+
+class Stacked(Term):
+    """Products one below the other, each over its own part of k: the gradient of a mixture's experts."""
+
+    def __init__(self, whole: Product, bounds: np.ndarray) -> None:
+        """`bounds` is (rows, products + 1)."""
+        self.whole, self.bounds, self.sections = whole, bounds, bounds.shape[1] - 1
+        self.floats, self.depth = whole.floats, -(-whole.depth // self.sections)
 
 
 class Scattered(Term):
@@ -63,6 +76,7 @@ class Scattered(Term):
         if base:
             self.floats, self.depth, self.steps = self.floats + base.term.floats, base.term.depth, base.term.steps + 1
             self.rounds, self.is_linear = base.term.rounds, base.term.is_linear
+            self.sections = base.term.sections
 
 
 class Formula(Term):
@@ -82,6 +96,7 @@ class Formula(Term):
         self.is_linear = is_linear and all(x.term.is_linear for x in operands)
         self.floats = sum(x.term.floats for x in operands)
         self.depth = sum(x.term.depth for x in operands)
+        self.sections = math.lcm(*(x.term.sections for x in operands))
         self.steps = 1 + sum(x.term.steps for x in operands if not isinstance(x.term, Dense))
 
 
@@ -129,6 +144,8 @@ def line_addresses(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def parts_of(term: Term) -> Sequence[TermRows]:
+    if isinstance(term, Stacked):
+        return parts_of(term.whole)
     if isinstance(term, Product):
         return term.left, term.right
     if isinstance(term, Scattered):
@@ -136,8 +153,28 @@ def parts_of(term: Term) -> Sequence[TermRows]:
     return term.operands if isinstance(term, Formula) else []
 
 
+def section_of(term: Term, top: int, bottom: int) -> Term:
+    """Return some lines of the term's matrices. They must lie within one product of each `Stacked` in it."""
+    if isinstance(term, Dense):
+        return Dense(term.data[:, top:bottom]) if term.data.shape[1] > 1 else term
+    if isinstance(term, Stacked):
+        number, first = divmod(top, data_of(term.whole.left.term).shape[2])
+        own = Product(term.whole.left, term.whole.right, term.bounds[:, number : number + 2])
+        return section_of(own, first, first + bottom - top)
+    if isinstance(term, Product):
+        return Product(
+            TermRows(Dense(data_of(term.left.term)[..., top:bottom]), term.left.rows), term.right, term.spans
+        )
+    parts = [TermRows(section_of(x.term, top, bottom), x.rows) for x in parts_of(term)]
+    if isinstance(term, Scattered):
+        lines = np.where((top <= term.lines) & (term.lines < bottom), term.lines - top, -1)
+        return Scattered(parts[0] if parts else None, lines, term.addresses, term.owner, 0)
+    assert isinstance(term, Formula)
+    return Formula(term.function, parts, rounds=term.rounds, is_linear=term.is_linear)
+
+
 def transposed(term: Term) -> Term | None:
-    """Return None if the term has scattered lines."""
+    """Return None if the term has scattered lines or stacked products."""
     if isinstance(term, Dense):
         return Dense(np.ascontiguousarray(term.data.mT))
     if isinstance(term, Product):

@@ -39,7 +39,7 @@ class _Stepping(Op, abstract=True):
 class Cells(_Stepping):
     """The states after each time step, `[time, states, batch, hidden]`, and the gates that the gradient needs.
 
-    The inputs are those of `Recurrence`, except that `bias` is the one that a GRU's reset gate scales. An LSTM ignores it.
+    The inputs are those of `Recurrence`, but `bias` is the one that a GRU's reset gate scales. An LSTM ignores it.
     """
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType, initial: TensorType) -> list[TensorType]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ipusim.kernels import DEPTH
 from ipusim.kernels.contraction import contract, repays_compiling
 from ipusim.op import Op
 from ipusim.ops.gather import check_indices
@@ -42,7 +43,7 @@ class GroupedMatMul(Op):
             return np.concatenate(
                 [GroupedMatMul().run(*(a[i % len(a), None] for a in (x, matrices, ends))) for i in range(rows)]
             )
-        runs = (np.arange(lines) >= with_rows(_bounds(ends, lines), rows)[:, 1:, None]).sum(1).reshape(-1)
+        runs = (np.arange(lines) >= with_rows(run_bounds(ends, lines), rows)[:, 1:, None]).sum(1).reshape(-1)
         order, starts = np.argsort(runs, kind="stable"), np.cumsum([0, *np.bincount(runs, minlength=ends.shape[1] + 1)])
         grouped = x.reshape(-1, k).take(np.append(order, order[:1].repeat(_LINES)) % (len(x) * lines), 0)
         products = np.empty((len(grouped), n), x.dtype)
@@ -71,13 +72,18 @@ class GroupedOuterProduct(Op):
         rows, lines = max(map(len, (a, b, ends))), a.shape[1]
         result = np.empty((rows, ends.shape[1], a.shape[2], b.shape[2]), a.dtype)
         compiled = repays_compiling(a.dtype, lines * result[0, 0].size)
-        for own, left, right, bounds in zip(result, *(with_rows(x, rows) for x in (a, b, _bounds(ends, lines)))):
+        for own, left, right, bounds in zip(result, *(with_rows(x, rows) for x in (a, b, run_bounds(ends, lines)))):
             for out, start, stop in zip(own, bounds, bounds[1:]):
                 if start < stop:
                     contract(left[None, start:stop].mT, right[None, start:stop], out[None], 0, 1, compiled)
                 else:
                     out[...] = 0
         return result
+
+    def is_thin(self, a: TensorType, b: TensorType, ends: TensorType) -> bool:
+        """Tell whether the products are compiled, and together far larger than their factors."""
+        (lines, m), n = a.shape, b.shape[1]
+        return lines <= DEPTH and repays_compiling(a.dtype, lines * m * n) and ends.size * m * n > 2 * (a.size + b.size)
 
     def grad(self, dy: Value, a: Value, b: Value, ends: Value, y: Value) -> tuple[Value, Value, None]:
         return GroupedMatMul(True)(b, dy, ends), GroupedMatMul()(a, dy, ends), None
@@ -86,7 +92,7 @@ class GroupedOuterProduct(Op):
         return 2 * inputs[0].size * inputs[1].shape[1]
 
 
-def _bounds(ends: np.ndarray, lines: int) -> np.ndarray:
+def run_bounds(ends: np.ndarray, lines: int) -> np.ndarray:
     """Return 0 and then the ends, each within the lines and no less than the one before."""
     starts = np.zeros((len(ends), 1), np.intp)
     return np.maximum.accumulate(np.concatenate([starts, np.minimum(ends.astype(np.intp), lines)], 1), 1)

@@ -141,7 +141,7 @@ def scatter_reduce(
 
 
 def _of_slices(indices: Value, axis: int) -> Value | None:
-    """If the indices were only expanded along the axes after `axis`, return one for each slice, which is far cheaper."""
+    """If the indices were only expanded along the axes after `axis`, return one for each slice: that is cheaper."""
     node = indices.producer if isinstance(indices, Tensor) and axis < indices.rank - 1 else None
     if node and isinstance(node.op, Identity | Cast | CheckRange):
         inner = _of_slices(node.inputs[0], axis)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from ipusim.op import Op
 from ipusim.ops.collective import AllReduce, ReduceScatter
 from ipusim.ops.gather import Scatter, ScatterSum
+from ipusim.ops.grouped_products import GroupedOuterProduct
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.shape import Reshape, Transpose
 from ipusim.ops.transfer import IpuCopy
@@ -45,9 +46,12 @@ def deferred_slots(regions: Iterable[Region], formulas: type[Op] = CompiledChain
 def term_floats(instruction: Instruction) -> int:
     """Return the size of the term that can stand for the instruction's result, or 0 if none can."""
     op, inputs = instruction.op, instruction.inputs
-    if not isinstance(op, MatMul | ScatterSum | Scatter) or carrier(instruction.outputs[0].dtype) != FLOAT32:
+    if (
+        not isinstance(op, MatMul | GroupedOuterProduct | ScatterSum | Scatter)
+        or carrier(instruction.outputs[0].dtype) != FLOAT32
+    ):
         return 0
-    if isinstance(op, MatMul):
+    if isinstance(op, MatMul | GroupedOuterProduct):
         return sum(x.type.size for x in inputs) * op.is_thin(*(x.type for x in inputs))
     size, updates = instruction.outputs[0].type.size, inputs[-1].type.size
     adds = isinstance(op, ScatterSum) or op.reduction == "add"

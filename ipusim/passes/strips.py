@@ -235,9 +235,11 @@ def _broadcast(x: Slot, reader: Slot, matrices: Shape) -> Shape:
 
 
 def _replaced(instructions: list[Instruction], products: list[Instruction], strips: Instruction) -> list[Instruction]:
-    """Put `strips` in the last product's place, and what needs an earlier one after it. If that cannot be, do nothing."""
+    """Put `strips` in the last product's place, and what needs an earlier one after it, if that is possible."""
     first, last = (instructions.index(x) for x in (products[0], products[-1]))
-    late, before, after = set(strips.outputs), [], []
+    late = set(strips.outputs)
+    before: list[Instruction] = []
+    after: list[Instruction] = []
     for instruction in (x for x in instructions[first:last] if x not in products):
         is_late = not late.isdisjoint(instruction.inputs)
         (after if is_late else before).append(instruction)

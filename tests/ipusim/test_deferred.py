@@ -8,8 +8,14 @@ import pytest
 
 import popxl
 from ipusim.engine import blocks, deferred, footprint
+from ipusim.ops.collective import AllReduce
+from ipusim.ops.grouped_products import GroupedOuterProduct
+from ipusim.ops.matmul import matmul
+from ipusim.ops.shape import Transpose
+from poprep_collectives import Grouping
 from popxl import ops
 from popxl.ops import collectives, var_updates
+from tests.running import assert_same_bits, run_on_layout
 
 
 @dataclass(frozen=True)
@@ -132,3 +138,33 @@ def test_no_replica_holds_a_whole_gradient(terms):
     finally:
         tracemalloc.stop()
     assert peak < 8 * 4 * job.rows * job.width
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("form", ["alone", "two", "with_product", "transposed"])
+def test_deferring_the_gradients_of_experts_changes_no_bit(form, dtype, monkeypatch):
+    rng, (replicas, lines, experts, m, n) = np.random.default_rng(0), (6, 24, 3, 150, 171)
+    a, b, wide = (rng.standard_normal((replicas, lines, x)).astype(dtype) for x in (m, n, experts * m))
+    # Some experts get no lines, and some lines no expert.
+    ends = np.sort(rng.choice([0, 5, 6, 20, lines], (replicas, experts)), 1).astype(np.int32)
+
+    def summed(a, b, wide, ends):
+        gradient = GroupedOuterProduct()(a, b, ends)
+        if form == "two":
+            gradient = gradient * 0.5 + GroupedOuterProduct()(a * 3, b, ends)
+        elif form == "with_product":
+            gradient = gradient + matmul(Transpose((1, 0))(wide), b).reshape(gradient.shape)
+        elif form == "transposed":
+            gradient = Transpose((0, 2, 1))(gradient)
+        return AllReduce(Grouping([0] * replicas))(gradient)
+
+    sums, add_to = [], deferred.Deferred.add_to
+    monkeypatch.setattr(deferred.Deferred, "add_to", lambda *arguments: sums.append(add_to(*arguments)))
+    layouts = [{}, {"ranks": 3}, {"threads": 2, "block_bytes": 1}]
+    results = [run_on_layout(summed, [a, b, wide, ends], **layout)[0] for layout in layouts]
+    assert sums or form == "transposed"
+    monkeypatch.setattr("ipusim.engine.segments.deferred_slots", lambda regions: set())
+    (whole,) = run_on_layout(summed, [a, b, wide, ends])
+    assert whole.any()
+    for result in results:
+        assert_same_bits(result, whole)

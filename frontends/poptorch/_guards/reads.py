@@ -90,7 +90,7 @@ class Guard:
         return is_same
 
     def _remember(self, value: Any, names: Names) -> None:
-        """A module has many tables. If one holds nothing that can change in place, its items' ids tell all next time."""
+        """A module has many tables. If nothing in one can change in place, its items' ids tell all next time."""
         if value is self.value:
             self._is_plain = value is MISSING or isinstance(value, PLAIN)
             items = [*value, *value.values()] if type(value) in (dict, OrderedDict) else None

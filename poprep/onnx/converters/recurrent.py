@@ -130,7 +130,8 @@ def _unroll(op: Recurrence, x: Value, *parameters: Value, lengths: Value | None)
     (time, batch, _), (outer, inner, first, bias, *others) = x.shape, parameters
     check(time, "The sequences are empty. Give the input at least one time step.")
     check(lengths is None or lengths.shape == (batch,), f"Expected a sequence length for each of {batch} sequences.")
-    y, last = unroll(op, matmul(x, outer), inner, first, bias, lengths, *others)
+    inner_bias, peepholes, *_ = *others, None, None
+    y, last = unroll(op, matmul(x, outer), inner, first, bias, lengths, inner_bias, peepholes)
     if lengths:
         y = where(constant(np.arange(time, dtype=lengths.dtype)[:, None, None]) < lengths.reshape((batch, 1)), y, 0)
     return [y, *(_item(last, index) for index in range(last.shape[0]))]
