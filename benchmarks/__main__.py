@@ -18,6 +18,7 @@ SECTIONS = [
     "poptorch_gpt2",
     "poptorch_guards",
     "models",
+    "poptorch_compiling",
     "tracing",
     "llama_plan",
     "waiting",

@@ -21,6 +21,8 @@ class Model:
     """Gives that many samples."""
     averages_over_batch: bool = False
     """Its batch norms see one micro-batch on a replica, so only PyTorch on micro-batches has the same losses."""
+    adapt: Callable[..., None] | None = None
+    """Changes the model and the `poptorch.Options` as an IPU's user would. PyTorch runs it unchanged."""
 
 
 class Library(nn.Module):
@@ -65,6 +67,33 @@ class MessagePassing(nn.Module):
             received = torch.zeros_like(x).scatter_add(0, target[:, None].expand(-1, width), sent)
             x = x + update(received / 8).relu()
         return F.cross_entropy(self.head(x.view(graphs, nodes, width).mean(1)), labels)
+
+
+class MaskedBert(nn.Module):
+    """Predicts the tokens at some positions, as pre-training does."""
+
+    def __init__(self, width, vocabulary):
+        super().__init__()
+        sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": vocabulary}
+        self.whole = Library("BertForMaskedLM", num_hidden_layers=3, num_attention_heads=8, **sizes).model
+
+    def forward(self, ids, positions, labels):
+        states = self.whole.bert(ids).last_hidden_state
+        masked = states.gather(1, positions[..., None].expand(-1, -1, states.shape[2]))
+        return F.cross_entropy(self.whole.cls(masked).flatten(0, 1).float(), labels.flatten())
+
+    def pipeline_in_float16(self, options):
+        import poptorch
+
+        bert = self.half().whole.bert
+        for ipu, block in zip((0, 1, 2, 3, 0), (bert.embeddings, *bert.encoder.layer, self.whole.cls)):
+            poptorch.BeginBlock(block, ipu_id=ipu)
+        options.Precision.enableStochasticRounding(True)
+
+
+def masked_tokens(length, masked, vocabulary):
+    limits = (vocabulary, length), (length, masked), (vocabulary, masked)
+    return lambda count: tuple(torch.randint(limit, (count, size)) for limit, size in limits)
 
 
 def tokens(length, vocabulary):
@@ -134,5 +163,12 @@ MODELS = {
         (8, 1, 1),
         decoder("Llama", 64, 128, 32, 4, 4, 256),
         tokens(16, 256),
+    ),
+    "bert": Model(
+        "BERT of width 64 in float16, with stochastic rounding and a pipeline",
+        (1, 16, 1),
+        lambda: MaskedBert(64, 30522),
+        masked_tokens(128, 20, 30522),
+        adapt=MaskedBert.pipeline_in_float16,
     ),
 }

@@ -10,9 +10,12 @@ RATE = 1e-4
 
 
 def prepare(workload, name, form):
+    return trainer(MODELS[name], form)
+
+
+def trainer(spec, form):
     """`form` is "poptorch", "flat", or "pieces", which is PyTorch on one micro-batch after another."""
     torch.manual_seed(0)
-    spec = MODELS[name]
     (replicas, accumulation, micro_batch), model = spec.layout, spec.build().train()
     batch = spec.batch(math.prod(spec.layout))
     if form == "poptorch":
@@ -20,6 +23,8 @@ def prepare(workload, name, form):
 
         options = poptorch.Options().replicationFactor(replicas).useIpuModel(True).outputMode(poptorch.OutputMode.All)
         options.Training.gradientAccumulation(accumulation)
+        if spec.adapt:
+            spec.adapt(model, options)
         executor = poptorch.trainingModel(model, options, torch.optim.AdamW(model.parameters(), RATE))
         return lambda: executor(*batch).mean().item()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
