@@ -88,6 +88,7 @@ class MaskedBert(nn.Module):
         bert = self.half().whole.bert
         for ipu, block in zip((0, 1, 2, 3, 0), (bert.embeddings, *bert.encoder.layer, self.whole.cls)):
             poptorch.BeginBlock(block, ipu_id=ipu)
+        options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
         options.Precision.enableStochasticRounding(True)
 
 

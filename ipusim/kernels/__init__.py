@@ -43,7 +43,7 @@ else:
         },
     )
 
-FEWEST_ELEMENTS = 1 << 14
+FEWEST_ELEMENTS = 1 << 12
 """Compile a formula only for tensors at least this large on one replica: compiling takes tens of milliseconds."""
 SHORTEST_LINE = 16
 DEPTH = 256
