@@ -26,15 +26,16 @@ def deferred_slots(regions: Iterable[Region], formulas: type[Op] = CompiledChain
 
     `formulas` is the kind of arithmetic that such a path may hold.
     """
+    instructions = [instruction for region in regions for instruction in region.walk()]
+    if not (sources := [x.outputs[0] for x in instructions if term_floats(x)]):
+        return set()
     later: dict[Slot, list[Slot]] = defaultdict(list)
     earlier: dict[Slot, list[Slot]] = defaultdict(list)
-    sources, sums, read_whole = [], [], set()
-    for instruction in (instruction for region in regions for instruction in region.walk()):
+    sums, read_whole = [], set()
+    for instruction in instructions:
         if _is_sum(instruction):
             sums.append(instruction.inputs[0])
             continue
-        if term_floats(instruction):
-            sources.append(instruction.outputs[0])
         flows = list(_flows(instruction, formulas))
         read_whole.update({*instruction.inputs} - {x for x, _ in flows})
         for x, y in flows:
