@@ -24,7 +24,19 @@ class ThreadTransport:
 def on_threaded_ranks(function, ranks):
     """Return `function(transport)` of each rank."""
     pipes = {pair: queue.SimpleQueue() for pair in itertools.permutations(range(ranks), 2)}
+    errors = []
+
+    def run(rank):
+        try:
+            return function(ThreadTransport(rank, ranks, pipes))
+        except BaseException as error:
+            errors.append(error)
+            for pipe in pipes.values():  # Whoever waits for this rank then fails at once.
+                pipe.put(None)
+
     with ThreadPoolExecutor(ranks) as pool:
-        results = list(pool.map(function, [ThreadTransport(rank, ranks, pipes) for rank in range(ranks)]))
+        results = list(pool.map(run, range(ranks)))
+    if errors:
+        raise errors[0]
     assert all(pipe.empty() for pipe in pipes.values())
     return results

@@ -15,7 +15,8 @@ from benchmarks.memory_models import train_save_restore
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")]
 
-WIDTH, LAYERS, ROOM = 512, 32, 96 * MB
+WIDTH, LAYERS = 512, 32
+ROOM = 112 * MB  # A rank's quarter, the 64 MiB of host copies that may stay in memory, and 16 MiB to work in.
 # By default the undo and malloc may each keep more than this whole model.
 SMALL = {"POPREP_UNDO_MB": 0, "POPREP_TUNE_MALLOC": 0, "POPREP_THREADS": 1}
 

@@ -12,6 +12,7 @@ from tests.sources import ROOT
 @pytest.mark.parametrize(
     "command", ["tensor_parallel.py --steps 2", "train_digits.py --epochs 1", "poprun_job.py --steps 2"]
 )
+@pytest.mark.slow
 def test_an_example_gives_no_false_alarm(command, tmp_path):
     script, *words = command.split()
     launcher = jobs.launcher_words("poprun") if script == "poprun_job.py" else []

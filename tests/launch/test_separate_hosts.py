@@ -75,6 +75,7 @@ def results(launcher, folder):
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "poprun"])
+@pytest.mark.slow
 def test_a_job_saves_and_restores_with_no_shared_folder(launcher, folder):
     if launcher == "mpirun":
         words = find_mpiexec().command(2, HOSTS, HYDRA)

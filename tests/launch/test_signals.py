@@ -42,6 +42,7 @@ def test_warnings_are_forwarded_and_the_job_lives_on(library):
 
 
 @on_both_libraries
+@pytest.mark.slow
 def test_instances_finish_saving_however_often_sigterm_comes(library):
     # Open MPI's own launcher would kill them after a second.
     with waiting_job("trap 'trap \"\" TERM; echo asked; sleep 1.2; echo saved; exit' TERM", library) as (job, _):
@@ -54,6 +55,7 @@ def test_instances_finish_saving_however_often_sigterm_comes(library):
 
 @needs_open_mpi
 @pytest.mark.parametrize("route", ["to the launcher too", "through the launcher"])
+@pytest.mark.slow
 def test_open_mpi_does_not_kill_instances_that_are_saving(route):
     """A scheduler signals every process, and instances on other hosts are reached only through the launcher."""
     remote = "import poprep_launch.poprun as p, poprep_launch.signals as s; s.Forwarder._local_groups = lambda _: ()"

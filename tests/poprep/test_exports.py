@@ -25,6 +25,7 @@ def test_importing_the_front_ends_loads_no_library_that_only_some_programs_need(
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_type_checkers_take_the_front_ends_names_for_exports():
     """In a typed package, an import is private unless `__all__` lists it, or it has a star or reads `x as x`."""
     private = [

@@ -94,6 +94,7 @@ def test_a_host_holds_its_ranks_distinct_values_at_their_own_width(check, option
         (1.2, {}, "No number of ranks is sure to fit: with one replica, a rank still has 1.00 GiB"),
     ],
 )
+@pytest.mark.slow
 def test_the_refusal_names_what_would_fit(check, gib, options, advice):
     assert advice in refusal(check, gib, **options)
 
@@ -143,6 +144,7 @@ def test_freed_memory_does_not_count_as_in_use():
 
 
 @on_linux
+@pytest.mark.slow
 def test_ranks_under_a_ulimit_are_refused_and_do_not_run_out(tmp_path):
     np.memmap(tmp_path / "sparse", np.float32, "w+", shape=(8, 1 << 22))
 

@@ -17,6 +17,7 @@ sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *sys.argv[2:]]))
 
 
 @pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {vector_lanes()}))
+@pytest.mark.slow
 def test_the_kernels_of_other_cpus(lanes):
     files = [Path(__file__).with_name(name) for name in ("test_products.py", "test_formulas.py")]
     result = subprocess.run([sys.executable, "-c", SCRIPT, str(lanes), *files], capture_output=True, text=True)

@@ -105,6 +105,7 @@ def test_ranks_may_race_on_a_cold_cache_or_disagree_about_it(tmp_path):
     assert os.listdir(tmp_path / "alone") == ["step-000000000.h5"]
 
 
+@pytest.mark.slow
 def test_the_example_survives_its_kill():
     example = Path(__file__).parents[3] / "examples" / "restore.py"
     lines = subprocess.check_output([sys.executable, example], text=True).splitlines()

@@ -160,6 +160,7 @@ def job(folder, preempt_at, number=None):
 
 
 @pytest.mark.parametrize(("launcher", "number"), [("mpirun", signal.SIGTERM), ("poprun", signal.SIGUSR1)])
+@pytest.mark.slow
 def test_a_preempted_job_saves_at_one_step_and_resumes_with_the_same_bits(tmp_path, launcher, number):
     assert run_on_ranks(job, 2, tmp_path, 3, number, launcher=launcher) == [(0, 3)] * 2
     assert run_on_ranks(job, 2, tmp_path, None, launcher=launcher) == [(3, 8)] * 2

@@ -66,6 +66,7 @@ def test_there_is_one_read_only_array_for_each_initializer(dtype, raw):
     np.testing.assert_array_equal(array, weight, strict=True)
 
 
+@pytest.mark.slow
 def test_a_variable_starts_from_that_array_until_it_is_released():
     checkpoint = Checkpoint(model())
     first = weakref.ref(checkpoint.initializers()["w"])

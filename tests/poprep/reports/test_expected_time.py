@@ -37,6 +37,7 @@ def test_the_lower_bound_is_below_it(settings, ipus):
 
 
 @pytest.mark.parametrize("row", [ROWS[2], ROWS[4], *ROWS[5:]], ids=lambda row: row.name)
+@pytest.mark.slow
 def test_the_constants_still_fit_the_published_times(row):
     """After a change to the model, fit them again, and rewrite the manual's tables."""
     assert row.build().expected_batch_seconds == pytest.approx(row.seconds, rel=0.07)

@@ -89,6 +89,7 @@ def test_a_slow_rank_is_named_and_survives(launcher):
 
 
 @pytest.mark.parametrize("mistake", ["divergent_branch", "divergent_loop"])
+@pytest.mark.slow
 def test_divergence_around_a_collective_gets_one_message_on_any_layout(mistake):
     alone = subprocess.run([sys.executable, PROGRAM, mistake], capture_output=True, text=True).stderr
     message = alone.splitlines()[-1]
@@ -132,6 +133,7 @@ def test_the_launcher_belongs_to_another_library(launcher):
     ("arguments", "expected"),
     [("extra_run", "Rank 0 left the job after 3 runs"), ("exception", "KeyError: 'missing'")],
 )
+@pytest.mark.slow
 def test_open_mpi_ends_the_job_too(arguments, expected):
     assert expected in failure("mpirun", arguments, env=OPEN_MPI)
 

@@ -107,6 +107,7 @@ def sharded_model(data):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.slow
 def test_ranks_read_their_shards_from_the_file(dtype, tmp_path):
     values = small_integers(dtype)[:4]
     values.tofile(tmp_path / "w")

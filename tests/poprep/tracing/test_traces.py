@@ -70,6 +70,7 @@ def test_values_and_gradients_are_those_of_the_formulas():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("budget_mb", [0, 256])
+@pytest.mark.slow
 def test_tracing_changes_no_bit_of_compiled_and_deferred_ops(dtype, budget_mb):
     x = inputs(2, 2, 4, 16, 1024)
     *_, plain = popart_step(x, 1024, dtype, traced=False)
@@ -222,6 +223,7 @@ print("done")
 """
 
 
+@pytest.mark.slow
 def test_the_commands_trace_an_unchanged_program_on_any_ranks(tmp_path, capsys):
     def traced(name, bug, *launcher, runs="3-4"):
         words = ["-m", "poprep.cli", "trace", "-o", tmp_path / name, "--runs", runs, "--", *launcher]
