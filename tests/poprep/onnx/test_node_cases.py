@@ -17,6 +17,8 @@ DIFFERENCES = [
     r"attention_4d_causal_fp16",  # One unit in the last place: sums are taken in float32.
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # Taps beyond the padding.
 ]
+if onnx.__version__.startswith("1.23."):  # onnx 1.24 corrected these cases, and poprep passes them there.
+    DIFFERENCES.append(r"maxunpool_export_with_output_shape|resize_downsample_scales_(linear|cubic)_align_corners")
 # By the message.
 REFUSALS = [
     r"A sequence or an optional is an input or an output",
