@@ -39,7 +39,11 @@ def test_one_digest_on_1_2_and_4_ranks():
 def test_a_trace_gives_no_false_alarm():
     names = example()
     executor, _ = names["parallel_executor"](4)
+    batch = names["batch_of"](0)
     with poprep.trace(executor) as trace:
-        executor(names["batch_of"](0))
+        executor(batch)
     assert trace.findings() == []
-    assert trace.groups("llama.model.layers.1") == [list(range(first, first + 4)) for first in range(0, 64, 4)]
+    by_sequence = {}  # Two groups of four may draw the same one.
+    for replica in range(64):
+        by_sequence.setdefault(tuple(batch[replica // 4].tolist()), []).append(replica)
+    assert trace.groups("llama.model.layers.1") == list(by_sequence.values())
