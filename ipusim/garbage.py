@@ -16,7 +16,4 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
-            if not gc.get_freeze_count():  # This makes the new objects old without a scan.
-                gc.freeze()
-                gc.unfreeze()
             gc.enable()
