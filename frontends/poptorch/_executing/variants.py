@@ -12,6 +12,7 @@ import torch
 from ipusim.wording import first_few
 from poptorch._arguments import Arguments
 from poptorch._executing.compiled import Compiled
+from poptorch._guards.checking import Checker
 from poptorch._guards.reads import Guard, Place
 from poptorch._guards.values import Names
 from poptorch._recording.environment import autocast_dtype
@@ -69,11 +70,15 @@ class Variant:
     interface: Interface
     compiled: Compiled
 
+    @cached_property
+    def _checker(self) -> Checker:
+        return Checker(self.guards)
+
     def differences(self, call: Invocation) -> Iterator[str]:
         """Name what is no longer as it was recorded."""
         if self.facts != call.facts:
             yield from (key for key in {**call.facts, **self.facts} if self.facts.get(key) != call.facts.get(key))
-        yield from (guard.place.label for guard in self.guards if not guard.holds(call.names))
+        yield from (guard.place.label for guard in self._checker.failing(call.names))
         for name, checksum in self.interface.fixed_buffers.items():
             if name in call.weights and contents_checksum(call.weights[name].tensor) != checksum:
                 yield f"the value of '{name}'"

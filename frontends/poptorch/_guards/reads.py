@@ -46,7 +46,7 @@ class Place:
         """Return the value that is stored here or in the owner's class. Its methods and properties do not count."""
         if type(self.owner) is types.CellType:
             return _contents(self.owner)
-        value = _attributes(self.owner).get(self.name, MISSING)
+        value = attributes_of(self.owner).get(self.name, MISSING)
         if value is MISSING and not isinstance(self.owner, dict):
             value = getattr(type(self.owner), self.name, MISSING)
             return MISSING if hasattr(value, "__get__") else value
@@ -58,9 +58,9 @@ class Place:
         elif isinstance(self.owner, type):
             setattr(self.owner, self.name, value)
         elif value is MISSING:
-            _attributes(self.owner).pop(self.name, None)
+            attributes_of(self.owner).pop(self.name, None)
         else:
-            _attributes(self.owner)[self.name] = value
+            attributes_of(self.owner)[self.name] = value
 
 
 @dataclass(eq=False)
@@ -74,7 +74,8 @@ class Guard:
     """Those in the value that were compiled in as constants."""
     registers: list[Any] = field(default_factory=list)
     """In a module's table of hooks, the code of those that `forward` adds. Earlier calls' copies do not count."""
-    _is_plain: bool = False
+    _is_fixed: bool = False
+    """Nothing in the value counts but its identity."""
     _held: list[int] | None = None
     _items: Any = None
     """Keeps the objects alive whose ids are `_held`."""
@@ -83,16 +84,26 @@ class Guard:
         value = self.place.get()
         if self.registers:
             return value is self.value and _other_hooks(value, self.registers) == self.expected
-        if value is self.value and (self._is_plain or (self._held is not None and self._held == _ids_in(value))):
+        if self._is_unchanged(value):
             return True
         if is_same := bool(fingerprint(value, names, identity_of_container) == self.expected):
             self._remember(value, names)
         return is_same
 
+    @property
+    def is_settled(self) -> bool:
+        """Right after `holds`: it holds for as long as its place, and any table there, keep their objects."""
+        is_in_dict = type(self.place.owner) is not types.CellType and type(attributes_of(self.place.owner)) is dict
+        return is_in_dict and not self.registers and self._is_unchanged(self.place.get())
+
+    def _is_unchanged(self, value: Any) -> bool:
+        return value is self.value and (self._is_fixed or (self._held is not None and self._held == _ids_in(value)))
+
     def _remember(self, value: Any, names: Names) -> None:
         """A module has many tables. If nothing in one can change in place, its items' ids tell all next time."""
         if value is self.value:
-            self._is_plain = value is MISSING or isinstance(value, PLAIN)
+            is_opaque = type(self.expected) is Same and not isinstance(value, torch.Tensor)
+            self._is_fixed = is_opaque or isinstance(value, PLAIN)
             items = [*value, *value.values()] if type(value) in (dict, OrderedDict) else None
             if items is not None and all(isinstance(x, (*PLAIN, torch.nn.Module)) or id(x) in names for x in items):
                 self._held, self._items = _ids_in(value), items
@@ -217,9 +228,9 @@ class Reads:
     def _watch(self, owner: Any, label: str, with_tables: bool = True) -> None:
         if id(owner) in self._objects:
             return
-        self._objects[id(owner)] = owner, label, dict(_attributes(owner))
+        self._objects[id(owner)] = owner, label, dict(attributes_of(owner))
         if not self._patch(type(owner)):
-            for name in list(_attributes(owner)):
+            for name in list(attributes_of(owner)):
                 self._note(Place(owner, name, f"{label}.{name}"))
         if with_tables and isinstance(owner, torch.nn.Module):
             self._note_tables(owner, label)
@@ -233,7 +244,7 @@ class Reads:
         def reporting(owner: Any, name: str) -> Any:
             if (id(owner), name) not in self.guards and id(owner) in self._objects and not name.startswith("__"):
                 _, label, before = self._objects[id(owner)]
-                if _attributes(owner).get(name, MISSING) is before.get(name, MISSING):  # Else `forward` wrote it.
+                if attributes_of(owner).get(name, MISSING) is before.get(name, MISSING):  # Else `forward` wrote it.
                     with unrecorded():
                         self._note(Place(owner, name, f"{label}.{name}"))
                         method = getattr(kind, name, None)
@@ -255,7 +266,7 @@ class Reads:
             if key[0] not in self._objects and guard.place.get() is not guard.value
         }
         for owner, label, before in self._objects.values():
-            now = _attributes(owner)
+            now = attributes_of(owner)
             for name in (name for name in {**before, **now} if before.get(name, MISSING) is not now.get(name, MISSING)):
                 places[id(owner), name] = Place(owner, name, f"{label}.{name}"), before.get(name, MISSING)
         self.writes = [Write(place, before, place.get(), place.label) for place, before in places.values()]
@@ -299,7 +310,8 @@ def identity_of_container(value: Any) -> Any:
     return Same(value, by_identity=True) if isinstance(value, MUTABLE) else None
 
 
-def _attributes(owner: Any) -> Any:
+def attributes_of(owner: Any) -> Any:
+    """Return the table in which the places of `owner` are kept, without calling any of its own code."""
     return owner if isinstance(owner, dict) else object.__getattribute__(owner, "__dict__")
 
 
