@@ -7,6 +7,7 @@ so joining changes no bit.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -32,9 +33,9 @@ class Bucket(Generic[Key]):
 
     def __init__(self, parts: Mapping[Key, Part]) -> None:
         self._keys = list(parts)
-        self._stops = np.cumsum([part.elements for part in parts.values()])
+        self._stops = list(accumulate(part.elements for part in parts.values()))
         self.reduction = _joined([part.reduction for part in parts.values()])
-        self.elements = int(self._stops[-1])
+        self.elements = self._stops[-1]
 
     def split(self, rows: np.ndarray) -> dict[Key, np.ndarray]:
         """Each part's columns of the result. They are copies, so that one does not keep the others alive."""

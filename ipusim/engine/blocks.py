@@ -15,6 +15,7 @@ from ipusim.engine.folding import Folded, fold_deferred, folding, joined_with_fo
 from ipusim.engine.footprint import Footprint
 from ipusim.engine.prediction import predict
 from ipusim.engine.rows import Rows, Sharing
+from ipusim.engine.runs import join_runs
 from ipusim.engine.segments import Stage, Stager
 from ipusim.engine.sequence import Step, Values, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
@@ -37,7 +38,7 @@ class BlockPlan:
     """How one stage runs for one team and one sharing of its inputs."""
 
     shared: list[Step]
-    """Runs first, once."""
+    """Runs first, once. If the team is one block, that is everything."""
     blocked: list[Step]
     waves: list[list[Block]]
     """The blocks of a wave run side by side, and then their deferred gradients are summed."""
@@ -49,7 +50,7 @@ class BlockPlan:
 
 @collector_paused()
 def plan_blocks(stage: Stage, values: Values, team: Team, runtime: Runtime, stager: Stager) -> BlockPlan | None:
-    """Return None if the whole team is best run as one block."""
+    """Return None if the whole team is best run as one block, which has nothing to fold."""
     sharing = {slot: values[slot].sharing for slot in stage.inputs}
     predict((step.instruction for step in stage.stretch), sharing, team, runtime.io.shared)
     shared, blocked = [], []
@@ -68,10 +69,14 @@ def plan_blocks(stage: Stage, values: Values, team: Team, runtime: Runtime, stag
     footprint = Footprint.of([step.instruction for step in blocked], sharing, stager.deferred, inputs, outputs)
     waves = _cut(team, stager.unit_of, footprint)
     if len(teams := [block.team for wave in waves for block in wave]) == 1:
-        return None
+        if runtime.observer or not folds:
+            return None
+        steps = joined_with_folds(stage.stretch, folds, teams, needed, stager.deferred)
+        return BlockPlan(with_lifetimes(steps, needed), [], [], [], [], {})
     if runtime.observer:
         blocked = with_folds(blocked, folds)
     else:
+        shared = join_runs(shared, needed | set(inputs))
         blocked = joined_with_folds(blocked, folds, teams, needed, stager.deferred)
     return BlockPlan(
         shared=with_lifetimes(shared, needed | set(inputs)),
@@ -85,7 +90,9 @@ def plan_blocks(stage: Stage, values: Values, team: Team, runtime: Runtime, stag
 
 def run_blocks(plan: BlockPlan, values: Values, team: Team, runtime: Runtime) -> Folded:
     """Run the stretch, and return the reductions that were folded on the way."""
-    run_steps(plan.shared, values, team, runtime)
+    with folding() as (folded, deferred):
+        run_steps(plan.shared, values, team, runtime)
+    fold_deferred(deferred, folded)
     whole = {slot: _Collector(slot, sharing) for slot, sharing in plan.outputs.items()}
 
     def run_share(blocks: Sequence[Block]) -> tuple[Folded, list[Any]]:
@@ -99,9 +106,7 @@ def run_blocks(plan: BlockPlan, values: Values, team: Team, runtime: Runtime) ->
                         collector.add(block.positions, local[slot])
         return collected
 
-    folded: Folded = {}
     for wave in plan.waves:
-        deferred: list[Any] = []
         for reductions, formulas in map_shares(run_share, wave):
             deferred += formulas
             formulas.clear()

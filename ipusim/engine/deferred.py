@@ -56,6 +56,10 @@ class Deferred(Rows):
             terms += [part.term for part in parts_of(term)]
         return self._data is None and all(term.data.flags.writeable for term in terms if isinstance(term, Dense))
 
+    @property
+    def memory(self) -> np.ndarray:
+        return np.empty(0)
+
     def stored_rows(self, rows: Selector) -> np.ndarray:
         matrices = self.matrices.select(rows)
         return Deferred(matrices, self.shape, Sharing.distinct(len(matrices.rows))).data

@@ -13,8 +13,8 @@ from ipusim.engine.rows import Rows, Selector, Sharing, selector
 from ipusim.engine.team import Runtime, Team
 from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
 from ipusim.program import Instruction
-from ipusim.types import FLOAT32, Shape, carrier
-from poprep_collectives import Grouping, Layout, Operator, distributed
+from ipusim.types import carrier
+from poprep_collectives import Grouping, Operator, distributed
 from poprep_collectives.buckets import Part, bucketed
 from poprep_collectives.reduction import Reduction
 from poprep_collectives.reference import reduce_groups
@@ -52,8 +52,8 @@ def run_collectives(
     exchanged: dict[Instruction, Rows | Reduction] = {}
     for instruction, operand in zip(instructions, operands):
         op = _op_of(instruction)
-        if isinstance(operand, Rows) and _runs_locally(op, runtime.layout):
-            results[instruction] = _within_rank(op, operand, instruction.inputs[0].shape, team)
+        if not communicates(op) or runtime.layout.keeps_local(op.grouping):
+            results[instruction] = _within_rank(instruction, operand, team)
         else:
             exchanged[instruction] = operand
     for instruction, data in _exchange(exchanged, team, runtime).items():
@@ -85,24 +85,19 @@ def _op_of(instruction: Instruction) -> Collective:
     return instruction.op
 
 
-def _runs_locally(op: Collective, layout: Layout) -> bool:
-    # One large group is better served by a `Reduction`, which copies nothing and knows equal members.
-    return not communicates(op) or (layout.keeps_local(op.grouping) and (op.grouping.count > 1 or not reduces(op)))
-
-
-def _within_rank(op: Collective, operand: Rows, shape: Shape, team: Team) -> Rows:
-    if communicates(op):
+def _within_rank(instruction: Instruction, operand: Rows | Reduction, team: Team) -> Rows:
+    op, shape = _op_of(instruction), instruction.inputs[0].shape
+    if isinstance(operand, Reduction):
+        operand = _totals(operand, _by_group(op.grouping, team.key), team).reshaped(shape)
+    elif communicates(op):
         sharing, members, in_order = _equal_groups(op.grouping, team.key, operand.sharing)
-        if isinstance(op, AllReduce | ReduceScatter) and _sums_terms(op, operand):
-            add_to(reduction := Reduction(op.grouping, op.operator, FLOAT32), operand, team.replicas)
-            trees = map(reduction.trees.pop, op.grouping.group_of[team.replicas[sharing.first]].tolist())
-            totals = [op.operator.finish(tree.root(), tree.size, FLOAT32) for tree in trees]
-            operand = Rows(np.stack(totals) if len(totals) > 1 else totals[0][None], sharing).reshaped(shape)
-        elif isinstance(op, AllReduce | ReduceScatter):
-            operand = Rows(reduce_groups(operand.data, members, op.operator), sharing)
-        else:
+        if not isinstance(op, AllReduce | ReduceScatter):
             gathered = operand.stored[in_order]  # Shards that lie in order are not copied.
             operand = operand.like(gathered.reshape(*members.shape, *shape), sharing)
+        elif op.grouping.count == 1 or _sums_terms(op, operand):  # A tree copies nothing, and knows equal members.
+            operand = _totals(_folded(instruction, operand, team).reduction, sharing, team).reshaped(shape)
+        else:
+            operand = Rows(reduce_groups(operand.data, members, op.operator), sharing)
     if not isinstance(op, ReduceScatter):
         return operand
     sharing, wanted = _own_shards(op.grouping, team.key, operand.sharing)
@@ -110,6 +105,13 @@ def _within_rank(op: Collective, operand: Rows, shape: Shape, team: Team) -> Row
     shards = shards.reshape(len(shards) * op.grouping.size, shards.shape[2])
     # A view of only some shards would keep all of them alive.
     return operand.like(shards[wanted] if sharing.count == len(shards) else shards[wanted].copy(), sharing)
+
+
+def _totals(reduction: Reduction, sharing: Sharing, team: Team) -> Rows:
+    """Finish the tree of the group behind each row of `sharing`."""
+    trees = map(reduction.trees.pop, reduction.grouping.group_of[team.replicas[sharing.first]].tolist())
+    totals = [reduction.operator.finish(tree.root(), tree.size, reduction.dtype) for tree in trees]
+    return Rows(np.stack(totals) if len(totals) > 1 else totals[0][None], sharing)
 
 
 def _exchange(

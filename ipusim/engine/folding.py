@@ -50,11 +50,13 @@ class _BlockSum(Op, abstract=True):
 @contextmanager
 def folding() -> Iterator[tuple[Folded, list[tuple[Instruction, Team, Deferred]]]]:
     """Collect what this thread's steps fold, and the formulas that they leave for `fold_deferred`."""
+    outer = vars(_folds).copy()  # A loop among the steps may fold too.
     _folds.reductions, _folds.deferred = {}, []
     try:
         yield _folds.reductions, _folds.deferred
     finally:
         del _folds.reductions, _folds.deferred
+        vars(_folds).update(outer)
 
 
 def fold_deferred(deferred: list[tuple[Instruction, Team, Deferred]], folded: Folded) -> None:

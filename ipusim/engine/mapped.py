@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from ipusim.engine.deferred import Deferred
 from ipusim.engine.rows import Packed, Rows, Selector, Sharing, selector
 from ipusim.formats import widened
 from ipusim.types import Shape, carrier
@@ -28,6 +27,10 @@ class Picked(Rows):
     def stored(self) -> np.ndarray:
         return self.source[self.indices]
 
+    @property
+    def memory(self) -> np.ndarray:
+        return self.source
+
     def stored_rows(self, rows: Selector) -> np.ndarray:
         return self.source[self.indices[rows]]
 
@@ -49,16 +52,9 @@ def mapped_rows(source: np.ndarray, indices: np.ndarray, sharing: Sharing) -> Ro
     return Picked(source, indices, sharing)
 
 
-def memory_of(value: Rows) -> np.ndarray:
-    """Return the array that a value is kept in, without computing or collecting it. A formula has an empty one."""
-    if isinstance(value, Deferred):
-        return np.empty(0)
-    return value.source if isinstance(value, Picked) else value.stored
-
-
 def is_same_view(a: Rows, b: Rows) -> bool:
     """Tell whether every replica reads the same memory in both."""
-    if a.sharing is not b.sharing or memory_of(a).__array_interface__ != memory_of(b).__array_interface__:
+    if a.sharing is not b.sharing or a.memory.__array_interface__ != b.memory.__array_interface__:
         return False
     return np.array_equal(getattr(a, "indices", ()), getattr(b, "indices", ()))
 

@@ -113,6 +113,11 @@ class Rows:
         """The rows as they are held, which may be in their own narrow dtype."""
         return self.data
 
+    @property
+    def memory(self) -> np.ndarray:
+        """The array that the value is kept in, without computing or collecting it. A formula has an empty one."""
+        return self.stored
+
     def stored_rows(self, rows: Selector) -> np.ndarray:
         return self.stored[rows]
 

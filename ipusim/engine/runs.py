@@ -11,7 +11,7 @@ from ipusim import kernels
 from ipusim.engine.rows import Rows
 from ipusim.engine.sequence import Step, run_steps, with_lifetimes
 from ipusim.engine.team import Runtime, Team
-from ipusim.kernels import THREADED_ELEMENTS
+from ipusim.kernels import FEWEST_ELEMENTS, THREADED_ELEMENTS
 from ipusim.ops.creation import Full
 from ipusim.ops.elementwise import Elementwise
 from ipusim.ops.random import DeriveSeed, MaskKeys, RoundingKeys
@@ -26,6 +26,7 @@ from ipusim.types import FLOAT32, Shape, carrier
 _LONGEST_RUN = 128
 _LARGEST_RESULT = 1 << 19
 _MOST_KEPT = 1 << 23
+_STEPS_FOR_COMPILING = 1 << 15  # Python runs this many small steps in the time that compiling their kernels takes.
 _THREADS_OF_A_BLOCK = 4  # Split at most 4 ways: other threads are usually busy with their own blocks.
 
 
@@ -33,9 +34,10 @@ def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
     """Return equivalent steps, given the values that are needed after them. Their lifetimes are not marked yet."""
     needed = set(keep)
     joined: list[Step] = []
+    patience = _patience(steps)
     for part in reversed(list(_parts(steps))):
         kernels = sum(not isinstance(step.instruction.op, Reshape) for step in part)
-        joined += [_Run(part, needed).step] if kernels > 1 else reversed(part)
+        joined += [_Run(part, needed, patience).step] if kernels > 1 else reversed(part)
         needed.update(x for step in part for x in step.inputs)
     return joined[::-1]
 
@@ -43,6 +45,12 @@ def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
 def is_compiled(step: Step) -> bool:
     results = (carrier(x.dtype) == FLOAT32 and 0 < x.type.size <= _LARGEST_RESULT for x in step.outputs)
     return not step.defers and all(results) and step.instruction.op.is_compiled(*(x.type for x in step.inputs))
+
+
+def _patience(steps: Sequence[Step]) -> int:
+    """How often a run goes op by op before it is recorded. A program that is all small may never need LLVM."""
+    has_large = any(x.type.size >= FEWEST_ELEMENTS for step in steps for x in step.outputs)
+    return 1 if has_large else max(1, _STEPS_FOR_COMPILING // max(1, len(steps)))
 
 
 def _parts(steps: Sequence[Step]) -> Iterator[list[Step]]:
@@ -74,7 +82,8 @@ def _work(step: Step) -> int:
 
 
 class _Run:
-    def __init__(self, steps: list[Step], needed: Collection[Slot]) -> None:
+    def __init__(self, steps: list[Step], needed: Collection[Slot], patience: int) -> None:
+        self._patience = patience
         made = dict.fromkeys(x for step in steps for x in step.outputs)
         inputs = tuple(dict.fromkeys(x for step in steps for x in step.inputs if x not in made))
         self.step = Step(steps[0].instruction, self.perform, inputs, tuple(x for x in made if x in needed))
@@ -84,6 +93,9 @@ class _Run:
         self._routines: dict[tuple[int, Shape, int], Any] = {}
 
     def perform(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+        if self._patience > 0:
+            self._patience -= 1
+            return self._one_by_one(arguments, team, runtime)
         rows = tuple([x.sharing.count for x in arguments])
         # A routine takes row i of every argument for replica i, and overwrites none of them.
         if not {1, team.size}.issuperset(rows) or self._kept * max(rows) > _MOST_KEPT:

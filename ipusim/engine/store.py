@@ -18,7 +18,7 @@ import numpy as np
 from ipusim import spilling
 from ipusim.arrays import owner_of
 from ipusim.engine.deferred import Deferred
-from ipusim.engine.mapped import Picked, is_same_view, memory_of
+from ipusim.engine.mapped import Picked, is_same_view
 from ipusim.engine.resident import resident_entries
 from ipusim.engine.rows import Packed, Rows, Sharing
 from ipusim.errors import popart_exception, popart_runtime_error
@@ -81,7 +81,7 @@ class Store:
         """`value` may be in its own dtype or the carrier. A read-only file that the host gives is not copied."""
         key = self._home(key)
         if self._undo is not None:
-            if _maps_file(memory_of(value)):
+            if _maps_file(value.memory):
                 if key in self._values and is_same_view(value, self._values[key]):
                     return
                 value = Rows(value.stored.copy(), value.sharing)  # It is another variable's file, which may change.
@@ -95,16 +95,16 @@ class Store:
         """Return `value` in the form in which it is kept."""
         if isinstance(value, Picked) or (isinstance(value, Deferred) and folder is None and value.can_rest):
             return value
-        data = value.stored
-        if not _maps_file(data):
+        data, wide = value.stored, carrier(dtype)
+        if (folder or data.dtype != wide or dtype != wide) and not _maps_file(data):
             spills = folder is not None and data.size * dtype.itemsize >= spilling.FEWEST_BYTES
             if spills or (self._packs and data.size >= _FEWEST_PACKED):
                 data = from_carrier(data, dtype)
-            elif data.dtype != carrier(dtype):
+            elif data.dtype != wide:
                 data = widened(data)
             if spills:
                 data = self._spilled(data)
-        return (Rows if data.dtype == carrier(dtype) else Packed)(data, value.sharing)
+        return (Rows if data.dtype == wide else Packed)(data, value.sharing)
 
     @property
     def is_intact(self) -> bool:
@@ -127,7 +127,7 @@ class Store:
     def views(self, key: Key, array: np.ndarray) -> bool:
         """Tell whether the value is still read from the memory of `array`."""
         value = self._values.get(self._home(key))
-        return value is not None and np.may_share_memory(memory_of(value), array)
+        return value is not None and np.may_share_memory(value.memory, array)
 
     @contextmanager
     def running(self, entry: Entry) -> Iterator[list[Rows]]:
@@ -137,7 +137,7 @@ class Store:
             self._writes[entry.region] = _writes_of(entry, self._resident)
         lendable, sliced = self._writes[entry.region]
         arguments = [self[name] for name in entry.reads]
-        sizes = {name: _private_bytes(self._values.get(name)) for name in lendable}
+        sizes = {name: _private_bytes(self._values.get(name)) for name in (sliced if self.can_undo else lendable)}
         if sum(sizes.values()) <= self._budget:
             sizes = {name: sizes[name] for name in sliced if sizes.get(name, 0) > _COPIED_BYTES}
         loans = {name: _Loan(self._values.pop(name)) for name, size in sizes.items() if size >= spilling.FEWEST_BYTES}
@@ -162,7 +162,8 @@ class Store:
 
     def _remember(self, key: Key) -> None:
         assert self._undo is not None
-        size = _private_bytes(old := self._values.get(key))
+        old = self._values.get(key)
+        size = 0 if self.can_undo else _private_bytes(old)
         if size < spilling.FEWEST_BYTES or self._undo_bytes + size <= self._budget:
             self._undo[key], self._undo_bytes = old, self._undo_bytes + size
         else:
@@ -222,7 +223,7 @@ def _maps_file(array: np.ndarray) -> bool:
 
 
 def _private_bytes(value: Rows | None) -> int:
-    return 0 if value is None or _maps_file(memory_of(value)) else memory_of(value).nbytes
+    return 0 if value is None or _maps_file(value.memory) else value.memory.nbytes
 
 
 def _most_bytes(program: Program, owned: range) -> int:

@@ -11,14 +11,14 @@ from ipusim.engine.rows import Rows
 from ipusim.engine.team import Team
 from ipusim.errors import popart_runtime_error, poplar_application_runtime_error
 from ipusim.ops.elementwise import Greater, Less
-from ipusim.ops.random import RoundWithKeys, RoundWithSeed
+from ipusim.ops.random import RoundWithKeys
 from ipusim.ops.transfer import HostLoad
 from ipusim.program import Instruction
 
 
 def trap_faults(instruction: Instruction, team: Team, inputs: list[Rows], outputs: list[Rows]) -> None:
     """An observer that raises when arithmetic makes a new NaN or infinity, or when a NaN is put in order."""
-    if isinstance(instruction.op, RoundWithKeys | RoundWithSeed):  # It may overflow. Its other inputs are noise.
+    if isinstance(instruction.op, RoundWithKeys):  # It may overflow. Its other inputs are noise.
         inputs = inputs[:1]
     elif instruction.op.exact or instruction.regions or not inputs:
         return

@@ -7,7 +7,8 @@ between threads changes a bit. LLVM is loaded when a program first calls one, so
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +18,7 @@ from poprep_collectives.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ipusim.kernels.copies import copied
-    from ipusim.kernels.formulas import assign, evaluate, for_each_line, prepared
+    from ipusim.kernels.formulas import assign, evaluate, for_each_line
     from ipusim.kernels.lanewise import multiply_lanes
     from ipusim.kernels.packing import from_carrier, widened
     from ipusim.kernels.products import multiplier, multiply
@@ -31,7 +32,7 @@ else:
         __name__,
         {
             ".copies": "copied",
-            ".formulas": "assign evaluate for_each_line prepared",
+            ".formulas": "assign evaluate for_each_line",
             ".lanewise": "multiply_lanes",
             ".packing": "from_carrier widened",
             ".products": "multiplier multiply",
@@ -43,7 +44,7 @@ else:
         },
     )
 
-FEWEST_ELEMENTS = 1 << 12
+FEWEST_ELEMENTS = 1 << 10
 """Compile a formula only for tensors at least this large on one replica: compiling takes tens of milliseconds."""
 SHORTEST_LINE = 16
 DEPTH = 256
@@ -51,10 +52,23 @@ DEPTH = 256
 THREADED_ELEMENTS = 1 << 18
 """Wake other threads only for a formula over at least this many elements, all rows together."""
 
+current_recording: ContextVar[Any] = ContextVar("recording", default=None)
+"""What `calls.recording` is collecting on this thread. It lives here so that asking for it does not load LLVM."""
+
 
 def suits_lines(shape: Shape, dtype: np.dtype, length: int) -> bool:
     """Tell whether to compile a formula for one replica's tensor, whose lines have `length`."""
     return length >= SHORTEST_LINE and math.prod(shape) >= FEWEST_ELEMENTS and carrier(dtype) == FLOAT32
+
+
+def can_copy(shape: Shape, dtype: np.dtype, is_strided: bool = False) -> bool:
+    """Tell whether a routine may hold a copy of one replica's tensor. A kernel is slow on strided elements."""
+    return carrier(dtype) == FLOAT32 and 0 < math.prod(shape) < (FEWEST_ELEMENTS if is_strided else math.inf)
+
+
+def copies_now(shape: Shape, dtype: np.dtype, length: int) -> bool:
+    """NumPy copies the same bits, so outside a recording only what `suits_lines` goes to a kernel."""
+    return current_recording.get() is not None or suits_lines(shape, dtype, length)
 
 
 def constant(values: ArrayLike) -> np.ndarray:

@@ -6,13 +6,13 @@ import ctypes
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
+from ipusim.kernels import current_recording
 from ipusim.kernels.jit import CACHE_LINE, FLOATS, OBJECT, SIZE, SIZES, WORD, Function, compiled_once
 from ipusim.pool import free_threads, run_jointly
 
@@ -94,9 +94,6 @@ class _Recording(NamedTuple):
     threads: int
 
 
-_recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
-
-
 class Shares:
     """The calls that make up one operation, one for each thread. Its operands are its outputs, then its inputs."""
 
@@ -105,7 +102,7 @@ class Shares:
         self._table = Table([(calls, [(index, 0) for index in range(outputs + inputs)])])
 
     def run(self, *operands: np.ndarray) -> None:
-        if current := _recording.get():
+        if current := current_recording.get():
             current.operations.append(Recorded(self._calls, operands[: self._outputs], operands[self._outputs :]))
         else:
             self._table.run(operands)
@@ -113,7 +110,7 @@ class Shares:
 
 def threads_for(work: int, worth_waking: int) -> int:
     """How many shares to cut an operation into. In a replay the threads are awake, so less work is worth cutting."""
-    if current := _recording.get():
+    if current := current_recording.get():
         return current.threads if work >= worth_waking // 8 else 1
     return free_threads() if work >= worth_waking else 1
 
@@ -121,11 +118,11 @@ def threads_for(work: int, worth_waking: int) -> int:
 @contextmanager
 def recording(threads: int) -> Iterator[list[Recorded]]:
     """List the operations that this thread asks for inside the block, and run none of them."""
-    token = _recording.set(current := _Recording([], threads))
+    token = current_recording.set(current := _Recording([], threads))
     try:
         yield current.operations
     finally:
-        _recording.reset(token)
+        current_recording.reset(token)
 
 
 @compiled_once

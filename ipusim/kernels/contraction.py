@@ -10,7 +10,7 @@ from ipusim import kernels
 from ipusim.types import carrier
 
 # A smaller product takes microseconds, and a program that has only those need not load LLVM.
-_COMPILED_PRODUCTS = 1 << 19
+_COMPILED_PRODUCTS = 1 << 14
 
 
 def repays_compiling(dtype: np.dtype, products: int) -> bool:

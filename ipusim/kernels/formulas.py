@@ -25,12 +25,6 @@ def evaluate(formula: Callable[..., Any], *inputs: np.ndarray, out: np.ndarray |
     return out
 
 
-def prepared(formula: Callable[..., Any], *shapes: Shape) -> Shares:
-    """Return `evaluate` on one thread for C-ordered arrays of these shapes, the result's first. It checks nothing."""
-    layouts = tuple((shape, np.empty(shape, np.float32).strides) for shape in shapes)
-    return _plan(_storing(formula), layouts, 1, True, 1)
-
-
 def for_each_line(formula: Callable[..., None], outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> None:
     """Call `formula(*outputs, *inputs)` on each line along the last axis of C-contiguous arrays that broadcast.
 

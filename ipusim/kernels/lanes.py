@@ -139,6 +139,17 @@ class Lanes:
         """It calls the C library for each lane, so it suits only a value that is uniform along the line."""
         return self._apply(lambda x: self.code.intrinsic(f"log.v{x.type.count}f32", x.type, x), self)
 
+    def to_the(self, exponent: Lanes) -> Lanes:
+        """As `log`, it calls the C library for each lane."""
+        code = self.code
+
+        def emit(*operands: Any) -> Any:
+            wide = ir.VectorType(ir.DoubleType(), operands[0].type.count)
+            power = code.intrinsic(f"pow.v{wide.count}f64", wide, *(code.fpext(x, wide) for x in operands))
+            return code.fptrunc(power, operands[0].type)
+
+        return self._apply(emit, self, exponent)
+
     def sum(self) -> Lanes:
         return self._reduce(self.code.fadd, 0)
 

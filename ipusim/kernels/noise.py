@@ -56,25 +56,22 @@ def kept(row_keys: np.ndarray, column_keys: np.ndarray, threshold: int) -> np.nd
     return mixed(row_keys.view(UINT32) ^ column_keys.view(UINT32)) >= threshold
 
 
-def rounding_keys(state: np.ndarray, salt: int, shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """The keys for one stochastic rounding, from a uint32 pair. A row's xor a column's is uniform in [1, 2)."""
-    first, second = state.tolist()
-    rows, columns = map(_filling, key_windows(first << 32 | second, salt, dtype), key_shapes(shape))
-    return rows, columns
+def rounding_keys(seed: int, salt: int, shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """One replica's keys for a stochastic rounding. A row's xor a column's is uniform in [1, 2).
 
-
-def key_windows(seed: int, salt: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """Keys for 65,536 rows and columns: windows on two shuffled tables, at places that depend on `seed` and `salt`."""
+    They are windows on two shuffled tables, at places that depend on `seed` and `salt`.
+    """
     word = (seed + (salt + 1) * 0x9E3779B97F4A7C15) & _WORD
     word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD  # SplitMix64.
     word = (word ^ word >> 27) * 0x94D049BB133111EB
-    (rows, columns), row, column = _tables(dtype), (word >> 48) % _PERIOD, (word >> 32) % _PERIOD
-    return rows[row : row + _PERIOD], columns[column : column + _PERIOD]
+    (rows, columns), (down, across) = _tables(dtype), key_shapes(shape)
+    return _window(rows, (word >> 48) % _PERIOD, down), _window(columns, (word >> 32) % _PERIOD, across)
 
 
-def _filling(window: np.ndarray, shape: Shape) -> np.ndarray:
+def _window(table: np.ndarray, start: int, shape: Shape) -> np.ndarray:
     size = math.prod(shape)
-    return (window[:size] if size <= _PERIOD else np.resize(window, size)).reshape(shape)
+    keys = table[start : start + size] if size <= _PERIOD else np.resize(table[start : start + _PERIOD], size)
+    return keys.reshape(1, *shape)
 
 
 @cache

@@ -55,6 +55,15 @@ class ConstantPower(Elementwise):
         return (dy * (self.exponent * power(x, self.exponent - 1) if self.exponent else 0),)
 
 
+class ScalarPow(Elementwise, abstract=True):
+    """`Pow` of single float32 numbers, as the C library gives it in float64, so that a compiled chain can hold it."""
+
+    formula = staticmethod(lambda base, exponent: base.to_the(exponent))
+
+    def compute(self, base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+        return np.float_power(base, exponent).astype(FLOAT32)
+
+
 class Expm1(Ufunc):
     ufunc = np.expm1
     operands = "floating-point"

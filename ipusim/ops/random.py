@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -126,21 +125,21 @@ class StochasticRound(Op):
         return x.with_dtype(self.dtype)
 
     def run(self, x: np.ndarray, state: np.ndarray) -> np.ndarray:
-        keys = RoundingKeys(self.salt, x.shape[1:], self.dtype).run(state)
+        keys = RoundingKeys(((self.salt, x.shape[1:], self.dtype),)).run(state)
         return RoundWithKeys(self.dtype, "clip").run(x, *keys)
 
 
 class RoundingKeys(Op, abstract=True):
-    """The first half of a `StochasticRound`, which is small and the same on all replicas."""
+    """The first half of each `StochasticRound` that reads one state: two small tensors of keys for each."""
 
-    salt: int
-    shape: Shape
-    dtype: np.dtype
+    roundings: tuple[tuple[int, Shape, np.dtype], ...]
+    """The salt, shape and dtype of each."""
     exact = True
 
     def run(self, state: np.ndarray) -> list[np.ndarray]:
-        keys = [noise.rounding_keys(row, self.salt, self.shape, self.dtype) for row in state]
-        return [x[None] for x in keys[0]] if len(keys) == 1 else [np.stack(x) for x in zip(*keys)]
+        seeds = (first << 32 | second for first, second in state.tolist())
+        keys = [[x for rounding in self.roundings for x in noise.rounding_keys(seed, *rounding)] for seed in seeds]
+        return keys[0] if len(keys) == 1 else [np.concatenate(x) for x in zip(*keys)]
 
 
 class RoundWithKeys(Elementwise, abstract=True):
@@ -155,37 +154,6 @@ class RoundWithKeys(Elementwise, abstract=True):
 
     def compute(self, *inputs: np.ndarray) -> np.ndarray:
         return kernels.evaluate(formula_of(self), *inputs)
-
-
-class JoinSeed(Op, abstract=True):
-    """A seed's two words as one number, which broadcasts."""
-
-    exact = True
-
-    def run(self, seed: np.ndarray) -> np.ndarray:
-        return seed[:, 0].astype(np.uint64) << np.uint64(32) | seed[:, 1]
-
-
-class RoundWithSeed(Elementwise, abstract=True):
-    """A `StochasticRound` of whole rows, given a `JoinSeed`. For small tensors, it saves the op for the keys."""
-
-    salt: int
-    rounding: RoundWithKeys
-    exact = True
-
-    def compute(self, x: np.ndarray, seed: np.ndarray) -> np.ndarray:
-        if len(seed) > 1:
-            return np.concatenate([self.compute(x[i % len(x), None], seed[i, None]) for i in range(len(seed))])
-        x, result = np.ascontiguousarray(x), np.empty(x.shape, FLOAT32)
-        _rounding_call(self.rounding, x.shape).run(
-            result, x, *noise.key_windows(seed.item(), self.salt, self.rounding.dtype)
-        )
-        return result
-
-
-@lru_cache(maxsize=1024)
-def _rounding_call(rounding: RoundWithKeys, shape: Shape) -> Any:
-    return kernels.prepared(formula_of(rounding), shape, shape, *((1, *x) for x in noise.key_shapes(shape[1:])))
 
 
 class MaskKeys(Op, abstract=True):

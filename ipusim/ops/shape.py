@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
 from ipusim import kernels
-from ipusim.kernels import SHORTEST_LINE, suits_lines
+from ipusim.kernels import SHORTEST_LINE, can_copy, copies_now, suits_lines
 from ipusim.kernels.summing import short_lines, sum_along_lines, sum_of_lines, summed
 from ipusim.op import Composite, Op
 from ipusim.types import Shape, TensorType, broadcast_shape, check
@@ -72,10 +73,10 @@ class Transpose(Op):
 
     def run(self, x: np.ndarray) -> np.ndarray:
         view = x.transpose(0, *(axis + 1 for axis in self.permutation))
-        return kernels.copied(view) if _suits_copying(x.shape[1:], x.dtype, self.permutation) else view
+        return kernels.copied(view) if copies_now(x.shape[1:], x.dtype, _line(x.shape[1:], self.permutation)) else view
 
     def is_compiled(self, x: TensorType) -> bool:
-        return _suits_copying(x.shape, x.dtype, self.permutation)
+        return can_copy(x.shape, x.dtype)
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return self.write_back(dy, x)
@@ -94,10 +95,10 @@ class BroadcastTo(Op):
 
     def run(self, x: np.ndarray) -> np.ndarray:
         view = np.broadcast_to(with_rank(x, len(self.shape) + 1), (len(x), *self.shape))
-        return kernels.copied(view) if self.shape and suits_lines(self.shape, x.dtype, self.shape[-1]) else view
+        return kernels.copied(view) if copies_now(self.shape, x.dtype, view.shape[-1]) else view
 
     def is_compiled(self, x: TensorType) -> bool:
-        return bool(self.shape) and suits_lines(self.shape, x.dtype, self.shape[-1])
+        return can_copy(self.shape, x.dtype)
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return unbroadcast(dy, x)
@@ -114,29 +115,30 @@ class ReduceSum(Op):
     def run(self, x: np.ndarray) -> np.ndarray:
         if length := short_lines(x.shape[1:], x.dtype, self.axes):
             return sum_along_lines(x, length).reshape(x.shape[: -len(self.axes)])
-        if not self._adds_up_lines(x.shape[1:], x.dtype):
+        if not (length := self._length_of_lines(x.shape[1:], x.dtype)):
             return summed(x, tuple(axis + 1 for axis in self.axes), dtype=x.dtype)
-        kept = x.shape[1 + len(self.axes) :]
-        return sum_of_lines(x.reshape(len(x), -1, math.prod(kept))).reshape(len(x), *kept)
+        kept = (n for axis, n in enumerate(x.shape[1:]) if axis not in self.axes)
+        return sum_of_lines(x.reshape(len(x), -1, length)).reshape(len(x), *kept)
 
     def is_compiled(self, x: TensorType) -> bool:
-        return self._adds_up_lines(x.shape, x.dtype) or short_lines(x.shape, x.dtype, self.axes) > 0
+        return bool(self._length_of_lines(x.shape, x.dtype) or short_lines(x.shape, x.dtype, self.axes))
 
-    def _adds_up_lines(self, shape: Shape, dtype: np.dtype) -> bool:
-        """As the gradient of a bias does."""
-        leading = len(self.axes)
-        return self.axes == tuple(range(leading)) and suits_lines(shape, dtype, math.prod(shape[leading:]))
+    def _length_of_lines(self, shape: Shape, dtype: np.dtype) -> int:
+        """If the sum adds up lines that suit a kernel, as a bias's gradient does, return their length, or else 0."""
+        leading = max(self.axes, default=-1) + 1
+        is_leading = all(axis in self.axes or shape[axis] == 1 for axis in range(leading))
+        length = math.prod(shape[leading:])
+        return length * (is_leading and suits_lines(shape, dtype, length))
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return broadcast_to(keep_dims(dy, x, self.axes), x.shape)
 
 
-def _suits_copying(shape: Shape, dtype: np.dtype, permutation: Shape) -> bool:
+@lru_cache(maxsize=1024)
+def _line(shape: Shape, permutation: Shape) -> int:
     """The kernel copies whole lines if the last axis stays in place, and otherwise turns squares."""
     order = [axis for axis in permutation if shape[axis] > 1]
-    if order == sorted(order):
-        return False
-    return suits_lines(shape, dtype, shape[order[-1]] if order[-1] == max(order) else SHORTEST_LINE)
+    return 0 if order == sorted(order) else shape[order[-1]] if order[-1] == max(order) else SHORTEST_LINE
 
 
 def reduced_shape(x: TensorType, axes: Shape) -> Shape:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
 from ipusim import kernels
-from ipusim.kernels import suits_lines
+from ipusim.kernels import can_copy, copies_now
 from ipusim.kernels.contraction import copy
 from ipusim.op import Composite, Op, as_tuple
 from ipusim.ops.shape import with_rows
@@ -34,14 +35,17 @@ class Slice(Op):
 
     def run(self, x: np.ndarray) -> np.ndarray:
         view = x[_key(self.spans)]
-        return kernels.copied(view) if self._copies(x.shape[1:], x.dtype) else view
+        length = 0 if self._takes_whole_rows(x.shape[1:]) else _line(view)
+        return kernels.copied(view) if copies_now(view.shape[1:], x.dtype, length) else view
 
     def is_compiled(self, x: TensorType) -> bool:
-        return self._copies(x.shape, x.dtype)
+        shape = self.infer(x).shape
+        stays_a_view = self._takes_whole_rows(x.shape) and math.prod(shape) >= kernels.FEWEST_ELEMENTS
+        return not stays_a_view and can_copy(shape, x.dtype, _is_strided(self.spans))
 
-    def _copies(self, shape: Shape, dtype: np.dtype) -> bool:
-        """A slice of the first axis alone may stay a view."""
-        return self.spans[1:] != whole_spans(shape[1:]) and _suits_copying(self.spans, dtype)
+    def _takes_whole_rows(self, shape: Shape) -> bool:
+        """A slice of the first axis alone needs no copy."""
+        return self.spans[1:] == whole_spans(shape[1:])
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return UpdateSlice(self.spans)(zeros_like(x), dy)
@@ -84,13 +88,14 @@ class Padded(Op, abstract=True):
     exact = True
 
     def run(self, x: np.ndarray) -> np.ndarray:
-        result, compiled = np.empty((len(x), *self.shape), x.dtype), _suits_copying(self.spans, x.dtype)
+        result = np.empty((len(x), *self.shape), x.dtype)
+        compiled = copies_now(x.shape[1:], x.dtype, _line(part := result[_key(self.spans)]))
         copy(result, self.value, compiled)
-        copy(result[_key(self.spans)], x, compiled)
+        copy(part, x, compiled)
         return result
 
     def is_compiled(self, x: TensorType) -> bool:
-        return _suits_copying(self.spans, x.dtype)
+        return can_copy(x.shape, x.dtype, _is_strided(self.spans))
 
 
 class Concat(Op):
@@ -108,7 +113,7 @@ class Concat(Op):
 
     def run(self, *xs: np.ndarray) -> np.ndarray:
         rows = max(map(len, xs))
-        if not self._copies([x.shape[1:] for x in xs], xs[0].dtype):
+        if not all(copies_now(x.shape[1:], x.dtype, math.prod(x.shape[self.axis + 1 :])) for x in xs):
             return np.concatenate([with_rows(x, rows) for x in xs], self.axis + 1)
         ends = list(itertools.accumulate(x.shape[self.axis + 1] for x in xs))
         result = np.empty((rows, *xs[0].shape[1 : self.axis + 1], ends[-1], *xs[0].shape[self.axis + 2 :]), xs[0].dtype)
@@ -117,10 +122,7 @@ class Concat(Op):
         return result
 
     def is_compiled(self, *xs: TensorType) -> bool:
-        return self._copies([x.shape for x in xs], xs[0].dtype)
-
-    def _copies(self, shapes: list[Shape], dtype: np.dtype) -> bool:
-        return all(suits_lines(shape, dtype, math.prod(shape[self.axis :])) for shape in shapes)
+        return all(can_copy(x.shape, x.dtype, math.prod(x.shape[self.axis :]) == 1) for x in xs)
 
     def grad(self, dy: Value, *xs_and_y: Value) -> list[Value]:
         return self.write_back(dy, *xs_and_y[:-1])
@@ -183,11 +185,16 @@ def trim(x: Value, axis: int, start: int, stop: int) -> Value:
     return Slice(tuple((start, stop, 1) if i == axis else (0, length, 1) for i, length in enumerate(x.shape)))(x)
 
 
-def _suits_copying(spans: Spans, dtype: np.dtype) -> bool:
-    shape = tuple(len(range(*span)) for span in spans)
-    return bool(spans) and spans[-1][2] == 1 and suits_lines(shape, dtype, shape[-1])
+def _is_strided(spans: Spans) -> bool:
+    return bool(spans) and (spans[-1][2] != 1 or len(range(*spans[-1])) == 1)
 
 
+def _line(view: np.ndarray) -> int:
+    """The length of a view's lines if they are contiguous, or else 0."""
+    return view.shape[-1] * (view.strides[-1] == view.itemsize)
+
+
+@lru_cache(maxsize=1024)
 def _key(spans: Spans) -> tuple[slice, ...]:
     # A range that runs backwards through element 0 stops at -1, which a slice would count from the end.
     slices = (slice(a, b if b >= 0 else None, step) if range(a, b, step) else slice(0) for a, b, step in spans)

@@ -74,5 +74,8 @@ class IpuCopy(Op):
     def run(self, x: np.ndarray) -> np.ndarray:
         return x
 
+    def is_compiled(self, x: TensorType) -> bool:
+        return True
+
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return IpuCopy(self.destination, self.source)(dy)

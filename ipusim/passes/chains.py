@@ -12,6 +12,7 @@ import numpy as np
 
 from ipusim import kernels
 from ipusim.formats import Overflow, round_to
+from ipusim.kernels import current_recording
 from ipusim.op import Op
 from ipusim.ops.arithmetic import Decay
 from ipusim.ops.elementwise import Add, Cast, Elementwise, Mul, Neg, Sub, aligned, formula_of
@@ -41,17 +42,30 @@ class Chain(Op):
     links: tuple[Link, ...]
     shape: Shape
     overflow: Overflow
+    has_formula: bool
+    """It reads and writes float32 alone, and one compiled loop can give the bits that NumPy gives."""
     overwrites = 0
     exact = True  # The links do their own rounding.
 
     def run(self, *inputs: np.ndarray) -> np.ndarray:
         shape = (max(map(len, inputs)), *self.shape)
+        if current_recording.get():
+            return kernels.evaluate(self.formula, *aligned(inputs), out=np.empty(shape, FLOAT32))
         if math.prod(shape) <= CACHED_ELEMENTS:
             return self._compute(aligned(inputs), None)
         return self._fill(np.empty(shape, self.links[-1].carrier), inputs)
 
     def run_in_place(self, *inputs: np.ndarray) -> np.ndarray:
-        return self.run(*inputs) if inputs[0].size <= CACHED_ELEMENTS else self._fill(inputs[0], inputs)
+        is_small = inputs[0].size <= CACHED_ELEMENTS
+        return self.run(*inputs) if is_small or current_recording.get() else self._fill(inputs[0], inputs)
+
+    def is_compiled(self, *inputs: TensorType) -> bool:
+        return self.has_formula
+
+    @cached_property
+    def formula(self) -> Callable[..., Any]:
+        steps = tuple((formula_of(link.op), link.operands, link.rounds_to) for link in self.links)
+        return _composed(steps, self.overflow)
 
     def _fill(self, result: np.ndarray, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
         arrays = aligned(inputs)
@@ -82,7 +96,7 @@ class Chain(Op):
 
 
 class CompiledChain(Chain):
-    """A chain of float32 formulas as one loop, whose intermediate values stay in registers."""
+    """A chain so large that it always runs as one compiled loop. Another does so only in a routine."""
 
     def run(self, *inputs: np.ndarray) -> np.ndarray:
         return self._fill(np.empty((max(map(len, inputs)), *self.shape), FLOAT32), inputs)
@@ -95,11 +109,6 @@ class CompiledChain(Chain):
 
     def _fill(self, result: np.ndarray, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
         return kernels.evaluate(self.formula, *aligned(inputs), out=result)
-
-    @cached_property
-    def formula(self) -> Callable[..., Any]:
-        steps = tuple((formula_of(link.op), link.operands, link.rounds_to) for link in self.links)
-        return _composed(steps, self.overflow)
 
     @cached_property
     def rounds(self) -> bool:

@@ -36,15 +36,13 @@ def fuse_elementwise(region: Region, overflow: Overflow) -> Region:
                 and uses[x] == 1
                 and x.shape == result.shape
                 and len(members) + len(chains[x]) < _LONGEST_CHAIN
-                and (x.type.size < FEWEST_ELEMENTS or _has_formula(chains[x][-1]) == _has_formula(instruction))
+                and (x.type.size < FEWEST_ELEMENTS or _suits_loop(chains[x][-1]) == _suits_loop(instruction))
             ):
                 members += chains.pop(x)
         chains[result] = [*members, instruction]
-    # A small chain does not repay compiling, but it can use the kernel of a large one, as in an optimizer's step.
-    kernels = {_kinds(members) for result, members in chains.items() if _is_large(result, members)}
     numbers: dict[Slot, Instruction] = {}
     instructions = [
-        _chain(chains[instruction.outputs[0]], kernels, overflow, numbers) if _is_fusable(instruction) else instruction
+        _chain(chains[instruction.outputs[0]], overflow, numbers) if _is_fusable(instruction) else instruction
         for instruction in region.instructions
         if not _is_fusable(instruction) or instruction.outputs[0] in chains
     ]
@@ -58,22 +56,14 @@ def _is_fusable(instruction: Instruction) -> bool:
     return isinstance(instruction.op, Elementwise) and not instruction.op.effect and len(instruction.outputs) == 1
 
 
-def _is_large(result: Slot, members: list[Instruction]) -> bool:
-    return result.type.size >= FEWEST_ELEMENTS and result.dtype != BOOL and all(map(_has_formula, members))
-
-
-def _kinds(members: list[Instruction]) -> tuple[object, ...]:
-    return tuple((type(member.op), member.outputs[0].dtype) for member in members)
-
-
-def _chain(
-    members: list[Instruction], kernels: set[tuple[object, ...]], overflow: Overflow, numbers: dict[Slot, Instruction]
-) -> Instruction:
+def _chain(members: list[Instruction], overflow: Overflow, numbers: dict[Slot, Instruction]) -> Instruction:
     """Kernels read only floats, so `numbers` gets a cast of each boolean input of a compiled chain."""
     last = members[-1]
-    shape = last.outputs[0].shape
-    compiled = _kinds(members) in kernels and all(map(_has_formula, members))
-    if len(members) == 1 and not compiled and math.prod(shape) <= CACHED_ELEMENTS:
+    shape, dtypes = last.outputs[0].shape, {x.dtype for member in members for x in (*member.inputs, *member.outputs)}
+    is_large = math.prod(shape) >= FEWEST_ELEMENTS and last.outputs[0].dtype != BOOL
+    compiled = is_large and all(map(_suits_loop, members))
+    has_formula = compiled or (BOOL not in dtypes and all(map(_has_formula, members)))
+    if len(members) == 1 and not has_formula and math.prod(shape) <= CACHED_ELEMENTS:
         return last
     made = {member.outputs[0]: member for member in members}
     read = dict.fromkeys(x for member in members for x in member.inputs if x not in made)
@@ -90,7 +80,8 @@ def _chain(
     for x in (x for x in inputs if compiled and x.dtype == BOOL and x not in numbers):
         numbers[x] = Instruction(Cast(FLOAT32), (x,), (Slot(x.type.with_dtype(FLOAT32)),), last.site)
     inputs = tuple(numbers[x].outputs[0] if compiled and x in numbers else x for x in inputs)
-    return replace(last, op=(CompiledChain if compiled else Chain)(tuple(links), shape, overflow), inputs=inputs)
+    chain = (CompiledChain if compiled else Chain)(tuple(links), shape, overflow, has_formula)
+    return Instruction(chain, inputs, last.outputs, last.site)
 
 
 def _has_formula(member: Instruction) -> bool:
@@ -100,8 +91,12 @@ def _has_formula(member: Instruction) -> bool:
         "formula" in vars(type(member.op))
         and all(carrier(x.dtype) in (FLOAT32, BOOL) for x in (result, *member.inputs))
         and (result.dtype != BOOL or isinstance(member.op, Predicate))
-        and all(_line_length(x.shape, result.shape) >= SHORTEST_LINE for x in member.inputs)
     )
+
+
+def _suits_loop(member: Instruction) -> bool:
+    lines = (_line_length(x.shape, member.outputs[0].shape) for x in member.inputs)
+    return _has_formula(member) and all(length >= SHORTEST_LINE for length in lines)
 
 
 def _line_length(operand: Shape, result: Shape) -> int:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
+from itertools import islice
 
 from ipusim.formats import Overflow
 from ipusim.kernels import FEWEST_ELEMENTS
 from ipusim.kernels.noise import key_shapes
 from ipusim.op import Op
 from ipusim.ops.random import (
-    JoinSeed,
     KeepMask,
     MaskKeys,
     RoundingKeys,
     RoundWithKeys,
-    RoundWithSeed,
     ScaleKept,
     ScaleKeptByKeys,
     StochasticRound,
@@ -26,32 +25,39 @@ from ipusim.types import FLOAT32, TensorType, carrier
 
 
 def key_noise(region: Region, overflow: Overflow) -> Region:
-    """Replace each `StochasticRound`, and each large dropout, with an op that makes keys and one that applies them."""
+    """Replace each `StochasticRound`, and each large dropout, with an op that makes keys and one that applies them.
+
+    All roundings that read one state share the op that makes their keys.
+    """
     makers = {y: instruction for instruction in region.instructions for y in instruction.outputs}
-    instructions: list[Instruction] = []
-
-    def split(instruction: Instruction, seed: Slot, making: Op, applying: Op) -> None:
-        x = instruction.inputs[0]
-        keys = tuple(Slot(TensorType(shape, FLOAT32)) for shape in key_shapes(x.shape))
-        instructions.append(Instruction(making, (seed,), keys, instruction.site))
-        instructions.append(replace(instruction, op=applying, inputs=(x, *keys)))
-
+    roundings: dict[Slot, list[tuple[StochasticRound, Slot]]] = defaultdict(list)
     for instruction in region.instructions:
-        op, inputs = instruction.op, instruction.inputs
-        if isinstance(op, StochasticRound) and 0 < inputs[0].type.size < FEWEST_ELEMENTS:
-            seed, rounding = Slot(TensorType((), np.uint64)), RoundWithSeed(op.salt, RoundWithKeys(op.dtype, overflow))
-            instructions.append(Instruction(JoinSeed(), inputs[1:], (seed,), instruction.site))
-            instructions.append(replace(instruction, op=rounding, inputs=(inputs[0], seed)))
-        elif isinstance(op, StochasticRound):
-            keys = RoundingKeys(op.salt, inputs[0].shape, op.dtype)
-            split(instruction, inputs[1], keys, RoundWithKeys(op.dtype, overflow))
+        if isinstance(instruction.op, StochasticRound):
+            roundings[instruction.inputs[1]].append((instruction.op, instruction.inputs[0]))
+    instructions: list[Instruction] = []
+    keys_of: dict[Slot, Iterator[Slot]] = {}
+    for instruction in region.instructions:
+        op, inputs, site = instruction.op, instruction.inputs, instruction.site
+        if isinstance(op, StochasticRound):
+            x, state = inputs
+            if state not in keys_of:
+                making = RoundingKeys(tuple((own.salt, y.shape, own.dtype) for own, y in roundings[state]))
+                keys = tuple(key for _, y in roundings[state] for key in _keys_for(y))
+                instructions.append(Instruction(making, (state,), keys, site.changed(recompute=False)))
+                keys_of[state] = iter(keys)
+            applying = RoundWithKeys(op.dtype, overflow)
+            instruction = replace(instruction, op=applying, inputs=(x, *islice(keys_of[state], 2)))
         elif isinstance(op, ScaleKept) and (maker := makers.get(inputs[1])) and _suits_keys(maker.op, inputs[0]):
-            mask = maker.op
+            mask, keys = maker.op, _keys_for(inputs[0])
             assert isinstance(mask, KeepMask)
-            split(instruction, maker.inputs[0], MaskKeys(mask.shape), ScaleKeptByKeys(mask.threshold, op.scale))
-        else:
-            instructions.append(instruction)
+            instructions.append(Instruction(MaskKeys(mask.shape), maker.inputs[:1], keys, site))
+            instruction = replace(instruction, op=ScaleKeptByKeys(mask.threshold, op.scale), inputs=(inputs[0], *keys))
+        instructions.append(instruction)
     return replace(region, instructions=tuple(instructions))
+
+
+def _keys_for(x: Slot) -> tuple[Slot, ...]:
+    return tuple(Slot(TensorType(shape, FLOAT32)) for shape in key_shapes(x.shape))
 
 
 def _suits_keys(mask: Op, x: Slot) -> bool:

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import Any
 
 from ipusim.op import Op
-from ipusim.ops.arithmetic import ConstantPower, Square
+from ipusim.ops.arithmetic import ConstantPower, ScalarPow, Square
 from ipusim.ops.collective import AllReduce
 from ipusim.ops.creation import Full
-from ipusim.ops.elementwise import Add, Cast, Elementwise, Mul
+from ipusim.ops.elementwise import Add, Cast, Elementwise, Mul, Pow
 from ipusim.ops.gather import Scatter, ScatterSum
 from ipusim.ops.matmul import MatMul
 from ipusim.ops.reduction import Reduce, ReduceSumSquare
@@ -66,6 +66,8 @@ class _Rewriter:
                 return [self.matmul(op, *inputs, type=types[0])]
             case ConstantPower(exponent=2):
                 return self.elementwise(Square(), inputs, types[0])
+            case Pow() if types[0].size == 1 and types[0].dtype == FLOAT32:  # Adam has two for each weight.
+                return self.add(ScalarPow(), inputs, types)
             case Cast() if inputs[0].dtype == op.dtype == types[0].dtype:
                 return inputs
             case Add() if halves := self.halves(*inputs):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ipusim.arrays import zeros
 from ipusim.engine import Rows
-from ipusim.engine.mapped import Picked, memory_of
+from ipusim.engine.mapped import Picked
 from ipusim.formats import from_carrier
 from ipusim.site import WEIGHTS_FROM_HOST, WEIGHTS_TO_HOST
 from ipusim.spilling import page_out
@@ -175,7 +175,7 @@ class HostWeights:
             result = {}
             for name, *on_device in zip(names, *votes.values()):
                 rows = self.device.engine.read(name) if all(on_device) else self._host_rows(name)[0]
-                is_exposed = lasting and self.in_place and np.may_share_memory(memory_of(rows), self.values[name])
+                is_exposed = lasting and self.in_place and np.may_share_memory(rows.memory, self.values[name])
                 is_copied = is_exposed or isinstance(rows, Picked)
                 result[name] = Rows(host_copy(rows.stored) if is_copied else rows.stored, rows.sharing)
             return result
@@ -215,7 +215,7 @@ class HostWeights:
         mapped = self.in_place and isinstance(value, np.memmap)
         rows, per_replica = self._host_rows(name, mapped)
         self._viewed.pop(name, None)
-        if np.may_share_memory(memory_of(rows), value):
+        if np.may_share_memory(rows.memory, value):
             if mapped:
                 self._viewed[name] = ViewedFile(name, cast(np.memmap, value), self.device.distribution.layout.ranks > 1)
                 _viewers.add(self)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ipusim import kernels
-from ipusim.engine import Engine, blocks
+from ipusim.engine import Engine, blocks, runs, segments
 from ipusim.kernels.routines import Routine
 from ipusim.lowering import lower
 from ipusim.op import Op, current_emitter
@@ -18,10 +18,12 @@ from ipusim.ops.gelu import Gelu
 from ipusim.ops.matmul import matmul
 from ipusim.ops.normalization import layer_norm
 from ipusim.ops.shape import Transpose
+from ipusim.ops.slicing import Concat, trim
 from ipusim.ops.softmax import Softmax
 from ipusim.ops.windows import Sliding
 from poprep.compiler.autodiff import backpropagate
 from poprep_collectives import Grouping, Operator
+from tests.ipusim.ops.test_ops import CASES, draw, with_gradients
 from tests.running import assert_same_bits, build, run, run_on_layout, run_once, types_of
 
 
@@ -43,10 +45,48 @@ MODELS = {
 
 
 @pytest.fixture
-def replays(monkeypatch):
+def late_replays(monkeypatch):
     calls, replay = [], Routine.__call__
     monkeypatch.setattr(Routine, "__call__", lambda self, arguments: calls.append(self) or replay(self, arguments))
     return calls
+
+
+@pytest.fixture
+def replays(late_replays, monkeypatch):
+    """Record each run at its first use."""
+    monkeypatch.setattr(runs, "_patience", lambda steps: 0)
+    return late_replays
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("case", CASES)
+def test_each_op_has_the_same_bits_in_a_routine(case, dtype, monkeypatch):
+    drawn = [x.astype(dtype) if x.dtype == np.float32 else x for x in draw(case)]
+    inputs = [x[:1] if index == 1 else x for index, x in enumerate(drawn)]
+
+    def alone(steps, keep):
+        return [runs._Run([x], x.outputs, patience=0).step if runs.is_compiled(x) else x for x in steps]
+
+    expected = run(with_gradients(case), inputs, replicas=3)
+    monkeypatch.setattr(segments, "join_runs", alone)
+    for result, wanted in zip(run(with_gradients(case), inputs, replicas=3), expected, strict=True):
+        assert_same_bits(result, wanted)
+
+
+@pytest.mark.parametrize(("width", "first_replay"), [(6, 5), (600, 2)])
+def test_small_ops_join_a_routine_once_they_have_run_often(width, first_replay, late_replays, monkeypatch, rng):
+    def rotated(x, scale):
+        turned = Concat(1)(-trim(x, 1, width // 2, width), trim(x, 1, 0, width // 2))
+        return Transpose((1, 0))(turned * scale**scale)
+
+    inputs = [rng.standard_normal((3, 5, width), np.float32), rng.random(1, np.float32)]
+    engine = Engine(lower(build(rotated, types_of(inputs), 3)))
+    monkeypatch.setattr(runs, "_STEPS_FOR_COMPILING", 4 * len(engine.program.entries["main"].region.instructions))
+    (expected,) = run_once(engine, inputs)
+    for number in range(2, 7):
+        assert_same_bits(run_once(engine, inputs)[0], expected)
+        assert len(late_replays) == max(0, number + 1 - first_replay)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -8,13 +8,13 @@ from scipy.special import expit
 from ipusim.kernels import copied
 from ipusim.kernels.formulas import Lanes, assign, evaluate, for_each_line
 from ipusim.op import OPS
-from ipusim.ops.arithmetic import Clip
+from ipusim.ops.arithmetic import Clip, ScalarPow
 from ipusim.ops.elementwise import Cast, Elementwise, Masked, Where
 from ipusim.types import FLOAT32
 from tests.running import assert_same_bits
 
 SPECIAL = np.float32([0, -0.0, 1, -1.5, 1e-45, -1e-40, 3e38, -3e38, 65504, 1e-8, np.inf, -np.inf, np.nan])
-WITH_FORMULA = [op for op in OPS.values() if issubclass(op, Elementwise) and "formula" in vars(op)]
+WITH_FORMULA = [op for op in (*OPS.values(), ScalarPow) if issubclass(op, Elementwise) and "formula" in vars(op)]
 
 
 def test_the_sigmoid_is_accurate_over_the_whole_range():
