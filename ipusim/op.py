@@ -81,6 +81,10 @@ class Op:
         """
         return False
 
+    def time_steps(self, *inputs: Any, **_: Any) -> int:
+        """How many times in a row `run` calls its kernels and reads its weights, as a recurrent layer does."""
+        return 1
+
     def grad(self, *arguments: Any, **_: Any) -> Value | Sequence[Value | None] | None:
         """Given `(dy, *inputs, *outputs)`, build the gradient of each input from other ops; None means no gradient.
 

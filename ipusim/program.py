@@ -44,6 +44,10 @@ class Instruction:
     def regions(self) -> tuple[Region, ...]:
         return self.op.regions
 
+    @property
+    def time_steps(self) -> int:
+        return self.op.time_steps(*[x.type for x in self.inputs])
+
     def walk(self) -> Iterator[Instruction]:
         """This instruction and all those nested in it."""
         yield self

@@ -29,6 +29,8 @@ class Footprint:
     """What the ops read and write of those tensors."""
     shared: int
     """What their arithmetic reads of tensors that several replicas share, such as weights."""
+    reread: int
+    """What recurrent layers read of those again, after their first time step."""
     terms: int
     """What deferred gradients keep until they are summed."""
     gradients: int
@@ -63,6 +65,7 @@ class Footprint:
             average=sum(own) // max(1, len(own)),
             own=sum(sizes(x for i in work for x in (*i.inputs, *i.outputs))),
             shared=sum(sizes((x for i in work if not i.op.exact for x in i.inputs), True)),
+            reread=sum((count - 1) * sum(sizes(i.inputs, True)) for i in work if (count := i.time_steps) > 1),
             terms=sum(4 * _held_floats(i, times) for i, times in sources),
             gradients=gradients,
             kept=sum(sizes(kept)),
@@ -74,6 +77,7 @@ class Footprint:
         per_wave = max(_WAVE_BYTES, 3 * self.gradients // 2) // max(1, self.terms * unit_size)
         # An average op on a quarter of `block_bytes` hides Python's cost, so a larger block would only take memory.
         per_block = block_bytes // (max(1, 4 * self.average, self.largest) * unit_size)
+        per_block = max(per_block, 4 * self.reread // max(1, self.own * unit_size))  # Its replicas share each read.
         if self.average * units * unit_size >= _THREADED_OP_BYTES * threads:
             per_block = min(per_block, units // threads)
         if self.shared > _CACHED_WEIGHT_BYTES:  # Each block reads the weights from memory again.

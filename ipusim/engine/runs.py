@@ -25,7 +25,7 @@ from ipusim.types import FLOAT32, Shape, carrier
 # Beside an op that is larger, Python's time is small anyway.
 _LONGEST_RUN = 128
 _LARGEST_RESULT = 1 << 19
-_MOST_KEPT = 1 << 23
+_MOST_KEPT = 1 << 24
 _STEPS_FOR_COMPILING = 1 << 15  # Python runs this many small steps in the time that compiling their kernels takes.
 _THREADS_OF_A_BLOCK = 4  # Split at most 4 ways: other threads are usually busy with their own blocks.
 
@@ -36,8 +36,8 @@ def join_runs(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
     joined: list[Step] = []
     patience = _patience(steps)
     for part in reversed(list(_parts(steps))):
-        kernels = sum(not isinstance(step.instruction.op, Reshape) for step in part)
-        joined += [_Run(part, needed, patience).step] if kernels > 1 else reversed(part)
+        kernels = sum(step.instruction.time_steps for step in part if not isinstance(step.instruction.op, Reshape))
+        joined += [_Run(part, needed, patience).step] if kernels > 1 and is_compiled(part[0]) else reversed(part)
         needed.update(x for step in part for x in step.inputs)
     return joined[::-1]
 

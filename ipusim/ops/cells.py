@@ -25,8 +25,8 @@ class _Stepping(Op, abstract=True):
     """For each gate in ONNX's order, its place in the weights. A GRU's new state comes last."""
     reverse: bool = False
 
-    def is_compiled(self, *inputs: TensorType) -> bool:
-        return True
+    def time_steps(self, sequence: TensorType, *others: TensorType) -> int:
+        return sequence.shape[0]
 
     def _gates(self, x: np.ndarray) -> list[np.ndarray]:
         parts = _cut(x, x.shape[-1] // len(self.order))
@@ -79,6 +79,9 @@ class Cells(_Stepping):
         dbias = reduce_sum(trim(drecalled, 1, 2 * hidden, width), (0,)) if recalled else None
         return dx, MatMul(transpose_a=True)(read, drecalled), dbias, dinitial
 
+    def is_compiled(self, *inputs: TensorType) -> bool:
+        return True
+
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         return 2 * inputs[0].size * inputs[1].shape[0]
 
@@ -108,6 +111,9 @@ class CellsGrad(_Stepping):
             )
             multiply(results[-1][:, t], passed[:, 0])
         return [*results, passed if count == 2 else kernels.evaluate(_sum, passed[:, :1], passed[:, 1:])]
+
+    def is_compiled(self, *inputs: TensorType) -> bool:
+        return True
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         return 2 * outputs[0].size * inputs[1].shape[0]

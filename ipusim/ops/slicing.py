@@ -35,17 +35,11 @@ class Slice(Op):
 
     def run(self, x: np.ndarray) -> np.ndarray:
         view = x[_key(self.spans)]
-        length = 0 if self._takes_whole_rows(x.shape[1:]) else _line(view)
-        return kernels.copied(view) if copies_now(view.shape[1:], x.dtype, length) else view
+        stays_a_view = self.spans[1:] == whole_spans(x.shape[2:])  # It cuts the first axis alone.
+        return kernels.copied(view) if copies_now(view.shape[1:], x.dtype, 0 if stays_a_view else _line(view)) else view
 
     def is_compiled(self, x: TensorType) -> bool:
-        shape = self.infer(x).shape
-        stays_a_view = self._takes_whole_rows(x.shape) and math.prod(shape) >= kernels.FEWEST_ELEMENTS
-        return not stays_a_view and can_copy(shape, x.dtype, _is_strided(self.spans))
-
-    def _takes_whole_rows(self, shape: Shape) -> bool:
-        """A slice of the first axis alone needs no copy."""
-        return self.spans[1:] == whole_spans(shape[1:])
+        return can_copy(self.infer(x).shape, x.dtype, _is_strided(self.spans))
 
     def grad(self, dy: Value, x: Value, y: Value) -> Value:
         return UpdateSlice(self.spans)(zeros_like(x), dy)
