@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from ipusim.ops.arithmetic import Floor, Log1p, Remainder
+from ipusim.ops.debugging import Abort
 from ipusim.ops.elementwise import Exp, Minimum, where
 from ipusim.ops.random import RandomNormal, RandomUniform, dropout
 from ipusim.ops.reduction import ArgMax
@@ -30,14 +31,18 @@ def _gaussian(c: Call, mean: Any, deviation: Any) -> Value:
     return c.recorder.detached(noise * as_value(deviation, FLOAT32) + as_value(mean, FLOAT32))
 
 
+def _word(c: Call) -> Value:
+    """Return 32 random bits. A float32 has only 24, so they come from two draws."""
+    upper, lower = (Floor()(_unit(c) * 2**16).astype(np.uint32) for _ in range(2))
+    return upper * 2**16 + lower
+
+
 def _integers(c: Call, low: int, high: int) -> Value:
-    """A float32 has 24 random bits, so a wider range takes its low bits from a second draw."""
     if low < -(2**31) or high > 2**31:
         raise Unsupported(f"from {low} to {high}, which needs more than 32 bits,")
     if high - low <= 2**16:
         return Floor()(_unit(c) * (high - low)).astype(INT32) + low
-    upper, lower = (Floor()(_unit(c) * 2**16).astype(np.uint32) for _ in range(2))
-    word = upper * 2**16 + lower
+    word = _word(c)
     return (word if high - low == 2**32 else Remainder()(word, word.lift(high - low))).astype(INT32) + low
 
 
@@ -105,6 +110,13 @@ def _randint(c: Call, *args: Any, **kwargs: Any) -> Value:
     if high is None:  # As many integers as the type holds exactly.
         high = 2 ** (ml_dtypes.finfo(c.dtype).nmant + 1) + 1 if is_float(c.dtype) else _largest(c.dtype) + 1
     return _integers(c, low or 0, high)
+
+
+@converts("randint_like.Tensor randint_like.Tensor_generator")
+def _randint_below_tensor(c: Call, x: Value, high: Value, **kwargs: Any) -> Value:
+    high = high.astype(INT32)
+    Abort(f"randint_like, {c.recorder.describe_caller()}, got a `high` below 1. Make it at least 1.").apply(high < 1)
+    return Remainder()(_word(c), high.astype(np.uint32)).astype(INT32)
 
 
 @converts("randperm")

@@ -257,6 +257,8 @@ DRAWS = {
     "geometric": lambda x: x.geometric_(0.2),
     "randint": lambda x: torch.randint(-3, 9, x.shape),
     "wide randint": lambda x: torch.randint_like(x, 10**6, dtype=torch.int32),
+    "randint below a constant tensor": lambda x: torch.randint_like(x, torch.tensor(5)),
+    "randint below an input": lambda x: torch.randint_like(x, (x[0] * 25).long()),
     "random_": lambda x: x.random_(7),
     "randperm": lambda x: torch.randperm(len(x)),
     "multinomial": lambda x: (x[:4] * torch.arange(4)).multinomial(len(x), replacement=True),
@@ -276,6 +278,11 @@ def test_random_ops_follow_pytorch_s_distributions(name):
         ks_2samp(got.float().round(decimals=5), DRAWS[name](x).float().round(decimals=5), method="asymp").statistic
         < 0.025
     )
+
+
+def test_randint_like_refuses_a_tensor_that_leaves_nothing_to_draw():
+    with pytest.raises(poptorch.Error, match=r"randint_like, at .*test_ops.py:\d+, got a `high` below 1"):
+        on_device(lambda x: torch.randint_like(x, x[0]), torch.tensor([0, 3]))
 
 
 def test_what_embeddings_cannot_do_is_refused():
