@@ -285,8 +285,11 @@ def _step_on_cpu(optimizer: AdamW | LAMB, closure: Callable[[], Any] | None) -> 
         for weight, gradient in ((x, x.grad) for x in group["params"] if x.grad is not None):
             state, (beta1, beta2), value = optimizer.state[weight], group["betas"], weight.detach()
             steps = state["step"] = state.get("step", 0) + 1
+            gradient = -gradient if group.get("maximize") else gradient
             first = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * gradient
             second = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * gradient**2
+            if group.get("amsgrad"):
+                second = state["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", second), second)
             if optimizer.bias_correction:
                 first, second = first / (1 - beta1**steps), second / (1 - beta2**steps)
             update = first / (second.sqrt() + group["eps"]) + group["weight_decay"] * value

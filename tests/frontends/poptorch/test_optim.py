@@ -163,3 +163,15 @@ def test_the_state_survives(resume):
     for executor in (steady, resumed):
         executor(*batch(seed=2))
     assert_same(resumed.state_dict(), steady.state_dict())
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("maximize", 1.0 + 0.5 / 0.5), ("amsgrad", -1.0 - 0.5 / 1.0)])
+def test_adamw_without_bias_correction_follows_its_settings_on_the_cpu(setting, expected):
+    """The gradients 2 and 0 give the means 1 and 0.5, and the mean squares 3 and 0.75."""
+    weight = torch.nn.Parameter(torch.zeros(()))
+    settings = {"betas": (0.5, 0.25), "eps": 0, "weight_decay": 0, "bias_correction": False, setting: True}
+    optimizer = optim.AdamW([weight], lr=3**0.5, **settings)
+    for gradient in (2.0, 0.0):
+        weight.grad = torch.tensor(gradient)
+        optimizer.step()
+    assert weight.item() == pytest.approx(expected)
