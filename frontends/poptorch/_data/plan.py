@@ -117,7 +117,7 @@ def planned(
     require(
         last != "pad" or (items == "sample" and order not in ("stream", "distributed sampler")),
         "pad_last needs a batch_size, and a dataset with indices. It works with neither a batch_sampler nor a "
-        "DistributedSampler, which repeats samples. Leave those out: the loader divides the data it",
+        "DistributedSampler, which repeats samples. Leave those out: the loader divides the data itself.",
     )
     instances, index = (job.numProcesses, job.processId) if splits else (1, 0)
     micro_batches, replicas = (1, 1) if items == "batch" else (options._micro_batches, options._input_groups)

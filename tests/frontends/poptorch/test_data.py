@@ -112,3 +112,8 @@ def test_the_worker_ends_with_its_loader():
     assert len(multiprocessing.active_children()) == 1
     del loader
     assert not multiprocessing.active_children()
+
+
+def test_pad_last_refuses_a_batch_sampler_and_gives_the_remedy():
+    with pytest.raises(AssertionError, match=r"pad_last needs a batch_size.*the loader divides the data itself\.$"):
+        poptorch.DataLoader(poptorch.Options(), range(4), batch_sampler=[[0, 1], [2, 3]], pad_last=True)
