@@ -195,20 +195,15 @@ def _types(call: str, tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    import ml_dtypes
-    import torch
+    from ipusim.arrays import array_of
 
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
+    return array_of(tensor)
 
 
 def _tensor(array: np.ndarray) -> Tensor:
-    import torch
+    from poprep.files.dtypes import as_tensor
 
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    return as_tensor(array)
 
 
 def _with_gradient(operand: Tensor, result: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:

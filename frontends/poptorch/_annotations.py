@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
+from poptorch._library import pop_name_scope, push_name_scope
 from poptorch._options.store import count, require
 from poptorch._recording.recorder import active
 from poptorch.enums import MultiConvPlanType
@@ -21,12 +22,10 @@ class NameScope:
         self.name = name
 
     def __enter__(self) -> None:
-        if recorder := active.get():
-            recorder.name_scopes.append(self.name)
+        push_name_scope(self.name)
 
     def __exit__(self, type: Any, value: Any, traceback: Any, /) -> None:
-        if recorder := active.get():
-            recorder.name_scopes.pop()
+        pop_name_scope()
 
 
 class Attribute:

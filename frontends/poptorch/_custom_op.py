@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ipusim.op import as_tuple
 from poprep.compiler.custom import CustomOp, user_ops
 from poptorch._cpu import computed
 from poptorch._recording.recorder import active
@@ -51,6 +52,5 @@ def _user_op(name: str, op: CustomOp, inputs: Sequence[Tensor]) -> list[Tensor]:
     """An op that only says which other ops it is made of gets its types and its gradient from those."""
     has_own_gradient = op._defines("grad") or op._defines("backward") or not op.differentiable
     if (recorder := active.get()) and op._defines("expand") and not has_own_gradient:
-        outputs = recorder.emit(name, op.expand, *inputs)
-        return outputs if isinstance(outputs, list) else [outputs]
+        return list(as_tuple(recorder.emit(name, op.expand, *inputs)))
     return computed(name, op, *inputs)

@@ -20,7 +20,6 @@ from poptorch import optim
 from poptorch._arguments import Arguments
 from poptorch._blocks import module_repr
 from poptorch._executing import files, grouping, optimizers
-from poptorch._executing.files import FileName
 from poptorch._executing.runner import Runner
 from poptorch._guards.modes import Modes
 from poptorch._logging import warn_once
@@ -29,7 +28,7 @@ from poptorch._recording.loss import NoLoss
 from poptorch._substitutions import _OverwriteContextManager as _OverwriteContextManager
 from poptorch._substitutions import keep_loaded
 from poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
-from poptorch.options import Options
+from poptorch.options import FileName, Options
 from poptorch.poptorch_core import Error, _as_errors
 
 Latency = tuple[float, float, float]

@@ -24,7 +24,6 @@ __all__ = [
     "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
-    "TorchDispatchMode",
     "UnsupportedOperatorException",
 ]
 

@@ -20,12 +20,11 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._pytree import tree_map_only
 
 from poprep.host.weightless import FEWEST_LEFT_OUT
 from poptorch._logging import warn_once
 from poptorch._torch_internals import DispatchMode, returns_view, unrecorded, written_arguments
-from poptorch._trees import flat_tensors
+from poptorch._trees import flat_tensors, map_flat
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 """Without MAP_NORESERVE, Linux refuses a mapping that is larger than the machine's memory."""
@@ -73,7 +72,7 @@ def _on_meta(op: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
     """Return the op's result without data, if that is one tensor on the CPU whose shape needs no values."""
     if str(kwargs.get("device") or "cpu") != "cpu" or not all(map(_is_plain, flat_tensors(args))):
         return None
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+    args, kwargs = map_flat((args, kwargs), lambda x: x.to("meta"))
     try:
         result = op(*args, **{key: "meta" if key == "device" else x for key, x in kwargs.items()})
     except RuntimeError:

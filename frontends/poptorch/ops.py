@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipusim.op import as_tuple
 from ipusim.ops.ctc import CtcBeamSearch
 from ipusim.ops.debugging import FLOAT_FORMATS, PrintTensor
 from ipusim.ops.shape import Identity
@@ -133,7 +134,7 @@ def for_loop(count: int, body: Callable[..., Any], inputs: list[Tensor]) -> list
         return record_loop(recorder, count, body, inputs)
     values = [x.clone() for x in inputs]
     for _ in range(count):
-        values = _listed(body(*values))
+        values = list(as_tuple(body(*values)))
     return values
 
 
@@ -149,7 +150,7 @@ def cond(
         if recorder.training:
             raise recorder.error("poptorch.cond() is only supported in inference. Use torch.where in training.")
         return record_branch(recorder, torch.as_tensor(condition), [(then_body, then_inps), (else_body, else_inps)])
-    return _listed(then_body(*then_inps) if condition else else_body(*else_inps))
+    return list(as_tuple(then_body(*then_inps) if condition else else_body(*else_inps)))
 
 
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
@@ -194,10 +195,6 @@ def _overlapped(kind: str, tree: Any, mode: OverlapMode) -> Any:
     marked = [recorder.emit("Overlap", Identity(), x) for x in tensors_of(tree)]
     recorder.overlapped[kind] += map(recorder.value, marked)
     return rebuild(tree, iter(marked))
-
-
-def _listed(results: Any) -> list[Tensor]:
-    return list(results) if isinstance(results, tuple | list) else [results]
 
 
 def _check_size(size: int) -> None:

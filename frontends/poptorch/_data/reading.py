@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, TensorDa
 from poptorch._data.order import chunks
 from poptorch._data.plan import Place, Plan
 from poptorch._data.randomness import derived, isolated, seed_globals, seeded
-from poptorch._data.rebatching import grouped, rebatched
+from poptorch._data.rebatching import joined, rebatched
 from poptorch.poptorch_core import Error
 
 _NEVER_RANDOM = (TensorDataset, torch.Tensor, list, tuple, range)
@@ -57,7 +57,7 @@ class Reader:
         if self._may_draw and not self._loader.num_workers:
             batches = isolated(batches, derived(place.seed, place.epoch, plan.process))
         if plan.items == "micro-batch":
-            batches = grouped(batches, plan.split.local_size)
+            batches = map(joined, chunks(batches, plan.split.local_size))
         elif plan.piece:
             batches = rebatched(batches, plan.split.local_size, plan.last == "drop")
         if plan.order == "stream":

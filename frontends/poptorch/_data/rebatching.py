@@ -12,13 +12,6 @@ import torch
 from poptorch._trees import rebuild, tensors_of
 
 
-def grouped(batches: Iterable[Any], count: int) -> Iterator[Any]:
-    """Join every `count` batches into one."""
-    source = iter(batches)
-    while parts := list(itertools.islice(source, count)):
-        yield _joined(parts)
-
-
 def rebatched(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[Any]:
     """Make batches of `size` samples out of batches of any sizes."""
     parts, held = [], 0
@@ -26,11 +19,11 @@ def rebatched(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[An
         parts.append(batch)
         held += _length(batch)
         while held >= size:
-            whole, held = _joined(parts), held - size
+            whole, held = joined(parts), held - size
             parts = [_combined([whole], lambda columns: columns[0][size:])] if held else []
             yield _combined([whole], lambda columns: columns[0][:size])
     if parts and not drop_last:
-        yield _joined(parts)
+        yield joined(parts)
 
 
 def _length(batch: Any) -> int:
@@ -39,7 +32,8 @@ def _length(batch: Any) -> int:
     return lengths[0]
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def joined(parts: Sequence[Any]) -> Any:
+    """Make one batch of several."""
     return _combined(parts, _concatenated) if len(parts) > 1 else parts[0]
 
 

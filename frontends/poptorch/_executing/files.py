@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import io
 import json
-import os
 import pickle
 import types
 from collections.abc import Iterator, Mapping
@@ -34,13 +33,11 @@ from poptorch._recording.interface import Interface
 from poptorch._recording.placing import Layout
 from poptorch._weights import variables_of
 from poptorch.enums import OutputMode
-from poptorch.options import Options
+from poptorch.options import FileName, Options
 from poptorch.poptorch_core import Error
 
 if TYPE_CHECKING:
     from poprep.session.executable_file import Executable
-
-FileName = str | os.PathLike[str]
 
 _VERSION = 2
 _DESCRIPTION, _OBJECTS = "poptorch.json", "poptorch.objects"

@@ -70,5 +70,4 @@ def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _return_type(mode: int, period: int) -> popart.AnchorReturnType:
-    name = OutputMode(mode).name
-    return popart.AnchorReturnType(name, period) if mode == OutputMode.EveryN else popart.AnchorReturnType(name)
+    return popart.AnchorReturnType(OutputMode(mode).name, period if mode == OutputMode.EveryN else None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import json
 import os
@@ -25,7 +24,7 @@ def apply_file(options: Any, path: str | os.PathLike[str]) -> None:
     for number, line in enumerate(Path(path).expanduser().read_text("utf-8-sig").splitlines(), 1):
         if (call := line.strip()) and not call.startswith("#"):
             try:
-                exec(compile(ast.parse(f"options.{call}"), os.fspath(path), "exec"), names)
+                exec(compile(f"options.{call}", path, "exec"), names)
             except (SyntaxError, NameError, AttributeError, TypeError) as error:
                 raise ConfigFileError(
                     f"{error.msg if isinstance(error, SyntaxError) else error} at line {number} of {path}: {call}\n"
