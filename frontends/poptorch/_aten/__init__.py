@@ -2,7 +2,6 @@
 
 from poptorch._aten import (
     complex_numbers,
-    counting,
     elementwise,
     indexing,
     layers,

@@ -11,7 +11,7 @@ import torch
 
 from ipusim.ops.arithmetic import Remainder
 from ipusim.ops.elementwise import Equal, Maximum, where
-from ipusim.ops.gather import Gather, Scatter
+from ipusim.ops.gather import Gather, Scatter, ScatterSum
 from ipusim.ops.indexing import LinearIndex, gather_elements, scatter_elements
 from ipusim.ops.logic import And, IsNaN, Not, Or
 from ipusim.ops.ranges import in_range
@@ -20,7 +20,7 @@ from ipusim.ops.shape import Detach, Transpose, broadcast_to
 from ipusim.ops.slicing import Concat, UpdateSlice, corner, spans_of
 from ipusim.ops.sorting import Bucketize
 from ipusim.site import callers
-from ipusim.types import BOOL, INT32, Shape, broadcast_shape, is_float
+from ipusim.types import BOOL, FLOAT32, INT32, Shape, broadcast_shape, is_float
 from ipusim.value import Value, constant, full
 from poptorch._aten.registry import Call, Unsupported, axis_of, converts, with_axis
 from poptorch._aten.slopes import with_slopes
@@ -35,7 +35,6 @@ _REDUCTIONS: dict[Any, str] = {
     "amin": "min",
     None: "none",
 }
-_TOO_FEW_VALUES = "Give a value for each place that the mask selects."
 
 
 class _Addressed(NamedTuple):
@@ -106,9 +105,7 @@ def _put_under_mask(x: Value, indices: Sequence[Value | None], values: Value, ac
     if others or (axis and math.prod(values.shape[: values.rank - trailing]) > 1):
         raise Unsupported("with a mask that is computed on the device, beside other indices,")
     if values.rank > trailing and values.shape[-trailing - 1] > 1:  # One row of values for each place that is set.
-        places = CumSum(0, exclusive=True)(mask.astype(INT32).reshape((mask.type.size,))).reshape(mask.shape)
-        places = in_range(places * mask.astype(INT32), values.shape[-trailing - 1], remedy=_TOO_FEW_VALUES)
-        values = Gather(0)(values.reshape(values.shape[-trailing - 1 :]), places)
+        values = _dealt(values.reshape(values.shape[-trailing - 1 :]), mask)
     else:
         values = values.reshape(values.shape[max(values.rank - trailing, 0) :])
     return where(mask.astype(BOOL).reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
@@ -117,9 +114,14 @@ def _put_under_mask(x: Value, indices: Sequence[Value | None], values: Value, ac
 @converts("masked_scatter")
 def _masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
     mask = broadcast_to(mask.astype(BOOL), c.shape)
-    places = CumSum(0, exclusive=True)(mask.astype(INT32).reshape((mask.type.size,))).reshape(c.shape)
-    places = in_range(places * mask.astype(INT32), source.type.size, remedy=_TOO_FEW_VALUES)
-    return where(mask, Gather(0)(source.reshape((source.type.size,)), places), x)
+    return where(mask, _dealt(source.reshape((source.type.size,)), mask), x)
+
+
+def _dealt(rows: Value, mask: Value) -> Value:
+    """Give each place that the mask selects the next row. The other places get the first."""
+    counts = mask.astype(INT32)
+    places = CumSum(0, exclusive=True)(counts.reshape((mask.type.size,))).reshape(mask.shape) * counts
+    return Gather(0)(rows, in_range(places, rows.shape[0], remedy="Give a value for each place that the mask selects."))
 
 
 @converts("index_select")
@@ -244,3 +246,12 @@ def _slice_scatter(
 @converts("repeat_interleave.Tensor")
 def _repeated_positions(c: Call, repeats: Value, output_size: int | None = None) -> Value:
     return Bucketize(right=True)(constant(np.arange(c.shape[0], dtype=INT32)), CumSum(0)(repeats.astype(INT32)))
+
+
+def bincount(x: Value, weights: Value | None, length: int) -> Value:
+    """Return the number, or the total weight, of the elements equal to each of 0 to `length - 1`."""
+    if weights is None:
+        weights = full(x.shape, INT32, 1)
+    elif not is_float(weights.dtype):
+        weights = weights.astype(FLOAT32)
+    return ScatterSum(0, (length,), wraps=False)(x.astype(INT32), weights)

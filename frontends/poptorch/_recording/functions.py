@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ipusim.ops.logic import GreaterOrEqual
 from ipusim.ops.ranges import in_range
-from poptorch._aten import counting, extensions, losses, products, recurrent
+from poptorch._aten import extensions, indexing, losses, products, recurrent
 from poptorch._recording.recorder import Recorder
 from poptorch._recording.slicing import positions, without_dynamic_slices
 from poptorch._torch_internals import is_transformed, transform_besides_vmap
@@ -316,7 +316,7 @@ def _bincount(
             "is also the maximum length."
         )
     input = recorder.emit("Bincount", lambda x: in_range(x, minlength, remedy="Raise `minlength`."), input)
-    return recorder.emit("Bincount", partial(counting.bincount, length=minlength), input, weights)
+    return recorder.emit("Bincount", partial(indexing.bincount, length=minlength), input, weights)
 
 
 @_replaces(functional.one_hot)
@@ -333,7 +333,7 @@ def _histc(recorder: Recorder, func: Any, input: Tensor, bins: int = 100, min: f
     low, high = low - (low == high).float(), high + (low == high).float()
     bin = ((x - low) * bins / (high - low)).long().clamp(max=bins - 1)
     counted = torch.where((x >= low) & (x <= high), bin, bins)
-    return recorder.emit("Histc", partial(counting.bincount, length=bins), counted, None).to(input.dtype)
+    return recorder.emit("Histc", partial(indexing.bincount, length=bins), counted, None).to(input.dtype)
 
 
 @_replaces(torch._grouped_mm)
