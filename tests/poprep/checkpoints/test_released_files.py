@@ -4,11 +4,13 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import popart
 import poprep
 from poprep.cli import main
 from poprep.session.executable_file import read_program
+from poprep.tracing.findings import first_nan
 from tests.frontends.popart.sessions import floats, on_device, prepared, run, scaling
 from tests.poprep.checkpoints.sessions import counting, two_factors
 
@@ -57,3 +59,28 @@ def test_an_executable_of_version_1_stays_loadable():
     assert run(session, x=floats(*[1] * 8))[y].tolist() == [[[1, 2]] * 2, [[0, 1]] * 2]
     assert on_device(session) == [-1, 0]
     assert read_program(KEPT / "executable-v1.popef").execution.batches == 2
+
+
+def test_a_trace_of_version_1_opens_whole(tmp_path):
+    """Two replicas made two runs of two micro-batches: y = float16(sqrt(x * w)), then w += the sum of all x."""
+    path, product = KEPT / "trace-v1.h5", "step_subgraph(0)/layer/mul_out"
+    trace = poprep.load_trace(path)
+    assert (trace.runs, len(trace.names())) == ([1, 2], 8)
+    assert trace["w"].tolist() == [[11, 66], [11, 66]]
+    assert trace.value(product, micro_batch=1).tolist() == [[9, 36], [9, 36]]
+    assert trace[product].tolist() == [[121, 484], [-121, 484]]
+    np.testing.assert_array_equal(trace["step_subgraph(0)/cast_out"], np.float16([[11, 22], [np.nan, 22]]), strict=True)
+
+    # The first run's values were beyond the budget, so it has digests and statistics alone.
+    with pytest.raises(KeyError, match="beyond the trace's budget"):
+        trace.value(product, run=1)
+    assert [trace.groups("layer", run=1, micro_batch=n) for n in (1, 2)] == [[[0], [1]], [[0, 1]]]
+    page = trace.to_html(tmp_path / "groups.html").read_text()
+    assert "Replica 0: mean 302.5, from 121 to 484" in page
+
+    (nan,) = trace.findings()
+    assert (nan.kind, nan.run, nan.micro_batch, nan.op, nan.replicas) == ("nan", 2, 2, "Sqrt", (1,))
+    assert (nan.module, nan.source, nan.calls, nan.part) == ("layer", "train.py:14", ("train.py:18",), "forward")
+    assert nan.code == "root = ops.sqrt(x * w)"
+    assert first_nan(trace.recorded()[1]) == nan  # The points and statistics still lead to it.
+    assert main(["diff", str(path), str(trace.save(tmp_path / "again.h5"))]) == 0
