@@ -43,10 +43,6 @@ class Placement:
         """The IPUs that all replicas occupy."""
         return self.replicas * self.stride
 
-    def ipu(self, replica: int, virtual_graph: int = 0) -> int:
-        """Return the system's number for one of a replica's IPUs."""
-        return replica * self.stride + virtual_graph
-
     def rank_of(self, ipu: int) -> int:
         """Return the rank that drives one of the system's IPUs."""
         return ipu // self.stride // (self.replicas // self.ranks)

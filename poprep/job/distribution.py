@@ -50,20 +50,13 @@ class Distribution:
         """Only some of the session's instances make the current call."""
         return len(self.ranks) < self.layout.ranks
 
-    def collect(self, own: np.ndarray, replicas: np.ndarray, label: str, root: int | None = None) -> np.ndarray:
-        """Return a row for each of the ascending `replicas`, given `own`, the rows of those that this rank owns.
-
-        Only `root` gets them, if it is given; the other ranks then return no rows.
-        """
+    def collect(self, own: np.ndarray, replicas: np.ndarray, label: str) -> np.ndarray:
+        """Return a row for each of the ascending `replicas`, given `own`, the rows of those that this rank owns."""
         layout = self.layout
         if layout.ranks == 1:
             return own
         own = np.ascontiguousarray(own)
-        receivers = self.ranks if root is None else [root]
-        sends = {rank: [own] for rank in receivers if rank != layout.rank}
-        if layout.rank not in receivers:
-            self.transport.exchange(sends, {}, label)
-            return own[:0]
+        sends = {rank: [own] for rank in self.ranks if rank != layout.rank}
         result = np.empty((len(replicas), *own.shape[1:]), own.dtype)
         parts = np.split(result, np.searchsorted(replicas, np.arange(1, layout.ranks) * layout.per_rank))
         parts[layout.rank][...] = own

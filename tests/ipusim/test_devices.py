@@ -44,7 +44,7 @@ def test_the_default_system_fits_the_job():
 
 def test_replicas_map_to_ipus_and_ipus_to_ranks():
     placement = Placement(find_system("bow-pod128"), replicas=32, ipus_per_replica=3, ranks=4)
-    assert (placement.occupied, placement.ipu(5, 2)) == (128, 22)
+    assert (placement.occupied, placement.stride) == (128, 4)
     assert [placement.rank_of(ipu) for ipu in (0, 31, 32, 127)] == [0, 0, 1, 3]
     assert (placement.link(0, 63), placement.link(63, 64)) == ("ipu-link", "gw-link")
     groupings = [Grouping.strided(32, 1, 16), Grouping.strided(32), Grouping.strided(32, 16)]
