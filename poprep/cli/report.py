@@ -11,6 +11,12 @@ import json
 import os
 import shutil
 
+from poprep.reports.command import figures_of_command, popdist_variables
+from poprep.reports.comparison import comparison_table
+from poprep.reports.saved import figures_of_file, output_paths
+from poprep.reports.systems import chosen_system
+from poprep.reports.text import as_text, table_as_text
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `poprep report`."""
@@ -34,12 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the report, and write the files that were asked for."""
-    from poprep.reports.command import figures_of_command, popdist_variables
-    from poprep.reports.comparison import comparison_table
-    from poprep.reports.saved import figures_of_file, output_paths
-    from poprep.reports.systems import chosen_system
-    from poprep.reports.text import as_text, table_as_text
-
     file, command = _file_or_command(arguments)
     system = chosen_system(arguments.system) if arguments.system else None
     outputs = output_paths({form: getattr(arguments, form) for form in ("html", "svg", "trace")})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipusim.cost import Calibration, estimate
 from ipusim.program import Program
@@ -16,10 +16,8 @@ from poprep.reports.poster import poster
 from poprep.reports.systems import SystemChoice, chosen_system
 from poprep.reports.text import as_text, table_as_text
 from poprep.reports.trace import chrome_trace
+from poprep.session import SessionCore
 from poprep.session.protocol import FrontEnd, Session, core_of
-
-if TYPE_CHECKING:
-    from poprep.session import SessionCore
 
 
 class Report:

@@ -10,13 +10,11 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from ipusim.errors import popart_exception
 from poprep.reports.reports import Report, report_on_core
-
-if TYPE_CHECKING:
-    from poprep.session import SessionCore
+from poprep.session import SessionCore
 
 REQUEST_FILE, FIGURES_FILE, ERROR_FILE = "request.json", "report.json", "error.txt"
 _STOPPED = 3

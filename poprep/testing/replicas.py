@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ipusim.errors import popart_exception
-
-if TYPE_CHECKING:
-    from poprep.session import SessionCore
+from poprep.session import Session, SessionCore, core_of
 
 
 def replica_values(session: Any, tensor: Any) -> np.ndarray:
@@ -40,8 +38,6 @@ def assert_replicas_in_sync(session: Any, ignore: Iterable[Any] = ()) -> None:
 
 
 def _core_of(session: Any) -> SessionCore:
-    from poprep.session import Session, core_of  # Late: pytest loads this package for its plugin on every start.
-
     if not isinstance(session, Session):
         raise TypeError(f"Expected a PopXL session, a PopART session or a PopTorch model, but got {session!r}.")
     return core_of(session)
