@@ -36,16 +36,11 @@ class Topology:
         """The replicas of each instance."""
         return self.replicas // self.instances
 
-    @property
-    def instances_per_host(self) -> int:
-        """The instances on each host."""
-        return self.instances // (len(self.hosts) or 1)
-
     def table(self) -> str:
         """Return what --print-topology shows: a line for each instance."""
         rows = [("host", "instance", "replicas", "IPUs")]
         for index in range(self.instances):
-            host = self.hosts[index // self.instances_per_host] if self.hosts else "localhost"
+            host = self.hosts[index * len(self.hosts) // self.instances] if self.hosts else "localhost"
             ipus = self.local_replicas * self.ipus_per_replica
             rows.append((host, str(index), _span(index, self.local_replicas), _span(index, ipus)))
         widths = [max(map(len, column)) for column in zip(*rows)]

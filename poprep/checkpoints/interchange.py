@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,16 +17,13 @@ from poprep.checkpoints.formats.safetensors_file import (
     fits_in_header,
     write_as_safetensors,
 )
-from poprep.checkpoints.formats.shard_index import INDEX_NAME
-from poprep.checkpoints.formats.torch_file import open_torch_file, open_torch_shards
+from poprep.checkpoints.formats.torch_file import open_torch_file
 from poprep.checkpoints.locating import Format, format_of, located, stored_format
 from poprep.checkpoints.metadata import EncodedMetadata
 from poprep.checkpoints.source import Listed, MappingSource, Source, listing_of, role_by_name, tensor_in, tied_names
 from poprep.files.atomic import FileName, local_path, scratch_beside
 from poprep.files.container import Container, Kind, dataset_path
 from poprep.files.dtypes import import_torch
-
-Tensors = Mapping[str, np.ndarray]
 
 
 def read_checkpoint(path: FileName) -> Source:
@@ -57,7 +53,7 @@ def open_tensors(source: FileName | Mapping[str, Any], kind: Kind | None = None)
 
         return open_torch_folder(path)
     if format == "torch":
-        return open_torch_shards(path) if INDEX_NAME.fullmatch(path.name) else open_torch_file(path)
+        return open_torch_file(path)
     if format != "checkpoint":
         return NpzFile(path) if format == "npz" else SafetensorsFile(path)
     container = Container(path, kind)
@@ -133,13 +129,6 @@ def left_behind(tensors: Source, format: Format) -> list[str]:
     if format != "safetensors" or not fits_in_header(tensors.extras):
         lost += [f"the extra {name!r}" for name in tensors.extras.names]
     return lost
-
-
-def write_as_onnx(path: Path, tensors: Tensors, template: Path | None) -> None:
-    """Write an ONNX file: the model `template` with these tensors, or else only initializers."""
-    from poprep.checkpoints.formats import onnx_file
-
-    onnx_file.write_as_onnx(path, tensors, template)
 
 
 class ExecutableVariables(Source):

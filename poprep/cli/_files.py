@@ -73,7 +73,9 @@ def write(target: Path, tensors: Source, force: bool, model: Path | None = None)
     elif format == "npz":
         write_as_npz(target, tensors)
     elif format == "onnx":
-        interchange.write_as_onnx(target, tensors, model)
+        from poprep.checkpoints.formats.onnx_file import write_as_onnx  # Importing ONNX takes time.
+
+        write_as_onnx(target, tensors, model)
     elif format == "torch":
         lost += write_as_torch(target, tensors)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ipusim.errors import popart_exception
 from ipusim.site import Site
-from poprep.files.atomic import FileName, local_path
+from poprep.files.atomic import FileName
 from poprep.files.container import Container, writing
 from poprep.files.dtypes import dtype_name, named_dtype
 from poprep.tracing.findings import Finding
@@ -47,7 +47,7 @@ def read_trace(path: FileName) -> tuple[list[Record], list[Finding]]:
 def is_trace(path: FileName) -> bool:
     """Tell whether the file is a sound trace."""
     try:
-        with Container(local_path(path), "trace"):
+        with Container(path, "trace"):
             return True
     except popart_exception:
         return False

@@ -51,14 +51,11 @@ class Tracer:
             raise popart_exception(f"A trace's budget must be 0 or more MiB, but it is {budget_mb}.")
         self.trace = Trace()
         self.next_run = 1
-        self._wants, self._budget = wants, budget_mb * 2**20
+        self.wants, self._budget = wants, budget_mb * 2**20
         listed: Any = [only] if isinstance(only, str) or hasattr(only, "id") else only
         self._only = None if listed is None else [getattr(x, "id", x) for x in listed]
         self._prepared: dict[tuple[Program, str], tuple[Outline, Engine]] = {}
         self._record: Record
-
-    def wants(self, core: SessionCore) -> bool:
-        return self._wants(core)
 
     @contextmanager
     def watching(self, core: SessionCore, entry: str) -> Iterator[Engine]:

@@ -19,7 +19,7 @@ import numpy as np
 
 from ipusim.errors import popart_exception
 from poprep.checkpoints.extras import Extras
-from poprep.checkpoints.formats.shard_index import read_index
+from poprep.checkpoints.formats.shard_index import INDEX_NAME, read_index
 from poprep.checkpoints.metadata import EncodedMetadata, from_inline, inline
 from poprep.checkpoints.source import MappingSource, Source, tied_names
 from poprep.checkpoints.torch_layout import optimizer_state_dict
@@ -72,14 +72,11 @@ class TorchFile(MappingSource):
 
 
 def open_torch_file(path: Path) -> TorchFile:
-    """Read a whole file. A mapped one would kill the process if `torch.save` then overwrote it."""
-    return TorchFile(path, _load(path))
-
-
-def open_torch_shards(index: Path) -> TorchFile:
-    """Read the files that a Hugging Face index names."""
-    files = dict.fromkeys(read_index(index).values())
-    return TorchFile(index, {name: x for file in files for name, x in _load(file).items()})
+    """Read a whole file, or those that an index names. If it were mapped, overwriting it would kill the process."""
+    if not INDEX_NAME.fullmatch(path.name):
+        return TorchFile(path, _load(path))
+    files = dict.fromkeys(read_index(path).values())
+    return TorchFile(path, {name: x for file in files for name, x in _load(file).items()})
 
 
 @contextmanager

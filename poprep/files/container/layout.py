@@ -16,7 +16,6 @@ Kind = Literal["checkpoint", "executable", "trace"]
 
 VERSIONS: dict[Kind, int] = {"checkpoint": 2, "executable": 1, "trace": 1}
 """The format version that this release writes, and the newest that it reads."""
-VERSION = max(VERSIONS.values())
 MANIFEST = "manifest"
 
 

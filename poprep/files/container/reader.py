@@ -17,7 +17,7 @@ import numpy as np
 from ipusim.errors import popart_exception
 from poprep.files.atomic import DamagedFileError, FileName, local_path
 from poprep.files.container.checksums import joined_crc32
-from poprep.files.container.layout import MANIFEST, VERSION, VERSIONS, Kind, Stored, bytes_of, in_hdf5
+from poprep.files.container.layout import MANIFEST, VERSIONS, Kind, Stored, bytes_of, in_hdf5
 from poprep.files.container.pieces import LONGEST_CALL, PIECE_BYTES, on_threads
 from poprep.files.dtypes import named_dtype
 from poprep.files.formats import format_in
@@ -151,7 +151,7 @@ class Container:
 
     def _check_header(self, kind: Kind | None) -> None:
         found = self.manifest["kind"]
-        if self.manifest["version"] > (newest := VERSIONS.get(found, VERSION)):
+        if self.manifest["version"] > (newest := VERSIONS.get(found, max(VERSIONS.values()))):
             raise popart_exception(
                 f"'{self.path}' has format version {self.manifest['version']}, which is newer than the version "
                 f"{newest} that this poprep ({POPREP_VERSION}) reads. Upgrade poprep."
