@@ -69,6 +69,13 @@ def replacing(path: FileName, make_folders: bool = False, like: Path | None = No
         _sync(target.parent)
 
 
+def write_text(path: FileName, text: str, make_folders: bool = False, like: Path | None = None) -> Path:
+    """Write UTF-8 text through `replacing`, and return the file's path."""
+    with replacing(path, make_folders, like) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+    return local_path(path)
+
+
 def make_ready(temporary: Path, like: Path) -> None:
     """Put a written file on disk, and open it to those who can use the file `like`, if that exists."""
     _sync(temporary)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ipusim.cost import Calibration, estimate
 from ipusim.program import Program
-from poprep.files.atomic import FileName, replacing
+from poprep.files.atomic import FileName, write_text
 from poprep.reports.comparison import comparison_table
 from poprep.reports.figures import figures_of
 from poprep.reports.page import page
@@ -54,19 +54,19 @@ class Report:
 
     def to_json(self, path: FileName) -> Path:
         """Write `to_dict()` to a file, which `poprep report` can show or compare, and return its path."""
-        return _write(path, json.dumps(self._figures, indent=1))
+        return write_text(path, json.dumps(self._figures, indent=1))
 
     def to_html(self, path: FileName) -> Path:
         """Write one page that needs no other file, no script and no network."""
-        return _write(path, page(self._figures, self._estimate))
+        return write_text(path, page(self._figures, self._estimate))
 
     def to_svg(self, path: FileName) -> Path:
         """Write one picture with the main figures, the fullest IPUs' memory and the timeline."""
-        return _write(path, poster(self._figures, self._estimate))
+        return write_text(path, poster(self._figures, self._estimate))
 
     def to_trace(self, path: FileName) -> Path:
         """Write the lower bound's timeline in Chrome's trace format, which Perfetto opens."""
-        return _write(path, json.dumps(chrome_trace(self._estimate)))
+        return write_text(path, json.dumps(chrome_trace(self._estimate)))
 
     def against(self, other: Report) -> str:
         """Return a table with the main figures of this report and of `other` side by side."""
@@ -100,10 +100,3 @@ def report_on_core(core: SessionCore, system: SystemChoice | None, name: str) ->
     return Report(
         core.program, system, name=name, ranks=ranks, architecture=traits.architecture, front_end=traits.front_end
     )
-
-
-def _write(path: FileName, text: str) -> Path:
-    target = Path(path).expanduser()
-    with replacing(target) as temporary:
-        temporary.write_text(text, encoding="utf-8")
-    return target

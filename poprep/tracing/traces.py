@@ -13,7 +13,7 @@ from ipusim.engine.rows import Sharing
 from ipusim.errors import popart_exception
 from ipusim.formats import from_carrier
 from poprep.compiler.reserved import GRADIENT
-from poprep.files.atomic import FileName, local_path, replacing
+from poprep.files.atomic import FileName, local_path, write_text
 from poprep.job.distribution import job_distribution, spreads
 from poprep.job.together import jointly
 from poprep.reports.wording import counted, size
@@ -111,15 +111,9 @@ class Trace:
         if against is None:
             text = groups_page(self.recorded(), self.findings())
         else:
-            text = differences_page(
-                list(paired_runs(_as_trace(against).recorded(), self.recorded(), Tolerance(rtol, atol)))
-            )
-
-        def write() -> None:
-            with replacing(path, make_folders=True) as temporary:
-                temporary.write_text(text, encoding="utf-8")
-
-        return _write(path, write)
+            pairings = paired_runs(_as_trace(against).recorded(), self.recorded(), Tolerance(rtol, atol))
+            text = differences_page(list(pairings))
+        return _write(path, lambda: write_text(path, text, make_folders=True))
 
     def __repr__(self) -> str:
         replicas = counted(self._records[0].replicas, "replica") if self._records else "nothing"

@@ -24,7 +24,7 @@ from poprep.checkpoints.extras import Extras
 from poprep.checkpoints.formats.shard_index import INDEX_NAME, read_index
 from poprep.checkpoints.metadata import from_inline, inline
 from poprep.checkpoints.source import Listed, Source, role_by_name, tied_names
-from poprep.files.atomic import replacing, scratch_for
+from poprep.files.atomic import replacing, scratch_for, write_text
 from poprep.files.container import PIECE_BYTES, Stored, changed, damaged, stamp_of
 from poprep.files.container.layout import bytes_of
 from poprep.files.sets import replacing_set
@@ -195,8 +195,8 @@ def write_as_safetensors(path: Path, source: Source, shard_bytes: int = SHARD_BY
     def write_index(places: Mapping[Path, Path]) -> None:
         size = sum(source.listed[name].stored.nbytes for name in tied_names(source.listed))
         files = {name: places[file].name for file, names in shards.items() for name in names}
-        with replacing(path, make_folders=True, like=predecessor) as temporary:
-            temporary.write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
+        index = json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2)
+        write_text(path, index, make_folders=True, like=predecessor)
 
     earlier = [file for file in files_replaced_by(path) if file != path]
     with replacing_set(path, shards, write_index, like=earlier[0] if earlier else path) as temporaries:
