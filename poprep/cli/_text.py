@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,6 +23,13 @@ def file_name(text: str) -> Path:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def whole_number(text: str, least: int = 1) -> int:
+    """Parse an argument that counts something."""
+    if not text.strip().isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, but got {text!r}")
+    return int(text)
+
+
 @contextmanager
 def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
     """Give the block a function to call with the bytes done. After a second, a terminal shows them as a bar."""
@@ -35,9 +42,3 @@ def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
 def shown(name: str) -> str:
     """A name as it is, unless a terminal would hide it or obey it."""
     return name if name.isprintable() and name.strip() == name != "" else ascii(name)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Return the rows as lines, with their columns aligned."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -20,7 +20,7 @@ from poprep.checkpoints.folder import Health, numbered_files
 from poprep.checkpoints.interchange import open_tensors
 from poprep.checkpoints.source import Source, tied_names
 from poprep.cli._files import target_format, write
-from poprep.cli._text import file_name, progress
+from poprep.cli._text import file_name, progress, whole_number
 from poprep.files.dtypes import is_floating
 
 
@@ -28,15 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument("sources", nargs="+", type=file_name, metavar="SOURCE")
     parser.add_argument("target", type=file_name, metavar="TARGET")
-    parser.add_argument("--last", type=count, metavar="N", help="take only the latest N steps of a manager's folder")
+    parser.add_argument(
+        "--last", type=whole_number, metavar="N", help="take only the latest N steps of a manager's folder"
+    )
     parser.add_argument("-f", "--force", action="store_true", help="replace TARGET if it exists")
-
-
-def count(text: str) -> int:
-    """Parse --last."""
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError(f"it must be 1 or more, not {text}")
-    return value
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -19,10 +19,11 @@ from poprep.checkpoints.folder import Health, numbered_files
 from poprep.checkpoints.interchange import ExecutableVariables, open_tensors
 from poprep.checkpoints.locating import located, stored_format
 from poprep.checkpoints.source import Source, tied_names
-from poprep.cli._text import file_name, progress, shown, table
+from poprep.cli._text import file_name, progress, shown
 from poprep.files.atomic import DamagedFileError
 from poprep.files.container import piece_length
 from poprep.files.dtypes import EXTENDED_FLOATS, dtype_name, is_real
+from poprep.reports.wording import aligned
 
 _LONGEST_ARRAY = 64
 _LONGEST_CELL = 60
@@ -130,7 +131,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         summary |= {f"metadata.{shown(key)}": x for key, x in metadata.items() if not (brief and key == "anchors")}
     elif metadata is not None:
         summary["metadata"] = metadata
-    facts = table([(key, _text(value)) for key, value in summary.items()])
+    facts = aligned([(key, _text(value)) for key, value in summary.items()])
     parts = [_rows(steps), facts, _rows([{"tensor": name} | row for name, row in tensors.items()])]
     return "\n\n".join(filter(None, parts))
 
@@ -140,7 +141,7 @@ def _rows(rows: list[dict[str, Any]]) -> str:
         text = f"{value:.6g}" if key in ("min", "max") and isinstance(value, float) else _text(value)
         return text[: _LONGEST_CELL - 3] + "..." if key == "metadata" and len(text) > _LONGEST_CELL else text
 
-    return table([list(rows[0]), *([cell(*item) for item in row.items()] for row in rows)]) if rows else ""
+    return aligned([list(rows[0]), *([cell(*item) for item in row.items()] for row in rows)]) if rows else ""
 
 
 def _text(value: Any) -> str:

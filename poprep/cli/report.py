@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 
+from poprep.cli._text import whole_number
 from poprep.reports.command import figures_of_command, popdist_variables
 from poprep.reports.comparison import comparison_table
 from poprep.reports.saved import figures_of_file, output_paths
@@ -25,8 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--system",
         help="bow-pod64, ipu-pod16, c600 or the like, or a JSON file of your own; by default one that the job fits in",
     )
-    parser.add_argument("--replicas", "--num-replicas", type=_count, metavar="N", help="as poprun's --num-replicas")
-    parser.add_argument("--ipus-per-replica", type=_count, metavar="N", help="as poprun's option of that name")
+    parser.add_argument(
+        "--replicas", "--num-replicas", type=whole_number, metavar="N", help="as poprun's --num-replicas"
+    )
+    parser.add_argument("--ipus-per-replica", type=whole_number, metavar="N", help="as poprun's option of that name")
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--json", action="store_true", help="print every figure as JSON instead of the table")
     shown.add_argument("--against", metavar="FILE", help="print this report and that of FILE side by side")
@@ -77,9 +80,3 @@ def _file_or_command(arguments: argparse.Namespace) -> tuple[str, list[str]]:
 def _is_data(word: str) -> bool:
     """`--` may also stand before a file whose name starts with a hyphen."""
     return os.path.exists(word) and not shutil.which(os.path.abspath(word)) and not word.endswith((".py", ".sh"))
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, but got {text!r}")
-    return int(text)

@@ -11,9 +11,10 @@ import json
 import re
 import shlex
 import sys
+from functools import partial
 
 from ipusim.errors import popart_exception
-from poprep.cli._text import file_name
+from poprep.cli._text import file_name, whole_number
 from poprep.files.atomic import scratch_beside
 from poprep.reports.command import run_command
 from poprep.reports.wording import counted
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--budget-mb",
-        type=_budget,
+        type=partial(whole_number, least=0),
         default=BUDGET_MB,
         metavar="N",
         help=f"the MiB of values to keep (default: {BUDGET_MB})",
@@ -75,9 +76,3 @@ def _runs(text: str) -> tuple[int, int]:
     if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
         raise argparse.ArgumentTypeError(f"expected a run or a range of runs from 1, as in 3 or 3-4, but got {text!r}")
     return int(match[1]), int(match[2] or match[1])
-
-
-def _budget(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number of MiB, but got {text!r}")
-    return int(text)

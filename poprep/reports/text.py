@@ -8,7 +8,7 @@ from poprep.reports import tables
 from poprep.reports.advice import advice_lines
 from poprep.reports.figures import Figures
 from poprep.reports.tables import Table
-from poprep.reports.wording import LEFT_OUT, printable
+from poprep.reports.wording import LEFT_OUT, aligned, printable
 
 
 def as_text(figures: Figures) -> str:
@@ -26,7 +26,7 @@ def as_text(figures: Figures) -> str:
     ]
     paragraphs = [
         f"{name} on {figures['system']}: {tables.job(figures)}",
-        _aligned([list(line) for line in tables.headlines(figures)], [False, True, False]),
+        aligned(tables.headlines(figures), [False, True, False], indent="  "),
         *(table_as_text(table) for table in sections if table.rows),
         *(
             textwrap.fill(note, 120, break_long_words=False)
@@ -38,9 +38,4 @@ def as_text(figures: Figures) -> str:
 
 def table_as_text(table: Table) -> str:
     """Return the title, then the rows in aligned columns."""
-    return f"{table.title}\n{_aligned([table.headings, *table.rows], table.numeric)}"
-
-
-def _aligned(rows: list[list[str]], numeric: list[bool]) -> str:
-    formats = [f"{'>' if right else '<'}{max(map(len, column))}" for column, right in zip(zip(*rows), numeric)]
-    return "\n".join("  ".join(["", *map(format, row, formats)]).rstrip() for row in rows)
+    return f"{table.title}\n{aligned([table.headings, *table.rows], table.numeric, indent='  ')}"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import zip_longest
 
 KIND_NAMES = {
     "weight": "weights",
@@ -59,6 +61,12 @@ def counted(count: int, noun: str) -> str:
 def printable(name: str) -> str:
     """Spell out control characters, which would break a table or drive a terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+
+
+def aligned(rows: Sequence[Sequence[str]], numeric: Sequence[bool] = (), indent: str = "") -> str:
+    """Return the rows as lines, with their columns aligned: the `numeric` ones to the right."""
+    formats = [f"{'>' if right else '<'}{max(map(len, column))}" for column, right in zip_longest(zip(*rows), numeric)]
+    return "\n".join((indent + "  ".join(map(format, row, formats))).rstrip() for row in rows)
 
 
 def _scaled(value: float, base: int, units: list[str]) -> str:
