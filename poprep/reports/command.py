@@ -15,23 +15,24 @@ from ipusim.errors import popart_exception
 from poprep.host.weightless import REQUEST_VARIABLE
 from poprep.reports.figures import Figures
 from poprep.reports.request import ERROR_FILE, FIGURES_FILE, REQUEST_FILE, Outputs
+from poprep_collectives import settings
 
 _LAUNCHERS = ("poprun", "mpirun", "mpiexec", "srun")
 
 
 def popdist_variables(replicas: int | None, ipus_per_replica: int | None, system: System | None) -> dict[str, str]:
     """Return the variables that poprun would give a single instance with all the replicas."""
-    variables = {"POPDIST_NUM_IPUS_PER_REPLICA": str(ipus_per_replica)} if ipus_per_replica else {}
+    variables = {settings.IPUS_PER_REPLICA.name: str(ipus_per_replica)} if ipus_per_replica else {}
     if replicas:
         ipus = replicas * (ipus_per_replica or 1)
         target = json.dumps({"ipuLinkDomainSize": str(min(ipus, (system or default_system(ipus)).domain_ipus))})
         variables |= {
-            "POPDIST_NUM_TOTAL_REPLICAS": str(replicas),
-            "POPDIST_NUM_LOCAL_REPLICAS": str(replicas),
-            "POPDIST_REPLICA_INDEX_OFFSET": "0",
-            "POPDIST_LOCAL_INSTANCE_INDEX": "0",
-            "POPDIST_UNIFORM_REPLICAS_PER_INSTANCE": "1",
-            "POPLAR_TARGET_OPTIONS": os.environ.get("POPLAR_TARGET_OPTIONS", target),
+            settings.TOTAL_REPLICAS.name: str(replicas),
+            settings.LOCAL_REPLICAS.name: str(replicas),
+            settings.REPLICA_OFFSET.name: "0",
+            settings.LOCAL_INSTANCE.name: "0",
+            settings.UNIFORM_REPLICAS.name: "1",
+            settings.POPLAR_TARGET_OPTIONS.name: os.environ.get(settings.POPLAR_TARGET_OPTIONS.name, target),
         }
     return variables
 
