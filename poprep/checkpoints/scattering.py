@@ -103,7 +103,8 @@ class Scattering:
         """Return this rank's source, if it has one, and whether that is the first rank's very file."""
 
         def opened(source: FileName | Mapping[str, Any]) -> Source:
-            return stack.enter_context(open_tensors(source, "checkpoint"))
+            # What `read_checkpoint` returned has more than a mapping does, and is for the program to close.
+            return source if isinstance(source, Source) else stack.enter_context(open_tensors(source, "checkpoint"))
 
         name = self._jointly(lambda: None if isinstance(given, Mapping) else os.fsdecode(given))
         path = jointly(self._distribution, CALL, lambda: name and str(located(name)), once=True)

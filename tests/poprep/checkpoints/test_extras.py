@@ -12,8 +12,8 @@ import pytest
 
 import popart
 import poprep
-from poprep.testing import run_on_ranks
-from tests.poprep.checkpoints.sessions import make, ready
+from poprep.testing import replica_values, run_on_ranks
+from tests.poprep.checkpoints.sessions import counting, make, ready
 
 
 class Box:
@@ -80,3 +80,19 @@ assert main(["inspect", "a.safetensors"]) == 0 and "torch" not in sys.modules
 """
     text = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True, text=True).stdout
     assert '"scheduler"' in text and '[["embedding.weight", "head.weight"]]' in text
+
+
+def loaded_from_an_open_file(path):
+    (saved, _), (session, _), box = counting(4, drift=True), counting(4), Box()
+    with saved:
+        saved.run()
+    poprep.save_checkpoint(saved, path, {"step": 1}, extras={"box": Box("kept")})
+    with poprep.read_checkpoint(path) as file, session:
+        metadata = poprep.load_checkpoint(session, file, extras={"box": box})
+        return replica_values(session, "v")[:, 0].tolist(), metadata, box.state, file["v"][1]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_open_checkpoint_loads_as_its_path_does_and_stays_open(tmp_path, ranks):
+    found = run_on_ranks(loaded_from_an_open_file, ranks, tmp_path / "state.h5")
+    assert found == [([0, 1, 2, 3], {"step": 1}, "kept", 1)] * ranks
