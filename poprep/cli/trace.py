@@ -15,7 +15,8 @@ from functools import partial
 
 from ipusim.errors import popart_exception
 from poprep.cli._text import file_name, whole_number
-from poprep.files.atomic import scratch_beside
+from poprep.files.atomic import scratch_beside, writable_path
+from poprep.files.container import check_replaceable
 from poprep.reports.command import run_command
 from poprep.reports.wording import counted
 from poprep.tracing.traces import load_trace
@@ -47,6 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Run the program, and return its exit status."""
     first, last = arguments.runs
+    # Now, because a refusal after the program's end would lose its trace.
+    if arguments.output.is_dir():
+        raise popart_exception(f"'{arguments.output}' is a folder. Name a file, such as '{arguments.output}/trace.h5'.")
+    check_replaceable(writable_path(arguments.output), "trace")
     # The program writes beside the file, so an older trace of that name is never taken for its own.
     with scratch_beside(arguments.output) as scratch:
         request = {

@@ -7,4 +7,4 @@ works on several threads, needs no lock, and cannot reach another file.
 from poprep.files.container.layout import VERSIONS, Kind, Stored, dataset_path
 from poprep.files.container.pieces import PIECE_BYTES, on_threads, piece_length
 from poprep.files.container.reader import Container, changed, damaged, stamp_of
-from poprep.files.container.writer import Writer, writing
+from poprep.files.container.writer import Writer, check_replaceable, writing

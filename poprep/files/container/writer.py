@@ -100,7 +100,7 @@ class Writer:
 @contextmanager
 def writing(path: FileName, kind: Kind) -> Iterator[Writer]:
     """Open a file to write. It appears, whole, when the block ends. Missing folders are made."""
-    _check_replaceable(writable_path(path), kind)
+    check_replaceable(writable_path(path), kind)
     with replacing(path, make_folders=True) as temporary, _Sink(temporary, "w+") as sink:
         with h5py.File(sink, "w", libver=_LIBVER) as file:
             file.create_group("variables")
@@ -113,7 +113,7 @@ def writing(path: FileName, kind: Kind) -> Iterator[Writer]:
         sink.check()
 
 
-def _check_replaceable(path: Path, kind: Kind) -> None:
+def check_replaceable(path: Path, kind: Kind) -> None:
     """Refuse to replace a sound file of another format or kind, unless its name says that it is of this one."""
     if kind == "executable" and path.suffix == ".popef":
         return

@@ -237,3 +237,10 @@ def test_a_terminal_shows_progress(cli, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     for words in ("convert a.npz c.h5", "verify b.h5", "diff b.h5 c.h5", "inspect --stats b.h5"):
         assert "0%|" in cli(*words.split())[1]
+
+
+@pytest.mark.parametrize(("output", "cause"), [("a.h5", "another format (checkpoint)"), (".", "is a folder")])
+def test_trace_refuses_its_output_before_the_program_runs(cli, output, cause):
+    save("a.h5", w=np.ones(2, np.float32))
+    status, text = cli("trace", "-o", output, "--", "touch", "ran")
+    assert (status, cause in text, os.listdir()) == (2, True, ["a.h5"])
