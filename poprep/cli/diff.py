@@ -145,7 +145,7 @@ def _difference(a: np.ndarray, b: np.ndarray, atol: float, rtol: float) -> str |
         return f"{a.dtype}{list(a.shape)} against {b.dtype}{list(b.shape)}"
     a, b = a.reshape(-1), b.reshape(-1)
     if not are_numbers:
-        return None if np.array_equal(a, b) else "the values differ"
+        return None if np.array_equal(a, b, equal_nan=a.dtype.kind in "Mm") else "the values differ"
     count, largest = 0, np.float64(0)
     for start in range(0, a.size, _CHUNK):
         gaps = _gaps_beyond_tolerance(a[start : start + _CHUNK], b[start : start + _CHUNK], atol, rtol)

@@ -83,7 +83,7 @@ def _file(path: Path, with_stats: bool) -> dict[str, Any]:
         if with_stats:
             with progress(path.name, sum(row["bytes"] for row in tensors.values())) as advance:
                 for name, row in tensors.items():
-                    row |= _stats(source, name)
+                    row |= _plain(_stats(source, name))
                     advance(row["bytes"])
     return summary | {"tensors": tensors}
 

@@ -244,3 +244,13 @@ def test_trace_refuses_its_output_before_the_program_runs(cli, output, cause):
     save("a.h5", w=np.ones(2, np.float32))
     status, text = cli("trace", "-o", output, "--", "touch", "ran")
     assert (status, cause in text, os.listdir()) == (2, True, ["a.h5"])
+
+
+def test_diff_and_inspect_take_dates_and_long_floats(cli):
+    tensors = {"dates": np.array(["NaT", "2020"], "M8[D]"), "spans": np.array([1, "NaT"], "m8[s]")}
+    write_checkpoint("a.h5", tensors | {"long": np.longdouble([1.5, 2])})
+    assert cli("diff", "a.h5", "a.h5") == (0, "All 3 tensors match\n")
+    write_checkpoint("b.h5", {name: x[::-1] for name, x in tensors.items()})
+    assert cli("diff", "a.h5", "b.h5")[1].count("the values differ") == 2
+    row = json.loads(cli("inspect", "--stats", "--json", "a.h5")[1])["tensors"]["long"]
+    assert (float(row["min"]), float(row["max"])) == (1.5, 2)
