@@ -36,7 +36,7 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     """
     with _opened(source) as (data, file):
         model = _checked(onnx.ModelProto.FromString(data), len(data), file)
-        borrowed = list(filter(external.is_borrowed, all_tensors(model.graph)))
+        borrowed = list(filter(external.is_borrowed, all_tensors(model)))
         if sum(map(data_size, borrowed)) < external.LARGE_BYTES:
             for tensor in borrowed:
                 _embed(tensor)
@@ -60,7 +60,7 @@ def read_apart(source: ModelSource, lazily: bool = False) -> tuple[onnx.ModelPro
                 external.borrow(tensor, Path(name).absolute(), offset, data_size(tensor))
             elif external.is_borrowed(tensor):
                 external.hold(tensor, arrays.setdefault(tensor.name, adopted(to_array(tensor))))
-        for tensor in filter(external.is_borrowed, all_tensors(model.graph)[len(model.graph.initializer) :]):
+        for tensor in filter(external.is_borrowed, all_tensors(model)[len(model.graph.initializer) :]):
             _embed(tensor)
         return model, arrays
 
@@ -132,7 +132,7 @@ def _checked(model: onnx.ModelProto, size: int, file: Path | None) -> onnx.Model
         raise DamagedFileError(f"Its {size} bytes hold no {missing}: it is truncated or is not an ONNX model.")
     for graph in all_graphs(model.graph):
         sorted_nodes(graph.node)
-    for tensor in all_tensors(model.graph):
+    for tensor in all_tensors(model):
         if external.is_external(tensor) and not external.is_held(tensor):
             _locate(tensor, file, in_place=model.producer_name == BUILDER and not external.is_borrowed(tensor))
     return model

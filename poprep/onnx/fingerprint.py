@@ -10,7 +10,7 @@ from poprep.files.digests import array_digest, digest
 from poprep.onnx import external
 from poprep.onnx.marks import BROADCAST_KEY, DEBUG_ID, FROZEN_KEY, SHARING_KEY, metadata
 from poprep.onnx.model import opsets_of, saved_state_names
-from poprep.onnx.structure import all_graphs, all_nodes, all_tensors
+from poprep.onnx.structure import all_graphs, all_tensors, model_nodes
 from poprep.onnx.tensors import to_array
 
 
@@ -25,14 +25,14 @@ def structure_digest(model: onnx.ModelProto) -> str:
     for inner in all_graphs(bare.graph):
         for value in (inner, *inner.input, *inner.output):
             value.ClearField("doc_string")
-    for node in all_nodes([*bare.graph.node, *(node for function in bare.functions for node in function.node)]):
+    for node in model_nodes(bare):
         node.ClearField("doc_string")
         node.ClearField("metadata_props")
         for attribute in [attribute for attribute in node.attribute if attribute.name == DEBUG_ID]:
             node.attribute.remove(attribute)
     initializers = [(x.name, x.data_type, list(x.dims)) for x in graph.initializer if x.name not in state]
     marks = [sorted(metadata(model, key).items()) for key in (FROZEN_KEY, BROADCAST_KEY, SHARING_KEY)]
-    elsewhere = [array_digest(to_array(x)) for x in all_tensors(bare.graph) if external.is_external(x)]
+    elsewhere = [array_digest(to_array(x)) for x in all_tensors(bare) if external.is_external(x)]
     described = repr([sorted(opsets_of(model).items()), initializers, marks, elsewhere])
     return digest(bare.SerializeToString(deterministic=True), described)
 

@@ -13,6 +13,8 @@ from ipusim.errors import popart_exception
 from ipusim.wording import first_few
 
 Nodes = Iterable[onnx.NodeProto]
+Whole = onnx.ModelProto | onnx.GraphProto
+"""A graph, or a model with its functions."""
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -28,15 +30,29 @@ def all_nodes(nodes: Nodes) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(graph.node)
 
 
-def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """The graph, and its subgraphs at any depth."""
-    return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
+def model_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """The nodes of the model's graph and of its functions, at any depth."""
+    return all_nodes(node for part in (model.graph, *model.functions) for node in part.node)
 
 
-def all_tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
-    """Every initializer and tensor attribute, at any depth."""
-    attributes = [a.t for node in all_nodes(graph.node) for a in node.attribute if a.HasField("t")]
-    return [*(tensor for inner in all_graphs(graph) for tensor in inner.initializer), *attributes]
+def all_graphs(whole: Whole) -> list[onnx.GraphProto]:
+    """The main graph, and then the subgraphs at any depth."""
+    main = whole.graph if isinstance(whole, onnx.ModelProto) else whole
+    return [main, *(attribute.g for attribute in all_attributes(whole) if attribute.HasField("g"))]
+
+
+def all_attributes(whole: Whole) -> list[onnx.AttributeProto]:
+    """Every node's attributes at any depth, and the defaults of a model's functions."""
+    if isinstance(whole, onnx.GraphProto):
+        return [attribute for node in all_nodes(whole.node) for attribute in node.attribute]
+    defaults = [attribute for function in whole.functions for attribute in function.attribute_proto]
+    return [*(attribute for node in model_nodes(whole) for attribute in node.attribute), *defaults]
+
+
+def all_tensors(whole: Whole) -> list[onnx.TensorProto]:
+    """Every initializer and then every tensor attribute, at any depth."""
+    attributes = [tensor for a in all_attributes(whole) for tensor in ([a.t] if a.HasField("t") else a.tensors)]
+    return [*(tensor for graph in all_graphs(whole) for tensor in graph.initializer), *attributes]
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:

@@ -45,7 +45,7 @@ _LARGEST_WITHOUT_DATA = 64 << 20
 
 def serialise(model: onnx.ModelProto) -> bytes:
     """The model's bytes. They hold its borrowed data too if that fits in 2 GB, and otherwise refer to its files."""
-    borrowed = list(filter(external.is_borrowed, all_tensors(model.graph)))
+    borrowed = list(filter(external.is_borrowed, all_tensors(model)))
     if borrowed and all(external.check_present(tensor, data_size(tensor)) for tensor in borrowed):
         writer = _Writer(model, {})
         if size := writer.size_if_it_fits():
@@ -85,7 +85,7 @@ def write_model(
         if data_file and data_file.exists() and not _is_named(data_file):
             data_file.unlink(missing_ok=True)
         raise
-    read_by_model = {external.location(x)[0] for x in all_tensors(model.graph) if external.is_external(x)}
+    read_by_model = {external.location(x)[0] for x in all_tensors(model) if external.is_external(x)}
     for earlier in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"):
         if earlier != data_file and str(earlier) not in read_by_model and not _is_named(earlier):
             earlier.unlink()
@@ -136,7 +136,7 @@ def save_initializers(model: onnx.ModelProto, names: Iterable[str], filename: st
 
 def _warn_of_distant_data(model: onnx.ModelProto, path: Path) -> None:
     """A model that is opened by its name may read only data in its own folder, so say now if that will fail."""
-    names = {external.location(x)[0] for x in all_tensors(model.graph) if external.is_updated_in_place(x)}
+    names = {external.location(x)[0] for x in all_tensors(model) if external.is_updated_in_place(x)}
     for name in sorted(names - {LEFT_OUT_FILE}):
         file = Path(name).resolve()
         if file != (path.parent / name).resolve() or not file.is_relative_to(path.parent):
@@ -224,7 +224,6 @@ def _around(message: Any, number: int) -> tuple[bytes, bytes]:
     for field, value in message.ListFields():
         if field.number != number:
             (before if field.number < number else after).MergeFrom(type(message)(**{field.name: value}))
-    if isinstance(before, onnx.GraphProto):
-        for tensor in filter(external.is_borrowed, all_tensors(before)):
-            set_data(tensor, to_array(tensor))
+    for tensor in filter(external.is_borrowed, all_tensors(before) + all_tensors(after)):
+        set_data(tensor, to_array(tensor))
     return before.SerializeToString(), after.SerializeToString()

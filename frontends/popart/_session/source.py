@@ -25,7 +25,7 @@ from poprep.onnx.importer import ImportSettings
 from poprep.onnx.model import import_model, initial_values, saved_state_names
 from poprep.onnx.pytorch_notes import training_marks
 from poprep.onnx.registry import CONVERTERS, ONNX
-from poprep.onnx.structure import all_nodes
+from poprep.onnx.structure import all_nodes, model_nodes
 from poprep.onnx.tensors import narrowed, to_array
 from poprep.onnx.trainable import untrained
 from poprep.session.settings import Settings
@@ -79,8 +79,7 @@ class OnnxSource(Source):
 
     @cached_property
     def has_custom_ops(self) -> bool:  # type: ignore[override]
-        nodes = all_nodes(node for part in (self.proto.graph, *self.proto.functions) for node in part.node)
-        return any((node.domain or ONNX, node.op_type) not in CONVERTERS for node in nodes)
+        return any((node.domain or ONNX, node.op_type) not in CONVERTERS for node in model_nodes(self.proto))
 
     @cached_property
     def facts(self) -> Mapping[str, str]:  # type: ignore[override]

@@ -8,7 +8,8 @@ import popart
 from poprep.onnx import external
 from poprep.onnx.files import read_model
 from poprep.onnx.tensors import to_array
-from tests.frontends.popart.sessions import floats, scaling
+from poprep.onnx.writing import serialise
+from tests.frontends.popart.sessions import floats, prepared, run, scaling
 from tests.poprep.onnx.text_models import parse
 
 MODEL = "g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Mul(x, w) }"
@@ -59,6 +60,39 @@ def test_external_data_may_not_leave_the_models_folder(location, tmp_path):
     floats(3, 4).tofile(tmp_path / "data")
     path = save_with_data_in(tmp_path / "inner" / "model.onnx", location.format(root=tmp_path))
     (path.parent / "link").symlink_to(tmp_path / "data")
+    assert "lies outside the model's folder" in refusal(path)
+
+
+def save_with_a_functions_data_in(path, location, is_default):
+    constant = "<k: tensor = float[2] {0, 0}> (a) => (b) { c = Constant <value: tensor = @k> ()"
+    constant = constant if is_default else "(a) => (b) { c = Constant <value = float[2] {0, 0}> ()"
+    function = f'<domain: "own", opset_import: ["": 17]> Shift {constant} b = Add(a, c) }}'
+    model = parse("g (float[2] x) => (float[2] y) { y = own.Shift(x) }", functions=function)
+    (shift,) = model.functions
+    external.point_to((shift.attribute_proto if is_default else shift.node[0].attribute)[0].t, location, 0, 8)
+    path.parent.mkdir()
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+def test_a_functions_data_is_read_from_beside_the_model(is_default, tmp_path, monkeypatch):
+    path = save_with_a_functions_data_in(tmp_path / "inner" / "model.onnx", "data", is_default)
+    floats(3, 4).tofile(path.parent / "data")
+    floats(100, 200).tofile(tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    assert run(prepared(None, ["y"], model=path), x=floats(1, 1))["y"].tolist() == [4, 5]
+
+    monkeypatch.setattr(external, "LARGE_BYTES", 1)  # The data is then borrowed, until the model is written.
+    written = serialise(read_model(path))
+    (path.parent / "data").unlink()
+    assert run(prepared(None, ["y"], model=written), x=floats(1, 1))["y"].tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+def test_a_functions_data_may_not_leave_the_models_folder(is_default, tmp_path):
+    floats(3, 4).tofile(tmp_path / "data")
+    path = save_with_a_functions_data_in(tmp_path / "inner" / "model.onnx", str(tmp_path / "data"), is_default)
     assert "lies outside the model's folder" in refusal(path)
 
 
