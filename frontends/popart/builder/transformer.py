@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Collection, Sequence
 
@@ -15,14 +16,14 @@ from poprep.onnx.model import opsets_of
 from poprep.onnx.pytorch_notes import call_of
 from poprep.onnx.registry import ONNX
 from poprep.onnx.retyping import retype
-from poprep.onnx.structure import all_nodes, remove_named, used_names
+from poprep.onnx.structure import model_nodes, remove_named, used_names
 from poprep.onnx.tensors import host_dtype
 from poprep.onnx.writing import save_initializers, serialise
 
 
 def _conversion(old: int, new: int) -> Callable[[GraphTransformer], None]:
     def convert(self: GraphTransformer) -> None:
-        retype(self._model.graph, old, new)
+        retype(self._model, old, new)
 
     convert.__doc__ = (
         f"Change the type {TensorProto.DataType.Name(old)} to {TensorProto.DataType.Name(new)} in every input, "
@@ -52,10 +53,9 @@ class GraphTransformer:
 
     def convertINT64ToINT32(self, clip: bool = False) -> None:
         """Change INT64 to INT32. A value that does not fit raises popart_exception, or with `clip` is clipped."""
-        edited = onnx.GraphProto()  # A value that does not fit must leave the model as it was.
-        edited.CopyFrom(self._model.graph)
+        edited = copy.deepcopy(self._model)  # A value that does not fit must leave the model as it was.
         retype(edited, TensorProto.INT64, TensorProto.INT32, clip)
-        self._model.graph.CopyFrom(edited)
+        self._model = edited
 
     def convertInitializersToConstants(self, ids: Sequence[str]) -> None:
         """Replace these initializers by Constant nodes, which neither learn nor are saved in checkpoints."""
@@ -89,7 +89,7 @@ class GraphTransformer:
         """
         has_flag = opsets_of(self._model).get(ONNX, 0) >= 14
         statistics = ["running_mean", "running_var", *([] if has_flag else ["saved_mean", "saved_var"])]
-        for node in all_nodes(self._model.graph.node):
+        for node in model_nodes(self._model):
             if node.op_type == "BatchNormalization" and len(node.output) == 1 and not call_of(node)[0]:
                 node.output.extend(f"{node.output[0]}/{name}" for name in statistics)
                 remove_named(node.attribute, {"training_mode", "is_test"})

@@ -4,6 +4,7 @@ import pytest
 
 import popart
 from tests.frontends.popart.sessions import floats, prepared, run, scaling
+from tests.poprep.onnx.text_models import parse
 
 
 def transformed(builder, method, *arguments):
@@ -73,3 +74,23 @@ def test_saving_externally_appends_to_the_file(tmp_path):
     assert np.fromfile(tmp_path / "data", np.float32).tolist() == [7, 1, 2]
     assert not any(tensor.float_data for tensor in onnx.load_from_string(moved.getModelProto()).graph.initializer)
     assert run(prepared(moved, [y]), x=floats(3, 4))[y].tolist() == [3, 8]
+
+
+def calling(body):
+    function = f'<domain: "own", opset_import: ["": 17]> F (a) => (b) {{ {body} }}'
+    return popart.GraphTransformer(parse("g (float[2,1] x) => (float[2,1] y) { y = own.F(x) }", functions=function))
+
+
+def test_a_conversion_reaches_a_models_functions():
+    transformer = calling("c = Constant <value = float {3}> () d = Cast <to = 1> (a) b = Add(c, d)")
+    transformer.convertFloatsToHalfs()
+    y = run(prepared(None, ["y"], model=transformer.getModelProto()), x=np.float16([1, 2]))["y"]
+    assert (y.dtype, y.tolist()) == (np.float16, [[4], [5]])
+
+
+def test_a_batch_norm_in_a_function_is_prepared_for_training():
+    constants = "one = Constant <value = float[1] {1}> () zero = Constant <value = float[1] {0}> ()"
+    transformer = calling(f"{constants} b = BatchNormalization(a, one, zero, zero, one)")
+    transformer.prepareNodesForTraining()
+    y = run(prepared(None, ["y"], model=transformer.getModelProto()), x=floats(10, 20))["y"]
+    np.testing.assert_allclose(y, [[-1], [1]], rtol=1e-5)
