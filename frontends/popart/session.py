@@ -11,7 +11,6 @@ import numpy as np
 from ipusim.errors import popart_exception, popart_runtime_error
 from popart._session import executables
 from popart._session.base import BaseSession
-from popart._session.importing import import_settings
 from popart._session.model_file import Checkpoint
 from popart._session.source import OnnxSource
 from popart.builder.tensor_settings import InputShapeInfo
@@ -28,6 +27,7 @@ from poprep.files.atomic import FileName
 from poprep.host import weightless
 from poprep.job.together import write_once
 from poprep.onnx.files import ModelSource
+from poprep.onnx.importer import ImportSettings
 from poprep.session.compilation import Compilation
 
 _DEVICE_NAMES = {DeviceType.Cpu: "cpu", DeviceType.IpuModel: "ipu-model", DeviceType.Sim: "sim"}
@@ -53,7 +53,15 @@ class _Session(BaseSession):
         proto, patterns = self._checkpoint.proto, copy.deepcopy(patterns or Patterns())
         patterns._check(proto)
         rules = self._optimizer._core() if self._optimizer else None
-        importing = import_settings(self._options, rules is not None, input_shapes)
+        importing = ImportSettings(
+            replicas=self._options.getGlobalReplicationFactor(),
+            training=rules is not None,
+            constant_weights=self._options.constantWeights and rules is None,
+            input_types=input_shapes._types() if input_shapes else {},
+            pipelining=self._options.enablePipelining,
+            strided_group_norm=self._options.groupNormStridedChannelGrouping,
+            narrow_integers=self._options.enableSupportedDataTypeCasting,
+        )
         step = step_settings(self._flow, self._options, loss, rules, self._settings.ipus)
         self._source = OnnxSource(proto, importing, step, self._flow, self._optimizer, patterns)
         self._compilation = Compilation(self._source, self._settings)

@@ -16,7 +16,6 @@ from ipusim.site import MAIN
 from ipusim.state import Role
 from popart._session.inspection import serialised, tensor_types
 from popart._session.ports import Ports
-from popart._session.randomness import Randomness
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import DeviceType, IrSerializationFormat
@@ -26,14 +25,16 @@ from popart.stepio import IStepIO
 from popart.tensorinfo import TensorInfo
 from popart.translation import check_options, prepare, session_settings
 from popart.weights import IWeightsIO, Weights
-from poprep.compiler.training.seeds import ROUNDING_STATE_NAME
+from poprep.compiler.training.seeds import ROUNDING_STATE_NAME, SEED_NAME
 from poprep.files.atomic import replacing
 from poprep.reports.review import answer_request, usual_report
 from poprep.session import SessionCore
 from poprep.session.compilation import Compilation
+from poprep.session.seeds import current_seed, restart_seeds, seed_words
 from poprep_collectives.settings import POPART_IR_DUMP
 
 _log = logging.getLogger("popart.session")
+_STATE_WORDS_PER_WORKER = 2 * 4
 
 
 class BaseSession:
@@ -60,7 +61,8 @@ class BaseSession:
         self._core = core = compilation.start(**traits)
         answer_request(core)
         self._weights = Weights(core, separate_staging=options.enableVariablesCaching)
-        self._randomness = Randomness(core, self._device)
+        self._rng_state: np.ndarray | None = None
+        """As it was last set. Only its first two words drive rounding."""
         prefetch = options.enablePrefetchDatastreams and self._device.type is DeviceType.Ipu
         self._ports = Ports(core, compilation.source.step, options, inputs, prefetch)
         self._tensor_types = cache(partial(tensor_types, core.program, self._ports))
@@ -180,26 +182,45 @@ class BaseSession:
 
     def setRandomSeed(self, seedValue: int) -> None:
         """Restart the random sequence from a 64-bit seed. A session with nothing random only warns."""
-        if self._randomness.has_seed:
+        seed_words(seedValue)  # A seed out of range is refused even where it has no use.
+        if SEED_NAME in self._core.host:
             self._ensure_loaded("setRandomSeedFromHost(uint64_t)")
-        self._randomness.set_seed(seedValue)
+            restart_seeds(self._core, seedValue)
+        else:
+            _log.warning("Trying to set the random seed, but this session has no random behaviour. Doing nothing.")
 
     def getRandomSeed(self) -> int:
         """Return the seed that resumes the random sequence from here, or 0 if the session has nothing random."""
-        if self._randomness.has_seed:
-            self._ensure_loaded("getRandomSeedToHost(uint64_t)")
-        return self._randomness.seed()
+        if SEED_NAME not in self._core.host:
+            _log.warning("Trying to get the random seed, but this session has no random behaviour. Returning 0.")
+            return 0
+        self._ensure_loaded("getRandomSeedToHost(uint64_t)")
+        return current_seed(self._core)
 
     def getRNGState(self) -> list[int]:
         """Return the state that drives stochastic rounding. It needs `enableLoadAndOffloadRNGState`."""
-        self._ready_rng_state("get")
-        return self._randomness.state() if self._synthetic is None else []
+        size = self._ready_rng_state("get")
+        if self._synthetic is not None:
+            return []
+        words = np.zeros(size, np.uint32) if self._rng_state is None else self._rng_state
+        if ROUNDING_STATE_NAME in self._core.host:
+            words[:2] = self._core.weights_to_host([ROUNDING_STATE_NAME])[ROUNDING_STATE_NAME]
+        return words.tolist()
 
     def setRNGState(self, rngValue: Sequence[int]) -> None:
         """Restore a state from `getRNGState` on a device of the same size."""
-        self._ready_rng_state("set")
-        if self._synthetic is None:
-            self._randomness.set_state(rngValue)
+        size = self._ready_rng_state("set")
+        if self._synthetic is not None:
+            return
+        if len(rngValue) != size:
+            raise popart_runtime_error(
+                f"Devicex::setRngStateValue received rngState of size {len(rngValue)}; was expecting size {size}. "
+                "Pass a state from getRNGState on a device of the same size."
+            )
+        self._rng_state = np.array(rngValue, np.uint32)
+        if ROUNDING_STATE_NAME in self._core.host:
+            self._core.host[ROUNDING_STATE_NAME] = self._rng_state[:2].copy()
+            self._core.weights_from_host([ROUNDING_STATE_NAME])
 
     def getInfo(self, tensorId: str, /) -> TensorInfo:
         """Return a tensor's type on one replica. Raise popart_exception for one that the session does not need."""
@@ -264,13 +285,17 @@ class BaseSession:
                 "`SessionOption`s when initialising the session to enable this behaviour."
             )
 
-    def _ready_rng_state(self, verb: str) -> None:
+    def _ready_rng_state(self, verb: str) -> int:
+        """Load the engine, and return how many words the state would have on IPUs."""
         if not self._options.enableLoadAndOffloadRNGState:
             raise popart_runtime_error(
                 f"Trying to {verb} the RNG state, but the session option enableLoadAndOffloadRNGState must be set to "
                 "True."
             )
         self._ensure_loaded(f"{verb}RNGState")
+        device, replicas = self._device, len(self._distribution.visible)
+        tiles = max(device.numIpus // replicas, 1) * device.tilesPerIPU
+        return replicas * tiles * device.numWorkerContexts * _STATE_WORDS_PER_WORKER
 
 
 def _poplar_only(method: str, what: str) -> popart_exception:

@@ -98,7 +98,9 @@ class Ports:
         """Convert 64-bit integers to the port's type, with one warning for each input. All must fit."""
         if array.dtype == (dtype := port.type.dtype):
             return array
-        self.warn_once(f"Copying (host) tensor {port.name} from {array.dtype} to {dtype}.")
+        if port.name not in self._warned:
+            self._warned.add(port.name)
+            _log.warning(f"Copying (host) tensor {port.name} from {array.dtype} to {dtype}.")
         result = array.astype(dtype)
         if dtype.kind in "iu" and (lost := result != array).any():
             raise popart_exception(
@@ -106,9 +108,3 @@ class Ports:
                 f"let it wrap round, pass array.astype(np.{dtype})."
             )
         return result
-
-    def warn_once(self, message: str) -> None:
-        """Log a warning, unless this session has logged it before."""
-        if message not in self._warned:
-            self._warned.add(message)
-            _log.warning(message)

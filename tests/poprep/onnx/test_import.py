@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 import popart
-from popart._session.importing import import_settings
 from poprep.onnx.files import read_model
 from poprep.onnx.importer import ImportSettings
 from poprep.onnx.model import import_model
 from poprep.onnx.registry import converts
-from tests.frontends.popart.sessions import floats, options, prepared, run
+from tests.frontends.popart.sessions import floats, prepared, run
 from tests.poprep.onnx.text_models import parse, session_of
 
 
@@ -95,7 +94,7 @@ def test_users_names_win_over_those_of_intermediate_results():
     builder = popart.Builder()
     x = builder.addInputTensor("FLOAT", [2, 2])
     y = builder.aiOnnx.add([builder.aiOnnx.sum([x, x, x]), x])
-    assert import_model(read_model(builder.getModelProto()), import_settings(options(), False)).tensors[y].id == "Add:0"
+    assert import_model(read_model(builder.getModelProto()), ImportSettings()).tensors[y].id == "Add:0"
 
 
 def test_annotations_reach_the_ops_of_a_callee():
@@ -111,7 +110,7 @@ def test_annotations_reach_the_ops_of_a_callee():
     ):
         (y,) = builder.aiGraphcore.call([builder.addInputTensor("FLOAT", [2])], 1, callee)
     (kept,) = builder.checkpointOutput([y])
-    tensors = import_model(read_model(builder.getModelProto()), import_settings(options(), False)).tensors
+    tensors = import_model(read_model(builder.getModelProto()), ImportSettings()).tensors
     site, notes = tensors[y].producer.site, tensors[y].producer.notes
     assert (site.name, site.ipu, site.stage, site.phase) == ("negate", 1, 2, 3) and site.source.startswith(__file__)
     assert (notes["recompute"], notes["location"]) == ("Recompute", (True, False))
