@@ -1,34 +1,14 @@
 """Every exception that PopART programs catch, including those that only real hardware raises."""
 
-from __future__ import annotations
-
-from ipusim.errors import (
-    OutOfMemoryError,
-    OutOfMemoryException,
-    popart_exception,
-    popart_internal_exception,
-    popart_runtime_error,
-    poplar_application_runtime_error,
-    poplar_exception,
-    poplar_runtime_error,
-)
+from ipusim.errors import OutOfMemoryError as OutOfMemoryError
+from ipusim.errors import OutOfMemoryException as OutOfMemoryException
+from ipusim.errors import popart_exception as popart_exception
+from ipusim.errors import popart_internal_exception as popart_internal_exception
+from ipusim.errors import popart_runtime_error as popart_runtime_error
+from ipusim.errors import poplar_application_runtime_error as poplar_application_runtime_error
+from ipusim.errors import poplar_exception as poplar_exception
+from ipusim.errors import poplar_runtime_error as poplar_runtime_error
 from popart.enums import RecoveryAction
-
-__all__ = [
-    "OutOfMemoryError",
-    "OutOfMemoryException",
-    "popart_exception",
-    "popart_internal_exception",
-    "popart_runtime_error",
-    "poplar_application_runtime_error",
-    "poplar_exception",
-    "poplar_recoverable_runtime_error",
-    "poplar_runtime_error",
-    "poplar_system_runtime_error",
-    "poplar_unknown_runtime_error",
-    "poplar_unrecoverable_runtime_error",
-    "poplibs_exception",
-]
 
 
 class poplibs_exception(Exception):

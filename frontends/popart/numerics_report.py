@@ -21,12 +21,10 @@ class NumericsReport:
         if any(other != shapes[0] for other in shapes):
             raise popart_exception(f"The four models must have the same initializers, but they have {shapes}.")
         self._errors: dict[str, float] = {}
-        self._reports: dict[str, str] = {}
         for name in sorted(models[0]):
             a0, a1, b0, b1 = (model[name].astype(np.float64) for model in models)
             a, b, difference = (float(np.sum(x * x)) for x in (a1 - a0, b1 - b0, (a1 - a0) - (b1 - b0)))
             self._errors[name] = difference / ((a * b) ** 0.5 + 1e-8)
-            self._reports[name] = f"|dA - dB|^2 / (|dA||dB| + 1e-8) = {self._errors[name]:g}"
 
     def getRelativeErrors(self) -> dict[str, float]:
         """Return |dA - dB|² / (|dA| |dB| + 1e-8) for each initializer, where dA and dB are its two changes."""
@@ -34,10 +32,10 @@ class NumericsReport:
 
     def report(self, tensorId: str, /) -> str:
         """Return one initializer's relative error as a line of text."""
-        if tensorId not in self._reports:
-            raise popart_exception(f"No report available for {tensorId}. The initializers are {list(self._reports)}.")
-        return self._reports[tensorId]
+        if tensorId not in self._errors:
+            raise popart_exception(f"No report available for {tensorId}. The initializers are {list(self._errors)}.")
+        return f"|dA - dB|^2 / (|dA||dB| + 1e-8) = {self._errors[tensorId]:g}"
 
     def fullReport(self) -> str:
         """Return the report of every initializer."""
-        return "".join(f"\n{name} : \n{report}" for name, report in self._reports.items())
+        return "".join(f"\n{name} : \n{self.report(name)}" for name in self._errors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -92,6 +92,14 @@ class ClipNormSettings:
         return base.ClipGroup(None if self._all_weights else tuple(self.weightIds), float(self.maxNorm))
 
 
+def _reader(key: str, description: str) -> Callable[[Optimizer], OptimizerValueMap]:
+    def read(self: Optimizer) -> OptimizerValueMap:
+        return OptimizerValueMap(OptimizerValue(self._defaults[key].value, self._defaults[key].const))
+
+    read.__doc__ = f"Return {description}, as an OptimizerValueMap."
+    return read
+
+
 class Optimizer:
     """The base of SGD, Adam and Adaptive. Each takes a dict of pairs `(value, isConst)`.
 
@@ -129,13 +137,8 @@ class Optimizer:
         """Return the loss scale."""
         return self._loss_scale.value
 
-    def learningRates(self) -> OptimizerValueMap:
-        """Return the learning rates, as an OptimizerValueMap."""
-        return self._map("learningRate")
-
-    def weightDecays(self) -> OptimizerValueMap:
-        """Return the weight decays, as an OptimizerValueMap."""
-        return self._map("weightDecay")
+    learningRates = _reader("learningRate", "the learning rates")
+    weightDecays = _reader("weightDecay", "the weight decays")
 
     def _core(self) -> base.Optimizer:
         """A snapshot: later calls of `insertSpecific` do not change it."""
@@ -165,9 +168,6 @@ class Optimizer:
     @property
     def _kind(self) -> str:
         return "SGD" if isinstance(self, SGD) else type(self).__name__
-
-    def _map(self, key: str) -> OptimizerValueMap:
-        return OptimizerValueMap(OptimizerValue(self._defaults[key].value, self._defaults[key].const))
 
     def _parse(self, values: Values, keys: Mapping[str, str]) -> dict[str, Hyper]:
         settings = {}
@@ -227,21 +227,10 @@ class SGD(Optimizer):
         self._separate = SGDAccumulatorAndMomentum(accumulatorAndMomentum) is SGDAccumulatorAndMomentum.Separate
         self._velocity = _dtype(accl1Type)
 
-    def momentums(self) -> OptimizerValueMap:
-        """Return the momenta, as an OptimizerValueMap."""
-        return self._map("momentum")
-
-    def dampenings(self) -> OptimizerValueMap:
-        """Return the dampenings, as an OptimizerValueMap."""
-        return self._map("dampening")
-
-    def velocityScalings(self) -> OptimizerValueMap:
-        """Return the velocity scales, as an OptimizerValueMap."""
-        return self._map("velocityScaling")
-
-    def nesterov(self) -> OptimizerValueMap:
-        """Return the nesterov flags, as an OptimizerValueMap."""
-        return self._map("nesterov")
+    momentums = _reader("momentum", "the momenta")
+    dampenings = _reader("dampening", "the dampenings")
+    velocityScalings = _reader("velocityScaling", "the velocity scales")
+    nesterov = _reader("nesterov", "the nesterov flags")
 
     def _core(self) -> base.Optimizer:
         """Settings that no weight's variant reads are left out, so that they do not change the hash."""
@@ -318,21 +307,10 @@ class Adam(Optimizer):
         dtypes = _dtype(accl1_type), _dtype(accl2_type)
         self._options = AdamMode(mode).name, _is_l2(weight_decay_mode), dtypes, bool(scaled_optimizer_state)
 
-    def beta1s(self) -> OptimizerValueMap:
-        """Return the first moment's decay rates, as an OptimizerValueMap."""
-        return self._map("beta1")
-
-    def beta2s(self) -> OptimizerValueMap:
-        """Return the second moment's decay rates, as an OptimizerValueMap."""
-        return self._map("beta2")
-
-    def epss(self) -> OptimizerValueMap:
-        """Return the epsilons, as an OptimizerValueMap."""
-        return self._map("eps")
-
-    def maxWeightNorms(self) -> OptimizerValueMap:
-        """Return the limits of Lamb's weight norm, as an OptimizerValueMap."""
-        return self._map("maxWeightNorm")
+    beta1s = _reader("beta1", "the first moment's decay rates")
+    beta2s = _reader("beta2", "the second moment's decay rates")
+    epss = _reader("eps", "the epsilons")
+    maxWeightNorms = _reader("maxWeightNorm", "the limits of Lamb's weight norm")
 
     def _core(self) -> base.Optimizer:
         return self._snapshot(adam.Adam, self._accumulator, *self._options)
@@ -369,17 +347,9 @@ class Adaptive(Optimizer):
         dtypes = _dtype(accl1_type), _dtype(accl2_type), _dtype(accl3_type)
         self._options = name, _is_l2(weight_decay_mode), dtypes, bool(rmsprop_tf_variant)
 
-    def alphas(self) -> OptimizerValueMap:
-        """Return the averages' decay rates, as an OptimizerValueMap."""
-        return self._map("alpha")
-
-    def momentums(self) -> OptimizerValueMap:
-        """Return the momenta, as an OptimizerValueMap."""
-        return self._map("momentum")
-
-    def epss(self) -> OptimizerValueMap:
-        """Return the epsilons, as an OptimizerValueMap."""
-        return self._map("eps")
+    alphas = _reader("alpha", "the averages' decay rates")
+    momentums = _reader("momentum", "the momenta")
+    epss = _reader("eps", "the epsilons")
 
     def _core(self) -> base.Optimizer:
         return self._snapshot(adaptive.Adaptive, self._accumulator, *self._options)

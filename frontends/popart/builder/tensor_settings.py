@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ipusim.types import TensorType, check
-from popart.bindings import ReplicaGrouping
 from popart.commgroup import CommGroup
 from popart.enums import CommGroupType, ExchangeStrategy, ReplicatedStreamMode, TileSet, VariableRetrievalMode
+from popart.replica_grouping import ReplicaGrouping
 from popart.tensorinfo import TensorInfo
 from poprep.compiler.groups import GROUP_KINDS, GroupRule
 
