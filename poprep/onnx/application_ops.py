@@ -6,20 +6,15 @@ import math
 
 import numpy as np
 
-from ipusim.ops.activation import LeakyRelu
 from ipusim.ops.random import RandomUniform
 from ipusim.ops.shape import Identity, move_axis
 from ipusim.types import FLOAT32, INT32, check
 from ipusim.value import Value, constant, full
 from poprep.addons import ops
 from poprep.compiler.training.averaging import MovingAverage
-from poprep.onnx.registry import GRAPHCORE, Converter, OnnxNode
+from poprep.onnx.converters.elementwise import nothing
+from poprep.onnx.registry import CONVERTERS, GRAPHCORE, ONNX, Converter, OnnxNode
 from poprep_collectives import Grouping
-
-
-def _copy(node: OnnxNode, x: Value) -> Value:
-    """On an IPU these ops change the tile layout, which is not simulated."""
-    return Identity()(x)
 
 
 def _suppress(node: OnnxNode, scores: Value, boxes: Value) -> tuple[Value, ...]:
@@ -77,12 +72,12 @@ def _sparse_product(node: OnnxNode, x: Value) -> Value:
 
 
 APPLICATION_OPS: dict[tuple[str, str], Converter] = {
-    # Graphcore's examples
-    (GRAPHCORE, "CopyTensor"): _copy,
+    # Graphcore's examples. CopyTensor and RemapCE change the tile layout, which is not simulated.
+    (GRAPHCORE, "CopyTensor"): nothing,
     (GRAPHCORE, "Nms"): _suppress,
-    (GRAPHCORE, "RemapCE"): _copy,
+    (GRAPHCORE, "RemapCE"): nothing,
     ("com.acme", "ExpMovAvg"): lambda node, weight, average, factor: MovingAverage()(weight, average, factor),
-    ("custom.ops", "LeakyRelu"): lambda node, x: LeakyRelu(node.get("alpha", 0.01))(x),
+    ("custom.ops", "LeakyRelu"): CONVERTERS[ONNX, "LeakyRelu"],
     # optimum-graphcore
     ("optimum.custom_ops", "GroupQuantizeDecompress"): lambda node, packed, scale, bias: ops.InterleavedDecompress()(
         packed, scale, bias

@@ -12,11 +12,10 @@ import onnx
 from ipusim.errors import popart_exception
 from ipusim.types import FLOAT8_143, FLOAT8_152, TensorType
 from poprep.host.weightless import is_placeholder, placeholder
-from poprep.onnx import external
+from poprep.onnx import external, wire
 
 _NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
 _FLOAT8_FIELDS: dict[Any, np.dtype] = {("float8_143",): FLOAT8_143, ("float8_152",): FLOAT8_152}
-_FLOAT_DATA_TAG = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
 _PACKED_BITS = {
     number: int(width[1])
     for name, number in onnx.TensorProto.DataType.items()
@@ -115,7 +114,7 @@ def in_typed_field(array: np.ndarray, name: str = "") -> onnx.TensorProto:
     tensor = from_array(array, name)
     if array.size and array.dtype == np.float32:
         # Packed floats are raw bytes under another tag. A list of Python floats would take eight times the memory.
-        packed = _FLOAT_DATA_TAG + onnx.TensorProto(raw_data=tensor.raw_data).SerializeToString()[1:]
+        packed = b"".join(wire.framed(tensor.FLOAT_DATA_FIELD_NUMBER, [tensor.raw_data]))
         tensor.ClearField("raw_data")
         tensor.MergeFromString(packed)
     elif array.dtype == np.int32:

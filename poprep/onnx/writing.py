@@ -73,9 +73,8 @@ def write_model(
     """
     writer, path = _Writer(model, {} if values is None else values), Path(os.path.realpath(writable_path(filename)))
     _check_replaceable(writable_path(filename))
-    data_file = None
-    if not (size := writer.size_if_it_fits()):
-        data_file = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
+    size = writer.size_if_it_fits()
+    data_file = None if size else path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
     try:
         if data_file:
             writer.move_data_to(data_file, like=path)

@@ -42,11 +42,8 @@ _CHECKED_AT_ONCE = {"Conv", "MultiConv", "AveragePool", "MaxPool", "Pad"}
 
 
 def _fixed_opset(version: int) -> property:
-    def get(builder: Builder) -> Any:
-        builder.aiOnnxOpsetVersion(version)
-        return builder.aiOnnx
-
-    return property(get, doc=f"ONNX's ops in opset {version}. Raises RuntimeError if the Builder uses another.")
+    doc = f"ONNX's ops in opset {version}. Raises RuntimeError if the Builder uses another."
+    return property(lambda builder: builder.aiOnnxOpsetVersion(version), doc=doc)
 
 
 class Builder(Annotating, ChoosingWeights):

@@ -13,10 +13,22 @@ from ipusim.ops.softmax import LogSoftmax, Softmax
 from ipusim.types import FLOAT32, broadcast_shape, check
 from ipusim.value import Value, full
 from poprep.onnx.converters.elementwise import from_axis, same_name
-from poprep.onnx.registry import GRAPHCORE, OnnxNode, converts, normalise_axis
+from poprep.onnx.registry import GRAPHCORE, Converter, OnnxNode, converts, normalise_axis
 
 converts("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign")(same_name)
 converts("Gelu", "GeluErf", "Swish", domain=GRAPHCORE)(same_name)
+
+_PLAIN: dict[str, Converter] = {
+    "Elu": lambda node, x: activation.Elu(node.get("alpha", 1.0))(x),
+    "HardSigmoid": lambda node, x: activation.hard_sigmoid(x, node.get("alpha", 0.2), node.get("beta", 0.5)),
+    "HardSwish": lambda node, x: activation.hard_swish(x),
+    "LeakyRelu": lambda node, x: activation.LeakyRelu(node.get("alpha", 0.01))(x),
+    "Mish": lambda node, x: activation.mish(x),
+    "Shrink": lambda node, x: activation.shrink(x, node.get("lambd", 0.5), node.get("bias", 0.0)),
+    "ThresholdedRelu": lambda node, x: activation.thresholded_relu(x, node.get("alpha", 1.0)),
+}
+for _op_type, _converter in _PLAIN.items():
+    converts(_op_type)(_converter)
 
 
 @converts("Gelu")
@@ -32,22 +44,12 @@ def erf(node: OnnxNode, x: Value) -> Value:
     return Erf()(x.astype(FLOAT32) if x.dtype.kind in "iu" else x).astype(x.dtype)
 
 
-@converts("LeakyRelu")
-def leaky_relu(node: OnnxNode, x: Value) -> Value:
-    return activation.LeakyRelu(node.get("alpha", 0.01))(x)
-
-
 @converts("PRelu")
 def prelu(node: OnnxNode, x: Value, slope: Value) -> Value:
     if node.opset < 7 and slope.rank == 1 and x.rank > 1:
         slope = from_axis(slope, 1, x)  # One slope for each channel.
     check(broadcast_shape(x.shape, slope.shape) == x.shape, f"The slope, {slope.type}, must broadcast to {x.type}.")
     return activation.prelu(x, slope)
-
-
-@converts("Elu")
-def elu(node: OnnxNode, x: Value) -> Value:
-    return activation.Elu(node.get("alpha", 1.0))(x)
 
 
 @converts("Selu")
@@ -60,31 +62,6 @@ def celu(node: OnnxNode, x: Value) -> Value:
     alpha = node.get("alpha", 1.0)
     check(alpha, "Celu divides by its alpha, which therefore cannot be 0.")
     return activation.Elu(alpha, width=alpha)(x)
-
-
-@converts("ThresholdedRelu")
-def thresholded_relu(node: OnnxNode, x: Value) -> Value:
-    return activation.thresholded_relu(x, node.get("alpha", 1.0))
-
-
-@converts("Shrink")
-def shrink(node: OnnxNode, x: Value) -> Value:
-    return activation.shrink(x, node.get("lambd", 0.5), node.get("bias", 0.0))
-
-
-@converts("HardSigmoid")
-def hard_sigmoid(node: OnnxNode, x: Value) -> Value:
-    return activation.hard_sigmoid(x, node.get("alpha", 0.2), node.get("beta", 0.5))
-
-
-@converts("HardSwish")
-def hard_swish(node: OnnxNode, x: Value) -> Value:
-    return activation.hard_swish(x)
-
-
-@converts("Mish")
-def mish(node: OnnxNode, x: Value) -> Value:
-    return activation.mish(x)
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")

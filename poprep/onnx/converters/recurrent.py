@@ -37,11 +37,8 @@ def recurrent_layer(node: OnnxNode, x: Value, w: Value, r: Value, *optional: Val
     ops = _recurrences(node)
     check(x.rank == r.rank == 3, f"The input, {x.type}, and the recurrent weights, {r.type}, must have rank 3.")
     if batch_first:
-        x, first_h, first_c = (
-            move_axis(x, 1, 0),
-            first_h and move_axis(first_h, 1, 0),
-            first_c and move_axis(first_c, 1, 0),
-        )
+        x = move_axis(x, 1, 0)
+        first_h, first_c = (state and move_axis(state, 1, 0) for state in (first_h, first_c))
     count, hidden, batch = len(ops), r.shape[2], x.shape[1]
     width, given = GATES[cell] * hidden, node.get("hidden_size", hidden)
     check(given == hidden, f"The hidden_size attribute, {given}, does not match the recurrent weights, {r.type}.")

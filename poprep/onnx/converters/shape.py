@@ -99,7 +99,7 @@ def tiled(node: OnnxNode, x: Value, repeats: Value) -> Value:
 @converts("DepthToSpace")
 @converts("DepthToSpace", domain=GRAPHCORE)
 def depth_to_space(node: OnnxNode, x: Value) -> Value:
-    block, mode = _block_size(node, x), _block_order(node)
+    block, mode = _blocks(node, x)
     batch, channels, height, width = x.shape
     check(
         channels % block**2 == 0, f"The {channels} channels must be a multiple of the block size squared, {block**2}."
@@ -115,23 +115,20 @@ def depth_to_space(node: OnnxNode, x: Value) -> Value:
 
 @converts("SpaceToDepth")
 def space_to_depth(node: OnnxNode, x: Value) -> Value:
-    block = _block_size(node, x)
+    block, mode = _blocks(node, x)
     batch, channels, height, width = x.shape
     check(
         height % block == width % block == 0, f"The block size, {block}, must divide the height and width of {x.type}."
     )
     blocks = x.reshape((batch, channels, height // block, block, width // block, block))
-    order = (0, 3, 5, 1, 2, 4) if _block_order(node) == "DCR" else (0, 1, 3, 5, 2, 4)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return Transpose(order)(blocks).reshape((batch, channels * block**2, height // block, width // block))
 
 
-def _block_order(node: OnnxNode) -> str:
-    mode = node.get("mode", "DCR")
-    check(mode in ("DCR", "CRD"), f"The mode of {node.op_type} must be DCR or CRD, but it is '{mode}'.")
-    return mode
-
-
-def _block_size(node: OnnxNode, x: Value) -> int:
+def _blocks(node: OnnxNode, x: Value) -> tuple[int, str]:
+    """The size of a block, and the order of its elements among the channels."""
     check(x.rank == 4, f"{node.op_type} takes a tensor of shape [N, C, H, W], but got {x.type}.")
-    check(node["blocksize"] > 0, f"The block size must be positive, but it is {node['blocksize']}.")
-    return node["blocksize"]
+    size, mode = node["blocksize"], node.get("mode", "DCR")
+    check(size > 0, f"The block size must be positive, but it is {size}.")
+    check(mode in ("DCR", "CRD"), f"The mode of {node.op_type} must be DCR or CRD, but it is '{mode}'.")
+    return size, mode
