@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from ipusim.ops.arithmetic import Decay, Square, scale, scaled_add
 from ipusim.ops.elementwise import Minimum, Sqrt, where, widened
 from ipusim.ops.gather import Scatter
@@ -105,21 +103,11 @@ def adam_updater(
     if time_step is not None and (beta1 is None or beta2 is None):
         raise ValueError("Bias correction requires both beta1 and beta2 to not be None. Give both, or no time_step.")
 
-    def rule(m: Value, v: Value, w: Value | None, step: Value | None, decay: Any, b1: Any, b2: Any, eps: Any) -> Value:
-        direction = _unbiased(m, b1, step) / (Sqrt()(_unbiased(v, b2, step)) + _number(eps))
-        return _with_decay(direction, w, decay, m.dtype)
+    def direction(m: Value, v: Value, step: Value | None, b1: Any, b2: Any, eps: Any) -> Value:
+        return _unbiased(m, b1, step) / (Sqrt()(_unbiased(v, b2, step)) + _number(eps))
 
-    return _updater(
-        rule,
-        acc_first_order,
-        acc_second_order,
-        weight,
-        time_step,
-        weight_decay=weight_decay,
-        beta1=beta1,
-        beta2=beta2,
-        epsilon=epsilon,
-    )
+    moments = acc_first_order, acc_second_order
+    return _updater(direction, *moments, weight, time_step, weight_decay, beta1=beta1, beta2=beta2, epsilon=epsilon)
 
 
 def lamb_updater(
@@ -150,20 +138,11 @@ def adamax_updater(
     if time_step is None:
         raise ValueError("AdaMax requires time_step to not be None. Pass a variable that starts at 0.")
 
-    def rule(m: Value, v: Value, w: Value | None, step: Value, decay: Any, b1: Any, eps: Any) -> Value:
-        direction = _unbiased(m, b1, step) / (v.astype(FLOAT32) + _number(eps))
-        return _with_decay(direction, w, decay, m.dtype)
+    def direction(m: Value, v: Value, step: Value, b1: Any, eps: Any) -> Value:
+        return _unbiased(m, b1, step) / (v.astype(FLOAT32) + _number(eps))
 
-    return _updater(
-        rule,
-        acc_first_order,
-        acc_second_order,
-        weight,
-        time_step,
-        weight_decay=weight_decay,
-        beta1=beta1,
-        epsilon=epsilon,
-    )
+    moments = acc_first_order, acc_second_order
+    return _updater(direction, *moments, weight, time_step, weight_decay, beta1=beta1, epsilon=epsilon)
 
 
 def adam_var_update(
@@ -194,12 +173,19 @@ def _update(rule: Rule, **arguments: Any) -> Tensor:
     return with_factors(apply_in_place, rule, **arguments)
 
 
-def _updater(rule: Rule, m: Tensor, v: Tensor, weight: Tensor | None, step: Tensor | None, **factors: Any) -> Tensor:
+def _updater(
+    direction: Rule, m: Tensor, v: Tensor, weight: Tensor | None, step: Tensor | None, decay: Any, **factors: Any
+) -> Tensor:
+    def rule(m: Value, v: Value, weight: Value | None, step: Value | None, decay: Any, *factors: Any) -> Value:
+        term = direction(m, v, step, *factors)
+        return scaled_add(term, weight, 1, decay).astype(weight.dtype) if weight and decay else term.astype(m.dtype)
+
     if step is not None:
         step = apply_in_place(lambda old: old + 1, time_step=step)
         assert step._core.producer is not None
         del step._core.producer.notes["function"]  # Upstream's one op stands for the update that follows.
-    return with_factors(apply, rule, acc_first_order=m, acc_second_order=v, weight=weight, time_step=step, **factors)
+    tensors = {"acc_first_order": m, "acc_second_order": v, "weight": weight, "time_step": step}
+    return with_factors(apply, rule, **tensors, weight_decay=decay, **factors)
 
 
 def _check_decay(weight: Tensor | None, weight_decay: Factor | None) -> None:
@@ -218,9 +204,3 @@ def _moving_average(old: Value, x: Value, f: Value | float) -> Value:
 def _unbiased(moment: Value, beta: Value | float, step: Value | None) -> Value:
     moment = moment.astype(FLOAT32)
     return moment if step is None else moment / (1 - _number(beta) ** _number(step))
-
-
-def _with_decay(direction: Value, weight: Value | None, decay: Value | float | None, otherwise: np.dtype) -> Value:
-    if weight and decay:
-        return scaled_add(direction, weight, 1, decay).astype(weight.dtype)
-    return direction.astype(otherwise)

@@ -113,12 +113,9 @@ def grouped_scatter_reduce(
     size = data.shape[axis] if axis_size is None else axis_size
 
     def rule(x: Value, at: Value, initial: Value | None = None) -> Value:
-        options: dict[str, Any] = {
-            "broadcast": enable_index_broadcast,
-            "grouped": bool(indexing.group_axes(x, group_size)),
-        }
+        how, grouped = _REDUCTIONS[reduction], bool(indexing.group_axes(x, group_size))
         return indexing.scatter_reduce(
-            x, at, initial, axis=axis, size=size, reduction=_REDUCTIONS[reduction], **options
+            x, at, initial, axis=axis, size=size, reduction=how, broadcast=enable_index_broadcast, grouped=grouped
         )
 
     optional: dict[str, Any] = {} if initial_values is None else {"initial_values": initial_values}

@@ -9,7 +9,7 @@ from ipusim.op import Composite
 from ipusim.ops import normalization
 from ipusim.value import Value
 from popxl.building import apply, flattened_to
-from popxl.context import get_current_context
+from popxl.context import gir
 from popxl.tensor import Tensor
 
 
@@ -30,7 +30,7 @@ class _LayerNorm(Composite):
 
 def group_norm(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float = 1e-5) -> Tensor:
     """Normalise each of `num_groups` groups of channels, in each sample."""
-    strided = get_current_context().graph.ir._pb_ir.getSessionOptions().groupNormStridedChannelGrouping
+    strided = gir()._options.groupNormStridedChannelGrouping
 
     def rule(x: Value, *parameters: Value) -> Value:
         scale, shift = _per_channel(x, parameters)

@@ -15,7 +15,7 @@ from ipusim.site import user_source
 from ipusim.value import Value
 from popxl import dtypes
 from popxl.building import apply, operands
-from popxl.context import get_current_context
+from popxl.context import gir
 from popxl.tensor import Tensor
 
 Product = Callable[[Value, Value], Value]
@@ -32,8 +32,7 @@ def matmul(
 ) -> Tensor:
     """Multiply as `np.matmul` does. Sums are taken in float32 whatever `partials_type` says, and rounded once."""
     lhs, rhs = operands(lhs, rhs)
-    default = get_current_context().graph.ir._pb_ir.getSessionOptions().partialsTypeMatMuls
-    partials = partials_name(partials_type or default or "float")
+    partials = partials_name(partials_type or gir()._options.partialsTypeMatMuls or "float")
 
     def product(a: Value, b: Value) -> Value:
         if output_type in (None, lhs.dtype):
