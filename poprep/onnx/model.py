@@ -154,11 +154,11 @@ def _add_stream(importer: Importer, value: onnx.ValueInfoProto, broadcast: bool)
     name, settings = value.name, importer.settings
     given = settings.input_types.get(name) or static_type(value.type) or _refuse_unknown_shape(value)
     type = given.with_dtype(device_dtype(given.dtype))
-    check(
-        settings.narrow_integers or type == given,
-        f"Unsupported data type {given.dtype.name.upper()} for input '{name}': an IPU has no 64-bit integers. "
-        "Leave enableSupportedDataTypeCasting on, or use 32 bits.",
-    )
+    if not settings.narrow_integers and type != given:
+        raise popart_exception(
+            f"Unsupported data type {given.dtype.name.upper()} for input '{name}': an IPU has no 64-bit integers. "
+            "Leave enableSupportedDataTypeCasting on, or use 32 bits."
+        )
     importer.bind(name, importer.add_input(name, type, broadcast))
 
 

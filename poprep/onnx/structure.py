@@ -91,6 +91,8 @@ def sorted_nodes(nodes: Nodes) -> list[onnx.NodeProto]:
             if producers.setdefault(name, index) != index:
                 raise popart_exception(f"Two nodes produce the tensor '{name}'. Give each output its own name.")
     earlier = [sorted(producers[name] for name in used_names(node) if name in producers) for node in nodes]
+    if all(found[-1] < index for index, found in enumerate(earlier) if found):  # As ONNX asks, and most models are.
+        return nodes
     sorter = graphlib.TopologicalSorter(dict(enumerate(earlier)))
     try:
         sorter.prepare()

@@ -142,7 +142,7 @@ def static_type(proto: onnx.TypeProto) -> TensorType | None:
     if not declared.elem_type or not declared.HasField("shape"):
         return None
     lengths = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in declared.shape.dim]
-    return None if -1 in np.sign(lengths) else TensorType(lengths, host_dtype(declared.elem_type))
+    return None if min(lengths, default=0) < 0 else TensorType(lengths, host_dtype(declared.elem_type))
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:

@@ -39,13 +39,12 @@ def square_root(node: OnnxNode, x: Value) -> Value:
 
 @converts("Add", "Sub", "Mul", "Div", "Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual", "And", "Or", "Xor")
 def binary(node: OnnxNode, a: Value, b: Value) -> Value:
-    mixed = node.op_type == "Mul" and elementwise.is_scaled_half(a.type, b.type)
-    check(
-        a.dtype == b.dtype or mixed,
-        f"Cast one input of {node.op_type} to the type of the other: np broadcasting failed on '{tensor_id(a)}' and "
-        f"'{tensor_id(b)}', incompatible types {type_name(a.dtype)} and {type_name(b.dtype)} "
-        f"(shapes {shape_text(a.shape)} and {shape_text(b.shape)})",
-    )
+    if a.dtype != b.dtype and not (node.op_type == "Mul" and elementwise.is_scaled_half(a.type, b.type)):
+        raise popart_exception(
+            f"Cast one input of {node.op_type} to the type of the other: np broadcasting failed on '{tensor_id(a)}' "
+            f"and '{tensor_id(b)}', incompatible types {type_name(a.dtype)} and {type_name(b.dtype)} "
+            f"(shapes {shape_text(a.shape)} and {shape_text(b.shape)})"
+        )
     b = _legacy_broadcast(node, a, b)
     if any(1 != m != n != 1 for m, n in zip(a.shape[::-1], b.shape[::-1])):
         raise popart_exception(
