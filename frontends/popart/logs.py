@@ -104,7 +104,9 @@ class _Pattern(logging.Formatter):
             "%f": f"{int(record.created % 1 * 1e6):06}",
         }
         when = time.localtime(record.created)
-        return re.sub("%.", lambda flag: flags.get(flag[0]) or time.strftime(flag[0], when), self._pattern)
+        return re.sub(
+            "%.", lambda flag: flags[flag[0]] if flag[0] in flags else time.strftime(flag[0], when), self._pattern
+        )
 
 
 def _configure_from_environment() -> None:

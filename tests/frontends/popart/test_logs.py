@@ -27,6 +27,11 @@ def test_levels_apply_to_one_logger_or_to_all(capsys):
         session.setLevel("LOUD")
 
 
+def test_an_empty_message_stays_empty(capsys):
+    popart.getLogger().warn("")
+    assert capsys.readouterr().err.endswith(" W: \n")
+
+
 def test_the_environment_configures_logging(tmp_path):
     (tmp_path / "levels.json").write_text('{"ir": "INFO"}', encoding="utf-8-sig")
     settings = {"LEVEL": "OFF", "FORMAT": "[%l] %n %v", "DEST": tmp_path / "log", "CONFIG": tmp_path / "levels.json"}
