@@ -1,33 +1,8 @@
 """PopART's Python API, on poprep's simulator."""
 
-from popart.builder.builder import Builder as Builder
-from popart.builder.debug import DebugContext as DebugContext
-from popart.builder.debug import DebugInfo as DebugInfo
-from popart.builder.debug import SourceLocation as SourceLocation
-from popart.builder.debug import closePoplarDebugInfo as closePoplarDebugInfo
-from popart.builder.debug import initializePoplarDebugInfo as initializePoplarDebugInfo
-from popart.builder.graphcore import AiGraphcoreOpset1 as AiGraphcoreOpset1
-from popart.builder.opsets import AiOnnxOpset6 as AiOnnxOpset6
-from popart.builder.opsets import AiOnnxOpset7 as AiOnnxOpset7
-from popart.builder.opsets import AiOnnxOpset8 as AiOnnxOpset8
-from popart.builder.opsets import AiOnnxOpset9 as AiOnnxOpset9
-from popart.builder.opsets import AiOnnxOpset10 as AiOnnxOpset10
-from popart.builder.opsets import AiOnnxOpset11 as AiOnnxOpset11
-from popart.builder.opsets import defaultAiGraphcoreOpset as defaultAiGraphcoreOpset
-from popart.builder.opsets import defaultAiOnnxMlOpset as defaultAiOnnxMlOpset
-from popart.builder.opsets import defaultAiOnnxOpset as defaultAiOnnxOpset
-from popart.builder.scopes import AttributeContextManager as AttributeContextManager
-from popart.builder.scopes import KeyValueContextManager as KeyValueContextManager
-from popart.builder.scopes import NameContextManager as NameContextManager
-from popart.builder.supported import OpDefinition as OpDefinition
-from popart.builder.supported import OperatorIdentifier as OperatorIdentifier
-from popart.builder.supported import getSupportedOperations as getSupportedOperations
-from popart.builder.supported import getSupportedOperationsDefinition as getSupportedOperationsDefinition
-from popart.builder.supported import getUnsupportedOperations as getUnsupportedOperations
-from popart.builder.tensor_settings import InputSettings as InputSettings
-from popart.builder.tensor_settings import InputShapeInfo as InputShapeInfo
-from popart.builder.tensor_settings import VariableSettings as VariableSettings
-from popart.builder.transformer import GraphTransformer as GraphTransformer
+import importlib as _importlib
+import typing as _typing
+
 from popart.commgroup import CommGroup as CommGroup
 from popart.dataflow import AnchorReturnType as AnchorReturnType
 from popart.dataflow import DataFlow as DataFlow
@@ -41,7 +16,6 @@ from popart.locations import TensorLocation as TensorLocation
 from popart.locations import TensorLocationSettings as TensorLocationSettings
 from popart.logs import Logger as Logger
 from popart.logs import getLogger as getLogger
-from popart.numerics_report import NumericsReport as NumericsReport
 from popart.optimizers import *
 from popart.option_groups import AccumulateOuterFragmentSettings as AccumulateOuterFragmentSettings
 from popart.option_groups import AutodiffSettings as AutodiffSettings
@@ -51,18 +25,23 @@ from popart.option_groups import ExecutionPhaseSettings as ExecutionPhaseSetting
 from popart.option_groups import ExperimentalSettings as ExperimentalSettings
 from popart.option_groups import ReplicatedCollectivesSettings as ReplicatedCollectivesSettings
 from popart.options import SessionOptions as SessionOptions
-from popart.patterns import Patterns as Patterns
 from popart.reserved import *
-from popart.session import InferenceSession as InferenceSession
-from popart.session import TrainingSession as TrainingSession
-from popart.stepio import IStepIO as IStepIO
-from popart.stepio import PyStepIO as PyStepIO
-from popart.stepio import PyStepIOCallback as PyStepIOCallback
-from popart.tensorinfo import TensorInfo as TensorInfo
-from popart.tensorinfo import getTensorInfo as getTensorInfo
 from popart.version import __version__ as __version__
 from popart.version import packageHash as packageHash
 from popart.version import versionNumber as versionNumber
 from popart.version import versionString as versionString
-from popart.weights import IWeightsIO as IWeightsIO
-from popart.weights import PyWeightsIO as PyWeightsIO
+
+if _typing.TYPE_CHECKING:
+    from popart._with_onnx import *
+else:
+
+    def __dir__() -> list[str]:
+        """Load the rest on first use: PopTorch needs none of it, and ONNX takes 20 MB."""
+        rest = vars(_importlib.import_module("popart._with_onnx"))
+        globals().update({name: x for name, x in rest.items() if name not in globals()})
+        return list(globals())
+
+    def __getattr__(name: str) -> _typing.Any:
+        if (name == "__all__" or not name.startswith("_")) and name in __dir__():
+            return globals()[name]
+        raise AttributeError(f"module 'popart' has no attribute {name!r}")

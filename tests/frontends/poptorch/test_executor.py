@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -277,3 +279,15 @@ def test_a_model_that_cannot_fit_an_ipu_is_refused_with_the_remedy():
     model = Function(lambda w: poptorch.identity_loss(w, "sum"), torch.zeros(100_000_000, dtype=torch.half))
     with pytest.raises(poptorch.Error, match="useIpuModel"):
         poptorch.trainingModel(model, optimizer=torch.optim.Adam(model.parameters())).compile()
+
+
+def test_training_needs_no_onnx():
+    program = (
+        "import sys, torch, poptorch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return poptorch.identity_loss(super().forward(x), 'sum')\n"
+        "poptorch.trainingModel(Net(2, 2))(torch.ones(1, 2))\n"
+        "assert not {'onnx', 'poprep.onnx'} & sys.modules.keys()\n"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
