@@ -24,6 +24,7 @@ from poptorch._executing.source import TorchSource, optimizer_digest
 from poptorch._executing.variants import Invocation, Variant, Variants
 from poptorch._guards.reads import Place, Write
 from poptorch._logging import warn_once
+from poptorch._recording.generators import GeneratorDraws
 from poptorch._recording.interface import Kept
 from poptorch._recording.model import Recording, record
 from poptorch._recording.state import FoundState
@@ -103,16 +104,17 @@ class Runner:
             set(self.options._updatable_buffers) - dict(self.module.named_buffers("", True, False)).keys()
         ):
             raise Error(f"updatableNamedBuffers names {unknown}, but the model has no such buffers.")
+        options, states = self._options_for(learns), list[bytes]()
         while True:
             call, rules = self.describe(arguments, learns)
             with _as_errors():
                 variables = variables_of(call.weights, self.options._total_replicas, self.sharings)
             try:
-                return (
-                    call,
-                    rules,
-                    record(self.module, call.weights, variables, arguments, self._options_for(learns), learns),
-                )
+                generators = GeneratorDraws(states)
+                recording = record(self.module, call.weights, variables, arguments, options, learns, generators)
+                if states or not generators.states:
+                    return call, rules, recording
+                states = generators.states
             except FoundState as found:
                 if all(place.key in self._changing for place in found.places):
                     raise Error(

@@ -88,17 +88,27 @@ class Dispatcher(DispatchMode):
                 return self._view(op, args, kwargs)
             given = [args[index] if index < len(args) else kwargs[key] for index, key in written_arguments(op)]
             targets = list(flat_tensors(given))
-            if self._is_constant(op, (args, kwargs), targets):
+            generator = kwargs.get("generator")
+            if generator is not None and self.recorder.generators.is_fixed(generator):
+                return self._draw_fixed(op, args, kwargs, targets)
+            if torch.Tag.nondeterministic_seeded not in op.tags and self._is_constant((args, kwargs), targets):
                 return self._run(op, args, kwargs, targets)
             return self._record(op, self._prepared(name, args), kwargs, targets)
 
-    def _is_constant(self, op: Any, arguments: Any, targets: Sequence[torch.Tensor]) -> bool:
+    def _is_constant(self, arguments: Any, targets: Sequence[torch.Tensor]) -> bool:
         recorder = self.recorder
-        return (
-            torch.Tag.nondeterministic_seeded not in op.tags
-            and all(map(recorder.is_constant, flat_tensors(arguments)))
-            and all(recorder.alias(x).memory.graph is recorder.graph for x in targets)  # A loop's body runs many times.
-        )
+        are_local = (recorder.alias(x).memory.graph is recorder.graph for x in targets)  # A loop's body runs often.
+        return all(map(recorder.is_constant, flat_tensors(arguments))) and all(are_local)
+
+    def _draw_fixed(self, op: Any, args: Arguments, kwargs: Keywords, targets: Sequence[torch.Tensor]) -> Any:
+        if takes_shape := op.overloadpacket.__name__.endswith("_like"):
+            args = (torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype), *args[1:])
+        if not self._is_constant((args[takes_shape:], kwargs), targets):
+            raise self.recorder.error(
+                f"{op} draws from a generator that `forward` seeds, for values that only the device has. Draw with "
+                "torch.rand(shape, generator=...) and compute from that, or leave the generator out."
+            )
+        return self.recorder.generators.draw(kwargs["generator"], lambda: self._run(op, args, kwargs, targets))
 
     def _run(self, op: Any, args: Arguments, kwargs: Keywords, targets: Sequence[torch.Tensor]) -> Any:
         result = op(*args, **kwargs)

@@ -20,6 +20,7 @@ from poprep.compiler.training.model import Model
 from poptorch._arguments import Arguments
 from poptorch._guards.reads import Guard, Place, Write
 from poptorch._recording.environment import one_at_a_time, recording
+from poptorch._recording.generators import GeneratorDraws
 from poptorch._recording.gradients import CustomGradients
 from poptorch._recording.interface import Interface, Kept
 from poptorch._recording.loss import add_loss
@@ -57,10 +58,11 @@ def record(
     arguments: Arguments,
     options: Options,
     training: bool,
+    generators: GeneratorDraws,
 ) -> Recording:
     """Run the module once on one micro-batch without data. What its `forward` raises passes through."""
     recorder = Recorder(options, training)
-    recorder.gradients = CustomGradients(recorder)
+    recorder.gradients, recorder.generators = CustomGradients(recorder), generators
     state = ModelState(recorder, weights, variables)
     with torch.inference_mode(False), torch.enable_grad(), _off_meta(), state.standing_in():
         with _as_errors():

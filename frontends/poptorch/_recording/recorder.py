@@ -33,6 +33,7 @@ from poptorch.options import Options
 from poptorch.poptorch_core import Error, _as_errors
 
 if TYPE_CHECKING:
+    from poptorch._recording.generators import GeneratorDraws
     from poptorch._recording.gradients import CustomGradients
     from poptorch._recording.host_random import HostDraws
 
@@ -56,6 +57,7 @@ class Recorder(ModelBuilder):
 
     gradients: CustomGradients
     draws: HostDraws
+    generators: GeneratorDraws
 
     def __init__(self, options: Options, training: bool) -> None:
         super().__init__(options._total_replicas)

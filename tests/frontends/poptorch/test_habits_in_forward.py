@@ -361,12 +361,24 @@ def after_a_fixed_seed(m, h):
     return h * torch.tensor(np.random.rand(8) + np.random.default_rng(0).random(8)).float()
 
 
+def with_a_fixed_generator(m, h):
+    generator = torch.Generator().manual_seed(3)
+    order = torch.randperm(8, generator=generator)
+    return h[:, order] * torch.randn_like(h[0], generator=generator) + torch.empty(8).normal_(generator=generator)
+
+
+def with_a_reseeded_generator(m, h):
+    return h * torch.rand(8, generator=m.generator.manual_seed(5))
+
+
 def variational(m, h):
     posterior = torch.distributions.Normal(h, h.exp())
     return torch.distributions.kl_divergence(posterior, torch.distributions.Normal(0.0, 1.0))
 
 
 MODES = {
+    "a generator with a fixed seed": hidden(with_a_fixed_generator),
+    "a generator that is seeded again": hidden(with_a_reseeded_generator, setup=adding("generator", torch.Generator)),
     "a reentrant checkpoint": hidden(lambda m, h: checkpoint(partly_without_gradient, h, use_reentrant=True)),
     "a checkpoint": hidden(lambda m, h: checkpoint(partly_without_gradient, h, use_reentrant=False)),
     "a checkpoint of the first layer": Habit(
@@ -524,6 +536,10 @@ REFUSED = {
     "functionalize": (hidden(lambda m, h: torch.func.functionalize(torch.sin)(h)), "torch.func"),
     "dual tensors": (hidden(dual), "forward-mode"),
     "a mask from NumPy": (hidden(lambda m, h: h * torch.tensor(np.random.rand(8))), f"random.rand at {__file__}"),
+    "a fixed draw that needs values": (
+        hidden(lambda m, h: h * torch.bernoulli(h.sigmoid(), generator=torch.Generator().manual_seed(0))),
+        "a generator that `forward` seeds",
+    ),
     "mixup": (hidden(lambda m, h: h.lerp(h.flip(0), np.random.beta(1, 1))), "numpy.random.beta"),
     "LayerDrop": (hidden(lambda m, h: h if random.random() < 0.1 else -h), "random.random"),
     "LayerDrop by torch.rand": (hidden(lambda m, h: h if torch.rand([]) < 0.1 else -h), "value in Python"),
@@ -536,6 +552,20 @@ REFUSED = {
     "a new Random": (hidden(lambda m, h: h * random.Random().random()), f"generator that it makes at {__file__}"),
     "the system's generator": (hidden(lambda m, h: h * random.SystemRandom().randint(1, 9)), "random.SystemRandom"),
 }
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_generator_without_a_fixed_seed_gives_each_call_new_numbers(is_new):
+    kept = torch.Generator().manual_seed(1)
+
+    def noisy(x):
+        generator = torch.Generator() if is_new else kept
+        if is_new:
+            generator.seed()
+        return x + torch.randn(8, generator=generator)
+
+    executor = poptorch.inferenceModel(Function(noisy))
+    assert not torch.equal(executor(torch.zeros(8)), executor(torch.zeros(8)))
 
 
 def pytorch_s_state():
