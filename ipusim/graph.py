@@ -20,6 +20,7 @@ from ipusim.wording import first_few
 
 MAX_AXES = 30
 """NumPy broadcasts up to 32 axes, and kernels add two for the replicas and their groups."""
+_NO_INPUTS: frozenset[int] = frozenset()  # Shared, because even an empty set is the largest part of a node.
 
 
 class Tensor(Value):
@@ -70,7 +71,7 @@ class Node:
         """In place: the first output is written into this input, and is the same storage afterwards."""
         self.is_view = False
         """The output shares the storage of the inputs: each sees later writes to the other."""
-        self.modified: set[int] = set()
+        self.modified = _NO_INPUTS
         """For calls and loops: inputs that receive the subgraph's writes, besides its by-ref inputs."""
         self.after: list[Node] = []
         """Nodes that must run first, although no data flows from them."""
@@ -216,7 +217,7 @@ class Graph:
         """Append a copy of `node`, which may belong to another graph, on new inputs."""
         names = [x.id for x in node.outputs]
         clone = self.add(node.op, inputs, site or node.site, names=names, writes=node.writes, view=node.is_view)
-        clone.modified, clone.origin, clone.notes = set(node.modified), node.origin, node.notes.copy()
+        clone.modified, clone.origin, clone.notes = node.modified, node.origin, node.notes.copy()
         return clone
 
     def schedule(self) -> list[Node]:

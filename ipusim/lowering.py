@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -315,7 +315,7 @@ class _Lowering:
         return replace(site, source=f"{site.source} (call {number} of {count})") if count > 1 and site.source else site
 
     @staticmethod
-    def _arguments(graph: Graph, places: Sequence[_Place], modified: set[int], scope: _Scope) -> list[_Place]:
+    def _arguments(graph: Graph, places: Sequence[_Place], modified: Collection[int], scope: _Scope) -> list[_Place]:
         """Copy each argument, unless the subgraph's writes to it must reach the caller."""
         return [
             place if index in modified or tensor in graph.by_ref else scope.cell(scope.read(place), tensor)
@@ -331,7 +331,9 @@ class _Lowering:
         scope.site = site
         return [scope.read(self._place(tensor, scope, frame)) for tensor in graph.outputs]
 
-    def _loop(self, op: Loop, modified: set[int], places: list[_Place], scope: _Scope, frame: _Frame) -> list[Slot]:
+    def _loop(
+        self, op: Loop, modified: Collection[int], places: list[_Place], scope: _Scope, frame: _Frame
+    ) -> list[Slot]:
         body, inner = op.body, _Scope(self, scope.site)
         carried = [scope.cell(scope.read(place), x) for place, x in zip(places, body.inputs[: len(body.outputs)])]
         for cell in carried:  # Captured first, so that a loop's condition is its first parameter.

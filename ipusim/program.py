@@ -20,14 +20,14 @@ class Slot(Value):
     def __init__(self, type: TensorType, name: str = "", aliases: Sequence[str] = ()) -> None:
         super().__init__(type)
         self.name = name
-        self.aliases = list(aliases)
+        self.aliases = tuple(aliases)
         """Its other names: those of its copies, of the module that returns it, or of what it is the gradient of."""
 
     def add_name(self, name: str) -> None:
         if not self.name:
             self.name = name
         elif name != self.name:
-            self.aliases.append(name)
+            self.aliases += (name,)
 
     def __repr__(self) -> str:
         return f"%{self.name}: {self.type}"

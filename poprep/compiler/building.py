@@ -62,7 +62,7 @@ class ModelBuilder:
         """Add a branch or a loop. The tensors that its subgraphs use from outside become further inputs."""
         captured = [pair for graph in subgraphs(op) for pair in _capture(graph).items()]
         node = self.graph.add(op, [*cast(Sequence[Tensor], inputs), *(outer for outer, _ in captured)])
-        node.modified = {index for index, (_, x) in enumerate(captured, len(inputs)) if x in x.graph.by_ref}
+        node.modified |= {index for index, (_, x) in enumerate(captured, len(inputs)) if x in x.graph.by_ref}
         return node.outputs
 
     def added_since(self, serial: int) -> list[Node]:

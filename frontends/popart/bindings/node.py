@@ -88,7 +88,7 @@ class Op:
         node = self._node
         clone = core.Node(graph._core, node.op, node.site)
         clone.writes, clone.is_view = node.writes, node.is_view
-        clone.modified, clone.origin, clone.notes = set(node.modified), node.origin, node.notes.copy()
+        clone.modified, clone.origin, clone.notes = node.modified, node.origin, node.notes.copy()
         graph._core.nodes[clone] = None
         return Op(clone)
 

@@ -33,7 +33,7 @@ class SubgraphOp(Op):
     def addModified(self, index: int, regions: Iterable[Region]) -> None:
         """Let the graph's writes to this input reach the caller, unless the regions are all empty."""
         if not all(region.isEmpty() for region in regions):
-            self._node.modified.add(self.opInToSubgraphInIndex(index))
+            self._node.modified |= {self.opInToSubgraphInIndex(index)}
 
 
 class CallOp(SubgraphOp):

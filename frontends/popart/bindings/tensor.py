@@ -72,8 +72,8 @@ def _is_written(tensor: core.Tensor, nodes: Collection[core.Node]) -> bool:
     return False
 
 
-def _written_inputs(node: core.Node) -> set[int]:
+def _written_inputs(node: core.Node) -> frozenset[int]:
     if node.writes is not None:
-        return {node.writes}
+        return frozenset({node.writes})
     graphs = [] if isinstance(node.op, If) else subgraphs(node.op)
     return node.modified | {index for graph in graphs for index, x in enumerate(graph.inputs) if x in graph.by_ref}

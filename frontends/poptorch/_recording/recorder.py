@@ -266,7 +266,7 @@ class Recorder(ModelBuilder):
             if role == "start" and lines:
                 return lines
             if role == "model":
-                lines.append(f"{file}:{frame.f_lineno}")
+                lines.append(sys.intern(f"{file}:{frame.f_lineno}"))  # Each node keeps its whole stack.
         return lines[:1] or [""]  # No line of the model is running, so the first is the executor's caller.
 
     def _role(self, file: str, module: str) -> str:

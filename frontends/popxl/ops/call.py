@@ -91,7 +91,7 @@ class CallSiteInfo:
             self._modify(index)
 
     def _modify(self, index: int) -> None:
-        self._node.modified.add(index)
+        self._node.modified |= {index}
 
     @property
     def _op(self) -> _ir.Op:

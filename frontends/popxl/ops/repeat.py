@@ -18,7 +18,7 @@ class _LoopSiteInfo(CallSiteInfo):
     def _modify(self, index: int) -> None:
         assert isinstance(self._node.op, Loop)
         for node in (self._node, *self._node.op.body.nodes):
-            node.modified.add(index)
+            node.modified |= {index}
 
 
 def repeat(graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: InputsDict = None) -> tuple[Tensor, ...]:
