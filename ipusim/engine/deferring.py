@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from ipusim.engine.deferred import Deferred, matrices_of
-from ipusim.engine.invoking import kernel
+from ipusim.engine.invoking import Kernel
 from ipusim.engine.rows import Rows, Sharing
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.formats import Overflow
@@ -34,7 +34,7 @@ _Builder = Callable[[Instruction, list[Rows], Sharing, Overflow], Matrices | Non
 def deferring(instruction: Instruction, numerics: Numerics) -> Performer:
     """A formula that has grown as large as its result is computed, so a long accumulation needs bounded memory."""
     build = next((build for kind, build in _BUILDERS.items() if isinstance(instruction.op, kind)), _copy)
-    compute, result = kernel(instruction, numerics), instruction.outputs[0].type
+    compute, result = Kernel(instruction, numerics), instruction.outputs[0].type
 
     def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
         sharing = reduce(Sharing.join, [x.sharing for x in arguments])

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from ipusim.engine.deferred import Deferred
-from ipusim.engine.invoking import finisher
+from ipusim.engine.invoking import finished
 from ipusim.engine.rows import Rows, Selector, Sharing, selector
 from ipusim.engine.team import Runtime, Team
 from ipusim.ops.collective import AllGather, AllReduce, Collective, ReduceScatter
@@ -62,8 +62,8 @@ def run_collectives(
         results[instruction] = Rows(data.reshape(len(data), *instruction.outputs[0].shape), sharing)
     for instruction, rows in results.items():
         if reduces(instruction.op):  # The others only move values, which may stay packed.
-            finish = finisher(instruction, instruction.outputs[0], runtime.program.numerics)
-            results[instruction] = Rows(finish(rows.data), rows.sharing)
+            data = finished(rows.data, instruction, instruction.outputs[0], runtime.program.numerics)
+            results[instruction] = Rows(data, rows.sharing)
     return [results[instruction] for instruction in instructions]
 
 
@@ -136,9 +136,9 @@ def _exchange(
     buckets = bucketed(parts, layout)
     joined = [distributed.all_reduce(bucket.reduction, replicas, bucket.elements, layout) for bucket in buckets]
     label = " and ".join(dict.fromkeys(_op_of(instruction).name for instruction in operands))
-    finished = distributed.run_together([*alone.values(), *joined], runtime.transport, label)
-    results = dict(zip(alone, finished))
-    for bucket, totals in zip(buckets, finished[len(alone) :]):
+    received = distributed.run_together([*alone.values(), *joined], runtime.transport, label)
+    results = dict(zip(alone, received))
+    for bucket, totals in zip(buckets, received[len(alone) :]):
         results |= bucket.split(totals)
     return results
 

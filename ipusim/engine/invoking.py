@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
 from ipusim.arrays import owner_of
 from ipusim.engine.rows import Rows, Sharing, is_exclusive, selector
-from ipusim.engine.team import Performer, Runtime, Team
+from ipusim.engine.team import Runtime, Team
 from ipusim.errors import (
     RowFault,
     popart_exception,
@@ -27,26 +26,29 @@ _OVERWRITTEN_ELEMENTS = 1 << 13
 _HEAVY_ELEMENTS = 1 << 15
 
 
-def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
-    op, outputs = instruction.op, instruction.outputs
-    finishers = [finisher(instruction, slot, numerics) for slot in outputs]
-    target, places = op.overwrites, range(len(instruction.inputs))
-    if target is not None and _storage(instruction.inputs[target]) != _storage(outputs[0]):
-        target = None
-    # Finding out whether an input may be overwritten takes longer than allocating a few kilobytes.
-    fewest_rows = _OVERWRITTEN_ELEMENTS // max(1, outputs[0].type.size) if outputs else 0
-    sizes = [x.type.size for x in instruction.inputs]
-    is_heavy = max(sizes, default=0) >= max(_HEAVY_ELEMENTS, 2 * sum(y.type.size for y in outputs))
-    heavy = sizes.index(max(sizes)) if is_heavy else None
+class Kernel:
+    """Performs one instruction. As closures, a program's thousands would give the collector far more to scan."""
 
-    def perform(arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
-        sharing = team.same
-        for index in places:  # By index: a loop variable would count as a holder of the argument.
+    __slots__ = ("_heavy", "_instruction", "_numerics", "_target")
+
+    def __init__(self, instruction: Instruction, numerics: Numerics) -> None:
+        self._instruction, self._numerics = instruction, numerics
+        target, inputs, outputs = instruction.op.overwrites, instruction.inputs, instruction.outputs
+        self._target = target if target is not None and _storage(inputs[target]) == _storage(outputs[0]) else None
+        sizes = [x.type.size for x in inputs]
+        is_heavy = max(sizes, default=0) >= max(_HEAVY_ELEMENTS, 2 * sum([y.type.size for y in outputs]))
+        self._heavy = sizes.index(max(sizes)) if is_heavy else None
+
+    def __call__(self, arguments: list[Rows], team: Team, runtime: Runtime) -> list[Rows]:
+        instruction, target, heavy, sharing = self._instruction, self._target, self._heavy, team.same
+        op, outputs = instruction.op, instruction.outputs
+        for index in range(len(arguments)):  # By index: a loop variable would count as a holder of the argument.
             if arguments[index].sharing is not sharing:
                 sharing = sharing.join(arguments[index].sharing)
+        # Finding out whether an input may be overwritten takes longer than allocating a few kilobytes.
         in_place = (
             target is not None
-            and sharing.count >= fewest_rows
+            and sharing.count * outputs[0].type.size >= _OVERWRITTEN_ELEMENTS
             and arguments[target].sharing is sharing
             and is_exclusive(arguments, target)
         )
@@ -66,12 +68,10 @@ def kernel(instruction: Instruction, numerics: Numerics) -> Performer:
         except MemoryError as error:
             raise popart_exception(f"The host ran out of memory in {instruction}: {error}") from None
         if isinstance(results, np.ndarray):
-            data = finishers[0](results)
+            data = finished(results, instruction, outputs[0], self._numerics)
             return [Rows(data, sharing if len(data) > 1 else team.same)]
-        finished = (finish(result) for finish, result in zip(finishers, results, strict=True))
-        return [Rows(data, sharing if len(data) > 1 else team.same) for data in finished]
-
-    return perform
+        rows = (finished(x, instruction, slot, self._numerics) for slot, x in zip(outputs, results, strict=True))
+        return [Rows(data, sharing if len(data) > 1 else team.same) for data in rows]
 
 
 def _for_each_row_of(heavy: Rows, op: Op, arguments: list[Rows], sharing: Sharing) -> Sequence[np.ndarray]:
@@ -88,22 +88,16 @@ def _for_each_row_of(heavy: Rows, op: Op, arguments: list[Rows], sharing: Sharin
     return results
 
 
-def finisher(instruction: Instruction, slot: Slot, numerics: Numerics) -> Callable[[np.ndarray], np.ndarray]:
-    """Return the function that turns a raw result into the rows of `slot`.
+def finished(result: np.ndarray, instruction: Instruction, slot: Slot, numerics: Numerics) -> np.ndarray:
+    """Turn a raw result into the rows of `slot`.
 
     C order is forced because strides change how NumPy orders a sum, and which loop a ufunc takes.
     """
-    shape, dtype = slot.shape, carrier(slot.dtype)
-    needs_rounding = dtype != slot.dtype and not instruction.op.exact
-    rounded = partial(round_to, dtype=slot.dtype, overflow=numerics.overflow)
-
-    def finish(result: np.ndarray) -> np.ndarray:
-        if result.shape[1:] != shape:
-            raise popart_internal_exception(f"{instruction} made rows of {result.shape[1:]} instead of {shape}.")
-        result = np.ascontiguousarray(result, dtype)
-        return rounded(result) if needs_rounding else result
-
-    return finish
+    shape, dtype = slot.type.shape, slot.type.dtype
+    if result.shape[1:] != shape:
+        raise popart_internal_exception(f"{instruction} made rows of {result.shape[1:]} instead of {shape}.")
+    result = np.ascontiguousarray(result, carrier(dtype))
+    return result if instruction.op.exact else round_to(result, dtype, numerics.overflow)
 
 
 def _storage(slot: Slot) -> tuple[tuple[int, ...], np.dtype]:

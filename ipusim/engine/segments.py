@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,8 +35,6 @@ class Stage:
     """Steps that replicas run independently (the stretch), then collectives, then other barriers in program order."""
 
     stretch: list[Step] = field(default_factory=list)
-    joined: list[Step] = field(default_factory=list)
-    """The stretch as it runs when it is not cut into blocks."""
     collectives: list[Instruction] = field(default_factory=list)
     barriers: list[Step] = field(default_factory=list)
     inputs: tuple[Slot, ...] = ()
@@ -43,6 +42,14 @@ class Stage:
     after_collectives: frozenset[Slot] = frozenset()
     """The values of this stage that are read after its collectives."""
     plans: dict[Any, BlockPlan | None] = field(default_factory=dict)
+    observed: bool = False
+
+    @cached_property
+    def joined(self) -> list[Step]:
+        """The stretch as it runs without a plan."""
+        needed = self.after_collectives | {instruction.inputs[0] for instruction in self.collectives}
+        with collector_paused():
+            return with_lifetimes(self.stretch if self.observed else join_runs(self.stretch, needed), needed)
 
 
 class Stager:
@@ -74,7 +81,7 @@ class Stager:
 
         Only large copies of weights wait for their readers.
         """
-        stages = [Stage()]
+        stages = [Stage(observed=self.observed)]
         ready = dict.fromkeys(region.parameters, 0)
         parameters = set(region.parameters)
         last_use_of: dict[str | None, int] = {}
@@ -94,7 +101,7 @@ class Stager:
             return bool(blocking(instruction)) or (patches_state and not defers(instruction))
 
         def place(instruction: Instruction, level: int) -> None:
-            stages.extend(Stage() for _ in range(level + 1 - len(stages)))
+            stages.extend(Stage(observed=self.observed) for _ in range(level + 1 - len(stages)))
             if not is_barrier(instruction):
                 stages[level].stretch.append(make_step(instruction, self.program, defers(instruction)))
             elif isinstance(instruction.op, Collective):
@@ -111,11 +118,11 @@ class Stager:
                 place(copies.supply(instruction, level), level)
             last_use_of.update(dict.fromkeys(effects, level))
             ready.update(dict.fromkeys(instruction.outputs, level + is_barrier(instruction)))
-        _mark_lifetimes(stages, region.results, self.observed)
+        _mark_lifetimes(stages, region.results)
         return stages
 
 
-def _mark_lifetimes(stages: list[Stage], results: Collection[Slot], observed: bool) -> None:
+def _mark_lifetimes(stages: list[Stage], results: Collection[Slot]) -> None:
     live = set(results)
     for stage in reversed(stages):
         stage.barriers = with_lifetimes(stage.barriers, live)
@@ -123,7 +130,6 @@ def _mark_lifetimes(stages: list[Stage], results: Collection[Slot], observed: bo
         touched = [*(step.instruction for step in stage.stretch), *stage.collectives]
         stage.after_collectives = frozenset(x for i in touched for x in (*i.inputs, *i.outputs) if x in live)
         live.update(instruction.inputs[0] for instruction in stage.collectives)
-        stage.joined = with_lifetimes(stage.stretch if observed else join_runs(stage.stretch, live), live)
         made = {x for step in stage.stretch for x in step.outputs}
         stage.inputs = tuple(dict.fromkeys(x for step in stage.stretch for x in step.inputs if x not in made))
         live.update(stage.inputs)

@@ -10,7 +10,7 @@ import numpy as np
 from ipusim.engine import control, host, remote
 from ipusim.engine.deferring import deferring
 from ipusim.engine.exchange import run_collectives
-from ipusim.engine.invoking import kernel
+from ipusim.engine.invoking import Kernel
 from ipusim.engine.rows import Rows
 from ipusim.engine.team import Performer, Runtime, Team
 from ipusim.ops.collective import Collective
@@ -49,7 +49,7 @@ def with_lifetimes(steps: Sequence[Step], keep: Collection[Slot]) -> list[Step]:
         unused = tuple(x for x in step.outputs if x not in read_later and x not in keep)
         dying = tuple(x for x in dict.fromkeys(step.inputs) if x not in read_later and x not in keep)
         read_later.update(step.inputs)
-        marked.append(step._replace(dying=dying, unused=unused))
+        marked.append(Step(step.instruction, step.perform, step.inputs, step.outputs, dying, unused, step.defers))
     return marked[::-1]
 
 
@@ -94,4 +94,4 @@ def _performer(instruction: Instruction, program: Program, defers: bool) -> Perf
             return control.repeat(instruction, op)
         case Branch():
             return control.branch(instruction, op)
-    return (deferring if defers else kernel)(instruction, program.numerics)
+    return deferring(instruction, program.numerics) if defers else Kernel(instruction, program.numerics)

@@ -44,8 +44,9 @@ else:
         },
     )
 
-FEWEST_ELEMENTS = 1 << 10
-"""Compile a formula only for tensors at least this large on one replica: compiling takes tens of milliseconds."""
+FEWEST_ELEMENTS = 1 << 12
+"""Compiling takes tens of milliseconds. Until a routine holds it, a smaller copy or chain runs in NumPy."""
+_FEWEST_IN_LINES = 1 << 10  # NumPy would round differently, so this work cannot wait.
 SHORTEST_LINE = 16
 DEPTH = 256
 """A product adds its terms in runs of this many: enough to repay storing a tile, and few enough to round well."""
@@ -58,7 +59,7 @@ current_recording: ContextVar[Any] = ContextVar("recording", default=None)
 
 def suits_lines(shape: Shape, dtype: np.dtype, length: int) -> bool:
     """Tell whether to compile a formula for one replica's tensor, whose lines have `length`."""
-    return length >= SHORTEST_LINE and math.prod(shape) >= FEWEST_ELEMENTS and carrier(dtype) == FLOAT32
+    return length >= SHORTEST_LINE and math.prod(shape) >= _FEWEST_IN_LINES and carrier(dtype) == FLOAT32
 
 
 def can_copy(shape: Shape, dtype: np.dtype, is_strided: bool = False) -> bool:
@@ -67,8 +68,8 @@ def can_copy(shape: Shape, dtype: np.dtype, is_strided: bool = False) -> bool:
 
 
 def copies_now(shape: Shape, dtype: np.dtype, length: int) -> bool:
-    """NumPy copies the same bits, so outside a recording only what `suits_lines` goes to a kernel."""
-    return current_recording.get() is not None or suits_lines(shape, dtype, length)
+    """NumPy copies the same bits, so outside a recording only a large copy goes to a kernel."""
+    return bool(current_recording.get()) or (math.prod(shape) >= FEWEST_ELEMENTS and suits_lines(shape, dtype, length))
 
 
 def constant(values: ArrayLike) -> np.ndarray:

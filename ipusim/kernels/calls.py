@@ -35,6 +35,7 @@ class KernelCall:
         self._kernel, self.address = kernel, address_of(kernel)
         self._tables = [np.ascontiguousarray(x, np.int64) if isinstance(x, np.ndarray) else x for x in fields]
         self.fields = np.array([x.ctypes.data if isinstance(x, np.ndarray) else x for x in self._tables], np.int64)
+        self.fields_address = self.fields.ctypes.data
 
 
 class Table:
@@ -43,14 +44,15 @@ class Table:
     def __init__(self, operations: Sequence[tuple[Sequence[KernelCall], Sequence[Place]]]) -> None:
         self._operations = operations  # They own the memory that the entries point to.
         self._threads = max([len(calls) for calls, _ in operations], default=1)
-        self._places = [np.array(places, np.int64) for _, places in operations]
+        self._places = np.array([place for _, places in operations for place in places], np.int64)
         entries: list[tuple[int, ...]] = []
-        for (calls, _), places in zip(operations, self._places):
-            entries += [
-                _Entry(x.address, x.fields.ctypes.data, places.ctypes.data, len(places), len(entries)) for x in calls
-            ]
+        address = self._places.ctypes.data
+        for calls, places in operations:
+            entries += [_Entry(x.address, x.fields_address, address, len(places), len(entries)) for x in calls]
+            address += len(places) * self._places.strides[0]
         self._entries = np.array(entries, np.int64)
-        self._run = partial(_table_runner(), self._entries, len(entries), max(map(len, self._places), default=0))
+        most_operands = max([len(places) for _, places in operations], default=0)
+        self._run = partial(_table_runner(), self._entries, len(entries), most_operands)
 
     def run(self, arrays: tuple[np.ndarray, ...]) -> None:
         progress = np.zeros(2, np.int64)

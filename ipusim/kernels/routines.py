@@ -41,7 +41,9 @@ class Routine:
         starts, self._scratch = _share_memory(calls, written - made.keys())
 
         def place(x: np.ndarray) -> Place:
-            key, offset = id(_owner(x)), (x.ctypes.data - _owner(x).ctypes.data) // x.itemsize
+            key = id(owner := _owner(x))
+            is_whole = x.size == owner.size and x.flags.c_contiguous  # Asking for addresses is slow.
+            offset = 0 if is_whole else (x.ctypes.data - owner.ctypes.data) // x.itemsize
             return (index[key], offset) if key in index else (len(index), starts[key] + offset)
 
         self._table = Table([(shares, [place(x) for x in (*outputs, *inputs)]) for shares, outputs, inputs in calls])

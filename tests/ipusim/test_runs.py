@@ -74,7 +74,7 @@ def test_each_op_has_the_same_bits_in_a_routine(case, dtype, monkeypatch):
         assert_same_bits(result, wanted)
 
 
-@pytest.mark.parametrize(("width", "first_replay"), [(6, 5), (600, 2)])
+@pytest.mark.parametrize(("width", "first_replay"), [(6, 5), (1200, 2)])
 def test_small_ops_join_a_routine_once_they_have_run_often(width, first_replay, late_replays, monkeypatch, rng):
     def rotated(x, scale):
         turned = Concat(1)(-trim(x, 1, width // 2, width), trim(x, 1, 0, width // 2))
