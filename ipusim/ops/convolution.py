@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ipusim import kernels
 from ipusim.kernels import unfolding, winograd
 from ipusim.kernels.contraction import copy, repays_compiling
 from ipusim.ops.matmul import MatMul
@@ -119,6 +120,24 @@ class ConvFilterGrad(_Convolution):
 
     def flops(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         return self._flops(inputs[0].shape[0], outputs[0])
+
+
+class Patches(Windowed, abstract=True):
+    """A matrix with a row for each window of the images. No file holds this op."""
+
+    exact = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape(
+            (x.shape[0] * math.prod(self.window.positions), math.prod(self.window.kernel) * x.shape[-1])
+        )
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        patches = kernels.copied(self.window.patches(unfolding.pad(x, self.window, compiled=True)))
+        return patches.reshape(len(x), -1, math.prod(self.window.kernel) * x.shape[-1])
+
+    def is_compiled(self, x: TensorType) -> bool:
+        return True
 
 
 def conv(x: Value, w: Value, bias: Value | None, sliding: Sliding, groups: int = 1) -> Value:

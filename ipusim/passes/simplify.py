@@ -6,6 +6,7 @@ a matrix product.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from ipusim.op import Op
 from ipusim.ops.arithmetic import ConstantPower, ScalarPow, Square
 from ipusim.ops.collective import AllReduce
+from ipusim.ops.convolution import ConvFilterGrad, Patches
 from ipusim.ops.creation import Full
 from ipusim.ops.elementwise import Add, Cast, Elementwise, Mul, Pow
 from ipusim.ops.gather import Scatter, ScatterSum
@@ -64,9 +66,11 @@ class _Rewriter:
                 return [self.transpose(inputs[0], op.permutation)]
             case MatMul():
                 return [self.matmul(op, *inputs, type=types[0])]
+            case ConvFilterGrad(groups=1) if thin := self.thin_filter_gradient(op, *inputs, type=types[0]):
+                return [thin]
             case ConstantPower(exponent=2):
                 return self.elementwise(Square(), inputs, types[0])
-            case Pow() if types[0].size == 1 and types[0].dtype == FLOAT32:  # Adam has two for each weight.
+            case Pow() if types[0].shape == () and types[0].dtype == FLOAT32:  # Adam has two for each weight.
                 return self.add(ScalarPow(), inputs, types)
             case Cast() if inputs[0].dtype == op.dtype == types[0].dtype:
                 return inputs
@@ -147,6 +151,16 @@ class _Rewriter:
             if _swaps_last_two(permutation):
                 inputs[index], flags[index] = source, not flags[index]
         return self.add(MatMul(*flags), inputs, [type])[0]
+
+    def thin_filter_gradient(self, op: ConvFilterGrad, x: Slot, dy: Slot, type: TensorType) -> Slot | None:
+        """With far fewer pixels than weights, return the gradient as a plain product, which the engine can defer."""
+        unfold, product = Patches(op.geometry), MatMul(transpose_a=True)
+        patches, lines = unfold.infer(x.type), dy.type.with_shape((math.prod(dy.shape[:-1]), dy.shape[-1]))
+        if not (x.type.size and product.is_thin(patches, lines)):
+            return None
+        factors = [*self.add(unfold, [x], [patches]), self.reshape(dy, lines.shape)]
+        (matrix,) = self.add(product, factors, [type.with_shape((patches.shape[1], lines.shape[1]))])
+        return self.reshape(matrix, type.shape)
 
     def concat(self, axis: int, inputs: list[Slot], type: TensorType) -> Slot:
         sources, permutations = zip(*map(self.untransposed, inputs))

@@ -6,7 +6,9 @@ import pytest
 from ipusim.engine import Engine
 from ipusim.lowering import lower
 from ipusim.ops.activation import Relu, Tanh
+from ipusim.ops.collective import AllReduce
 from ipusim.ops.control import Loop
+from ipusim.ops.convolution import conv
 from ipusim.ops.elementwise import Exp, Maximum, Sqrt, where
 from ipusim.ops.indexing import gather_elements, scatter_elements
 from ipusim.ops.matmul import MatMul
@@ -16,10 +18,13 @@ from ipusim.ops.ranges import in_range
 from ipusim.ops.shape import Detach, Transpose, broadcast_to, reduce_sum
 from ipusim.ops.slicing import Concat, trim
 from ipusim.ops.softmax import Softmax
+from ipusim.ops.windows import Sliding
 from ipusim.passes import optimise, recomputing, strips
+from ipusim.passes.deferral import deferred_slots
 from ipusim.site import Site
 from ipusim.value import constant, full
 from poprep.compiler.autodiff import backpropagate
+from poprep_collectives import Grouping, Operator
 from tests.running import assert_same_bits, build, run, run_on_layout, run_once, subgraph, types_of
 
 
@@ -199,6 +204,32 @@ def test_scores_that_the_program_returns_stay_whole(rng):
     inputs = [rng.standard_normal((1, 1024, 8), np.float32) for _ in range(2)]
     assert op_counts(optimised(lambda q, k: program(q, k)[0], inputs))["Strips"] == 1
     assert "Strips" not in op_counts(optimised(program, inputs))
+
+
+def test_scores_whose_bias_learns_stay_whole(rng):
+    def attend(q, k, bias):
+        return MatMul()(Softmax(1)(MatMul(transpose_b=True)(q, k) + bias), k)
+
+    def largest_result(function):
+        region = optimised(with_gradients(function), inputs)
+        return max(y.type.size for x in region.instructions if x.op.name != "HostLoad" for y in x.outputs)
+
+    inputs = [rng.standard_normal((1, 1024, width), np.float32) for width in (8, 8, 1024)]
+    assert largest_result(lambda q, k, bias: attend(q, k, Detach()(bias))) < 1024 * 1024 == largest_result(attend)
+
+
+@pytest.mark.parametrize("sliding", [Sliding(pads=[1] * 4), Sliding([2, 1], [1, 2], [0, 2, 1, 1])], ids=str)
+def test_the_filter_gradient_of_few_pixels_is_a_product_that_can_be_deferred(sliding, rng):
+    def program(x, w):
+        _, _, dw = with_gradients(lambda x, w: conv(x, w, None, sliding))(x, w)
+        return AllReduce(Grouping.strided(2), Operator.ADD)(dw)
+
+    inputs = [rng.standard_normal(shape, np.float32) for shape in [(2, 2, 70, 3, 4), (1, 90, 70, 3, 2)]]
+    region = optimised(program, inputs)
+    assert "ConvFilterGrad" not in op_counts(region) and deferred_slots([region])
+    (result,), (exact,) = run(program, inputs), run(program, [x.astype(np.float64) for x in inputs])
+    np.testing.assert_allclose(result, exact, atol=1e-5 * np.abs(exact).max())
+    assert_same_bits(result, run_on_layout(program, inputs, ranks=2)[0])
 
 
 def most_alive(region):
