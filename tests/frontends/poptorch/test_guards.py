@@ -249,3 +249,40 @@ def test_a_list_that_makes_its_items_on_reading_is_left_alone():
     executor = poptorch.inferenceModel(Function(lambda x: x + sum(terms)))
     assert [executor(torch.zeros(1)).item() for _ in range(2)] == [3, 3]
     assert terms == [1.5]
+
+
+def swap_hooks(model):
+    model.first._forward_hooks.move_to_end(next(iter(model.first._forward_hooks)))
+
+
+LATE_CHANGES = {
+    "an attribute": lambda model: setattr(model.second, "shift", 5.0),
+    "an attribute of the class": lambda model: setattr(type(model.first), "scale", 5.0),
+    "an attribute that hides the class's": lambda model: setattr(model.first, "scale", 5.0),
+    "all attributes at once": lambda model: setattr(model.first, "__dict__", vars(model.first) | {"shift": 5.0}),
+    "the class": lambda model: setattr(model.first, "__class__", type("Other", (type(model.first),), {"scale": 5.0})),
+    "a part": lambda model: setattr(model, "second", torch.nn.Tanh()),
+    "a new hook": lambda model: model.second.register_forward_hook(lambda part, inputs, y: -y),
+    "the order of hooks": swap_hooks,
+}
+
+
+@pytest.mark.parametrize("name", LATE_CHANGES)
+def test_a_change_is_seen_after_many_calls_without_one(name):
+    class Affine(torch.nn.Module):
+        scale = 2.0
+
+        def __init__(self):
+            super().__init__()
+            self.shift = 1.0
+
+        def forward(self, x):
+            return x * self.scale + self.shift
+
+    model, x = torch.nn.Sequential(OrderedDict(first=Affine(), second=Affine())), torch.ones(2)
+    model.first.register_forward_hook(lambda part, inputs, y: y + 1)
+    model.first.register_forward_hook(lambda part, inputs, y: y * 3)
+    executor = poptorch.inferenceModel(model)
+    before = [executor(x) for _ in range(4)][-1]
+    LATE_CHANGES[name](model)
+    assert torch.equal(executor(x), model(x)) and not torch.equal(before, model(x))
