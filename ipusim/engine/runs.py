@@ -49,7 +49,7 @@ def is_compiled(step: Step) -> bool:
 
 def _patience(steps: Sequence[Step]) -> int:
     """How often a run goes op by op before it is recorded. A program that is all small may never need LLVM."""
-    has_large = any(x.type.size >= FEWEST_ELEMENTS for step in steps for x in step.outputs)
+    has_large = any(x.type.size >= FEWEST_ELEMENTS for step in steps for x in (*step.inputs, *step.outputs))
     return 1 if has_large else max(1, _STEPS_FOR_COMPILING // max(1, len(steps)))
 
 
