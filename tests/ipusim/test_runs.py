@@ -74,7 +74,7 @@ def test_each_op_has_the_same_bits_in_a_routine(case, dtype, monkeypatch):
         assert_same_bits(result, wanted)
 
 
-@pytest.mark.parametrize(("width", "first_replay"), [(6, 5), (1200, 2)])
+@pytest.mark.parametrize(("width", "first_replay"), [(6, 9), (1200, 2)])
 def test_small_ops_join_a_routine_once_they_have_run_often(width, first_replay, late_replays, monkeypatch, rng):
     def rotated(x, scale):
         turned = Concat(1)(-trim(x, 1, width // 2, width), trim(x, 1, 0, width // 2))
@@ -84,7 +84,7 @@ def test_small_ops_join_a_routine_once_they_have_run_often(width, first_replay, 
     engine = Engine(lower(build(rotated, types_of(inputs), 3)))
     monkeypatch.setattr(runs, "_STEPS_FOR_COMPILING", 4 * len(engine.program.entries["main"].region.instructions))
     (expected,) = run_once(engine, inputs)
-    for number in range(2, 7):
+    for number in range(2, 11):
         assert_same_bits(run_once(engine, inputs)[0], expected)
         assert len(late_replays) == max(0, number + 1 - first_replay)
 
