@@ -157,7 +157,10 @@ class Optimizer:
         return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8], "little")
 
     def _check_replacement(self, new: Optimizer) -> None:
-        was, now = (optimizer._core().fixed_values() for optimizer in (self, new))
+        ours, theirs = self._core(), new._core()
+        if ours.compiled_in() == theirs.compiled_in():  # Then no weight's rule needs to be worked out.
+            return
+        was, now = ours.fixed_values(), theirs.fixed_values()
         for fact in (fact for fact in was | now if was.get(fact) != now.get(fact)):
             raise popart_exception(
                 f"New optimizer is not a valid replacement. For {fact} the session has {was.get(fact, 'nothing')}, but "

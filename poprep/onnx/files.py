@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -132,20 +133,21 @@ def _checked(model: onnx.ModelProto, size: int, file: Path | None) -> onnx.Model
         raise DamagedFileError(f"Its {size} bytes hold no {missing}: it is truncated or is not an ONNX model.")
     for graph in all_graphs(model.graph):
         sorted_nodes(graph.node)
+    resolve = cache(Path.resolve)  # Thousands of tensors may name one file.
     for tensor in all_tensors(model):
         if external.is_external(tensor) and not external.is_held(tensor):
-            _locate(tensor, file, in_place=model.producer_name == BUILDER and not external.is_borrowed(tensor))
+            _locate(tensor, file, resolve, in_place=model.producer_name == BUILDER and not external.is_borrowed(tensor))
     return model
 
 
-def _locate(tensor: onnx.TensorProto, file: Path | None, in_place: bool) -> None:
+def _locate(tensor: onnx.TensorProto, file: Path | None, resolve: Callable[[Path], Path], in_place: bool) -> None:
     name, offset = external.location(tensor)
     if file is None and (in_place or Path(name).is_absolute()):
         return  # Bytes have no folder, and the program itself chose these paths.
-    folder = (file.parent if file else Path()).resolve()
+    folder = resolve(file.parent if file else Path())
     # Download caches link both the model and its data into a folder of blobs.
-    folders = [folder, file.resolve().parent] if file else [folder]
-    target = (folder / name).resolve()
+    folders = [folder, resolve(file).parent] if file else [folder]
+    target = resolve(folder / name)
     if not any(map(target.is_relative_to, folders)):
         raise popart_exception(
             f"The external data of tensor '{tensor.name}', '{name}', lies outside the model's folder, '{folder}'. "
@@ -154,7 +156,7 @@ def _locate(tensor: onnx.TensorProto, file: Path | None, in_place: bool) -> None
     external.check_present(tensor, data_size(tensor), folder)
     if not in_place:
         external.borrow(tensor, target, offset, data_size(tensor))
-    elif target != Path(name).resolve():
+    elif target != resolve(Path(name)):
         external.point_to(tensor, str(target), offset, data_size(tensor))
 
 

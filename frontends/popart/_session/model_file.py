@@ -7,6 +7,7 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,7 @@ class Checkpoint:
         """
         patches: defaultdict[Path, list[onnx.TensorProto]] = defaultdict(list)
         spellings: dict[str, Path] = {}
+        real_path = cache(os.path.realpath)  # Thousands of tensors may name one file.
         for tensor in filter(external.is_updated_in_place, _initializers(self.proto).values()):
             if not os.path.isfile(name := external.location(tensor)[0]):
                 raise popart_runtime_error(
@@ -53,7 +55,7 @@ class Checkpoint:
                     f"{Path.cwd()}. To save it elsewhere, call updateExternallySavedTensorLocations."
                 )
             if tensor.name in values:
-                patches[spellings.setdefault(os.path.realpath(name), Path(name))].append(tensor)
+                patches[spellings.setdefault(real_path(name), Path(name))].append(tensor)
             else:
                 external.check_present(tensor, data_size(tensor))
         if not patches:
@@ -64,7 +66,7 @@ class Checkpoint:
             model = copy.deepcopy(self.proto)
             for tensor in filter(external.is_updated_in_place, _initializers(model).values()):
                 name, offset = external.location(tensor)
-                if (file := spellings.get(os.path.realpath(name))) and places[file] != file:
+                if (file := spellings.get(real_path(name))) and places[file] != file:
                     external.point_to(tensor, str(places[file]), offset, data_size(tensor))
             write_model(model, path, values, is_final=all(file == place for file, place in places.items()))
 
