@@ -26,6 +26,7 @@ from ipusim.types import FLOAT32, Shape, carrier
 _LONGEST_RUN = 128
 _LARGEST_RESULT = 1 << 19
 _MOST_KEPT = 1 << 24
+_LARGE_SHARE = 1 / 32
 _RUNS_FOR_RECORDING = 4  # Recording small steps takes as long as running them this often.
 _STEPS_FOR_COMPILING = 1 << 15  # Python runs this many small steps in the time that compiling their kernels takes.
 _THREADS_OF_A_BLOCK = 4  # Split at most 4 ways: other threads are usually busy with their own blocks.
@@ -49,9 +50,9 @@ def is_compiled(step: Step) -> bool:
 
 
 def _patience(steps: Sequence[Step]) -> int:
-    """How often a run goes op by op before it is recorded. A program that is all small may never need LLVM."""
-    has_large = any(x.type.size >= FEWEST_ELEMENTS for step in steps for x in (*step.inputs, *step.outputs))
-    return 1 if has_large else _RUNS_FOR_RECORDING + _STEPS_FOR_COMPILING // max(1, len(steps))
+    """How often a run goes op by op before it is recorded. Nearly all small steps suggest a test, which ends soon."""
+    large = sum(any(x.type.size >= FEWEST_ELEMENTS for x in (*step.inputs, *step.outputs)) for step in steps)
+    return 1 if large >= _LARGE_SHARE * len(steps) else _RUNS_FOR_RECORDING + _STEPS_FOR_COMPILING // len(steps)
 
 
 def _parts(steps: Sequence[Step]) -> Iterator[list[Step]]:

@@ -66,7 +66,7 @@ class _Rewriter:
                 return [self.transpose(inputs[0], op.permutation)]
             case MatMul():
                 return [self.matmul(op, *inputs, type=types[0])]
-            case ConvFilterGrad(groups=1) if thin := self.thin_filter_gradient(op, *inputs, type=types[0]):
+            case ConvFilterGrad(groups=1) if thin := self.thin_filter_gradient(op, inputs[0], inputs[1], types[0]):
                 return [thin]
             case ConstantPower(exponent=2):
                 return self.elementwise(Square(), inputs, types[0])
