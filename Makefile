@@ -6,8 +6,8 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
-TORCH_TESTS := $(wildcard tests/models tests/frontends/poptorch) tests/test_docstrings.py \
-	tests/test_docs.py::test_the_samples_that_need_pytorch_run_in_order
+TORCH_SAMPLES := tests/test_docs.py::test_the_samples_that_need_pytorch_run_in_order
+TORCH_TESTS := $(wildcard tests/models tests/frontends/poptorch) tests/test_docstrings.py $(TORCH_SAMPLES)
 
 .PHONY: demo test test-slow test-quick test-oldest test-newest test-install test-models test-models-quick test-bench bench lint
 
@@ -15,7 +15,7 @@ demo: $(VENV)/.examples
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/train_digits.py --replicas 8
 
 test: lint
-	$(PYTEST) -m "not mpi and not slow"
+	$(PYTEST) -m "not mpi and not slow" --deselect $(TORCH_SAMPLES)
 	$(BIN)/mpiexec -n 3 $(BIN)/python -m mpi4py -m pytest -qx -p no:cacheprovider --with-mpi -m mpi tests/mpi
 
 test-slow: $(VENV)/.examples $(VENV)/.test

@@ -51,7 +51,7 @@ def is_compiled(step: Step) -> bool:
 
 def _patience(steps: Sequence[Step]) -> int:
     """How often a run goes op by op before it is recorded. Nearly all small steps suggest a test, which ends soon."""
-    large = sum(any(x.type.size >= FEWEST_ELEMENTS for x in (*step.inputs, *step.outputs)) for step in steps)
+    large = sum(_work(step) >= FEWEST_ELEMENTS for step in steps if is_compiled(step))
     return 1 if large >= _LARGE_SHARE * len(steps) else _RUNS_FOR_RECORDING + _STEPS_FOR_COMPILING // len(steps)
 
 
