@@ -568,6 +568,15 @@ def test_a_generator_without_a_fixed_seed_gives_each_call_new_numbers(is_new):
     assert not torch.equal(executor(torch.zeros(8)), executor(torch.zeros(8)))
 
 
+def test_seeding_the_global_generator_in_forward_fixes_no_draw():
+    def noisy(x):
+        torch.manual_seed(0)
+        return x + torch.randn(8)
+
+    executor = poptorch.inferenceModel(Function(noisy), poptorch.Options().randomSeed(1))
+    assert not torch.equal(executor(torch.zeros(8)), executor(torch.zeros(8)))
+
+
 def pytorch_s_state():
     classes = (torch._subclasses.FakeTensor, torch.distributions.Distribution, nn.SyncBatchNorm, *Custom.__mro__)
     return (
